@@ -1,0 +1,1 @@
+"""Every speed and memory figure of the manual. `python -m benchmarks --help` says how to run them."""

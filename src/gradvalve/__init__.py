@@ -1,0 +1,1 @@
+"""Decide what flows backward in PyTorch, and find out what did."""
