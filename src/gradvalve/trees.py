@@ -1,0 +1,140 @@
+"""Takes nests of tuples, lists, dicts, dataclasses and registered pytree types apart and back together."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Proxy
+
+from gradvalve._torch.pytree import open_registered
+
+Rebuild = Callable[[list[Any]], Any]
+
+
+def is_differentiable(leaf: object) -> bool:
+    """Whether a leaf is a floating or complex tensor, or torch.fx's stand-in for one."""
+    if isinstance(leaf, Tensor):
+        return leaf.is_floating_point() or leaf.is_complex()
+    return isinstance(leaf, Proxy)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
+    """All the leaves in order, and a function that builds the same tree around other leaves."""
+    if isinstance(tree, Tensor):
+        return [tree], _only
+    leaves: list[Any] = []
+    build = _collect(tree, leaves)
+    return leaves, lambda new: build(iter(new))
+
+
+def map_differentiable(function: Callable[[list[Tensor]], list[Tensor]], tree: Any) -> Any:
+    """The tree with its floating and complex tensors replaced, all at once, by `function`."""
+    leaves, rebuild = flatten(tree)
+    positions = [i for i, leaf in enumerate(leaves) if is_differentiable(leaf)]
+    if positions:
+        for i, tensor in zip(positions, function([leaves[i] for i in positions]), strict=True):
+            leaves[i] = tensor
+    return rebuild(leaves)
+
+
+def matching_leaves(template: Any, tree: Any) -> list[Any] | None:
+    """The leaves of `tree` in the order of `template`'s, or None if structures or tensor shapes differ.
+
+    A list may stand for a tuple, and the keys of a dict may come in any order.
+    """
+    expected, found = _open(template), _open(tree)
+    if expected is None:
+        if is_differentiable(template) and not (isinstance(tree, Tensor) and tree.shape == template.shape):
+            return None
+        return [tree]
+    if found is None or len(found[0]) != len(expected[0]):
+        return None
+    if isinstance(template, dict) and isinstance(tree, dict) and template.keys() == tree.keys():
+        children = [tree[key] for key in template]
+    elif (isinstance(template, (tuple, list)) and isinstance(tree, (tuple, list))) or (
+        type(template) is type(tree) and not isinstance(tree, dict)
+    ):
+        children = found[0]
+    else:
+        return None
+    leaves = []
+    for pair in zip(expected[0], children, strict=True):
+        if (matched := matching_leaves(*pair)) is None:
+            return None
+        leaves += matched
+    return leaves
+
+
+def describe(tree: Any) -> str:
+    """The structure and the shapes of a tree, for an error message."""
+    if isinstance(tree, Tensor):
+        return f"Tensor{list(tree.shape)}"
+    opened = _open(tree)
+    if opened is None:
+        return "None" if tree is None else type(tree).__name__
+    if isinstance(tree, dict):
+        return "{" + ", ".join(f"{key!r}: {describe(value)}" for key, value in tree.items()) + "}"
+    inside = ", ".join(describe(child) for child in opened[0])
+    if type(tree) is list:
+        return f"[{inside}]"
+    return f"({inside})" if type(tree) is tuple else f"{type(tree).__name__}({inside})"
+
+
+def _only(leaves: list[Any]) -> Any:
+    return leaves[0]
+
+
+def _collect(node: Any, leaves: list[Any]) -> Callable[[Iterator[Any]], Any]:
+    opened = _open(node)
+    if opened is None:
+        leaves.append(node)
+        return lambda new: next(new)
+    children, close = opened
+    builders = [_collect(child, leaves) for child in children]
+    return lambda new: close([build(new) for build in builders])
+
+
+def _open(node: Any) -> tuple[list[Any], Rebuild] | None:
+    """The children of a container and a function that builds its like, or None for a leaf."""
+    if isinstance(node, (Tensor, Proxy)):
+        return None
+    if (registered := open_registered(node)) is not None:
+        return registered
+    kind: Any = type(node)
+    if isinstance(node, tuple):
+        return list(node), (lambda new: kind(*new)) if hasattr(kind, "_fields") else kind
+    if isinstance(node, (dict, list)):
+        return _open_subclass(node)
+    if dataclasses.is_dataclass(kind):
+        return _open_dataclass(node)
+    return None
+
+
+def _open_subclass(node: Any) -> tuple[list[Any], Rebuild]:
+    keys = list(node) if isinstance(node, dict) else range(len(node))
+    shell = _with_items(node, keys, [None] * len(keys))
+    return [node[key] for key in keys], lambda new: _with_items(shell, keys, new)
+
+
+def _with_items(node: Any, keys: Any, values: list[Any]) -> Any:
+    result = copy.copy(node)
+    for key, value in zip(keys, values, strict=True):
+        result[key] = value
+    return result
+
+
+def _open_dataclass(node: Any) -> tuple[list[Any], Rebuild]:
+    kind = type(node)
+    names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+    names += [name for name in getattr(node, "__dict__", ()) if name not in names]
+
+    def close(children: list[Any]) -> Any:
+        # Calling the class would run __post_init__ a second time on values that have been through it.
+        result = object.__new__(kind)
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(result, name, child)
+        return result
+
+    return [getattr(node, name) for name in names], close
