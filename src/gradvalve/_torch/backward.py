@@ -1,0 +1,117 @@
+"""The autograd engine and the dispatcher, as seen from inside a backward pass."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+Node = Any
+Operator = Any
+
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+running_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+class Interceptor(TorchDispatchMode):
+    """Sees each ATen operation from `start()` to the end of the running autograd node.
+
+    The engine restores a thread's dispatch modes after every node, also when the node raises.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo on the first operation.
+
+    def start(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+
+def stop_intercepting() -> Interceptor | None:
+    """Takes the innermost mode off this thread's stack and returns it, if it is an `Interceptor`."""
+    mode = _get_current_dispatch_mode()
+    if not isinstance(mode, Interceptor):
+        return None
+    torch._C._pop_torch_dispatch_stack(None)
+    return mode
+
+
+def when_pass_ends(callback: Callable[[], None]) -> None:
+    """The running pass owns `callback`, and drops it uncalled if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_python_node(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def is_compiled_node(node: Node) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def saved(node: Node, name: str) -> Any:
+    """What a built-in node kept of its forward argument `name`, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def transform_levels(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, then what each of torch.func's wrappers holds, outermost first."""
+    yield tensor
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not (
+        tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
+    )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor is of a subclass that turns its operations into others, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """The ordinary tensors that hold the values of a possibly wrapped one."""
+    *_, tensor = transform_levels(tensor)
+    if not is_wrapper(tensor):
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from plain_tensors(inner)
+
+
+class Signature:
+    """What an operator's schema says of it. `name` is that of its out-of-place form."""
+
+    def __init__(self, operator: Operator) -> None:
+        schema = getattr(operator, "_schema", None)
+        arguments = schema.arguments if schema else []
+        full_name: str = schema.name if schema else f"::{operator.name()}"
+        self.namespace, _, name = full_name.partition("::")
+        self.names = [argument.name for argument in arguments]
+        self.defaults = {argument.name: argument.default_value for argument in arguments}
+        self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.is_view = not self.written and any(a.alias_info for a in arguments)
+        self.outs = [a.name for a in arguments if a.is_out]
+        self.name = name.removesuffix("_") if self.written else name
+        self.is_pointwise = torch.Tag.pointwise in getattr(operator, "tags", ())
+        self.is_inplace_view = torch.Tag.inplace_view in getattr(operator, "tags", ())
+        self.functional = operator
+        if self.written:
+            self.functional = getattr(getattr(torch.ops, self.namespace), self.name, None)

@@ -1,0 +1,118 @@
+"""What the zeros and the comparisons in each kind of autograd node mean.
+
+The same operations serve a mask in one node and a derivative in another: `amax` and `norm` both put zeros
+where a comparison holds, but only `amax` ignores those elements. A node that is not named here makes no mask
+from the values of variables, so the lists can only be too cautious.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.backward import Node, is_python_node, is_transforming, saved
+from gradvalve.masks.usage import Used, simplify
+
+# These choose among their inputs by comparing them. A tie or a NaN is no choice, and counts as used.
+_CLAMPS = {"Clamp", "ClampMin", "ClampMax"}
+_COMPARING = {"Maximum", "Minimum", "Max", "Min", "Amax", "Amin", "Aminmax", "Median"} | _CLAMPS
+_COMPARING |= {"ScatterReduce", "IndexReduce", "ForeachMaximum", "ForeachMinimum"}
+# These are there to drop NaNs.
+_DROPPING = {"Nansum", "Nanmedian", "NanToNum", "Fmax", "Fmin"}
+
+# These give a −inf input no weight, and the exponent in their derivative then has this value.
+_CANCELLING = {"Logsumexp": -torch.inf, "Logaddexp": torch.inf, "Logaddexp2": torch.inf}
+# These keep only their result, where a zero may as well be an underflow: a constant must have been added.
+_EXPONENTIALS = {"Exp", "Exp2", "Softmax", "SafeSoftmax"}
+_ADDITIONS = {"Add", "Sub", "Rsub", "Baddbmm", "Addmm"}
+_RESHAPES = {
+    "View",
+    "UnsafeView",
+    "ReshapeAlias",
+    "ToCopy",
+    "Clone",
+    "Transpose",
+    "Permute",
+    "Expand",
+    "Squeeze",
+}
+_BETWEEN = _RESHAPES | {
+    "Unsqueeze",
+    "Mul",
+    "Div",
+    "Neg",
+    "Add",
+    "Sub",
+    "MaskedFill",
+    "Where",
+    "Slice",
+    "Select",
+}
+_LOOK_BACK = 6
+
+# These cannot make an infinity of finite inputs, so a −inf that they hand on came from somewhere else.
+_WITHOUT_POLES = {"Mul", "Div", "Sqrt", "Acos", "Asin", "Acosh", "Hypot", "Atan2", "LinalgVectorNorm", "Norm"}
+_WITHOUT_POLES |= {"Mm", "Bmm", "Addmm", "Baddbmm", "Mv", "Dot", "Convolution", "Addcmul", "LogSoftmax"}
+_WITHOUT_POLES |= {"Softmax", "SafeSoftmax", "Abs", "Tanh", "Sigmoid", "Softplus", "LogSigmoid", *_CANCELLING}
+
+
+def kind_of(node: Node) -> str:
+    """'Mul' for MulBackward0; nothing for a node that the user wrote, whatever its name."""
+    return "" if is_python_node(node) else _kind(type(node).__name__)
+
+
+@cache
+def _kind(class_name: str) -> str:
+    name, _, overload = class_name.rpartition("Backward")
+    return name if overload.isdigit() else class_name
+
+
+class Scope:
+    """One run of one node."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.kind = kind = kind_of(node)
+        self.is_custom = kind in ("", "CppFunction")
+        # What a user's Function saved never requires grad, and neither does anything under torch.func.
+        self.sees_constants = not self.is_custom and not is_transforming()
+        self.selects = kind in _COMPARING or kind in _DROPPING
+        self.cancels = kind in _CANCELLING or kind == "LogSoftmax"
+        self.cancels |= kind in _EXPONENTIALS and _follows_constant_addition(node)
+        self._has_no_pole = kind in _WITHOUT_POLES or (kind == "Pow" and _has_positive_exponent(node))
+        self.undecided: list[Tensor] = []
+        self.weighted: Used = None
+        self._divisors: list[Tensor | float] = []
+
+    def observe(self, name: str, args: tuple[Any, ...]) -> None:
+        """Learns from an operation that the node is about to run."""
+        if self.kind in _COMPARING and name in ("eq", "ne", "lt", "le", "gt", "ge"):
+            left, right = args
+            undecided = (left != left) | (right != right)
+            if self.kind in _CLAMPS:
+                undecided = undecided | (left == right)
+            if undecided.any():
+                self.undecided.append(undecided)
+        elif self.kind in _CANCELLING and name in ("exp", "exp2", "pow"):
+            self.weighted = simplify(args[-1] != _CANCELLING[self.kind])
+        elif self.kind == "Div" and name == "div":
+            self._divisors.append(args[1])
+
+    def may_make_infinity(self) -> bool:
+        return not self._has_no_pole or any(torch.as_tensor(divisor == 0).any() for divisor in self._divisors)
+
+
+def _has_positive_exponent(node: Node) -> bool:
+    return type(node).__name__ == "PowBackward0" and saved(node, "exponent").real > 0
+
+
+def _follows_constant_addition(node: Node) -> bool:
+    for _ in range(_LOOK_BACK):
+        node = next((source for source, _ in node.next_functions if source is not None), None)
+        kind = kind_of(node)
+        if kind in _ADDITIONS and any(source is None for source, _ in node.next_functions):
+            return True
+        if kind not in _BETWEEN:
+            break
+    return False

@@ -1,0 +1,90 @@
+"""Masks through any fused backward kernel, from the sole fact that it is linear in the gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve.masks.call import Call, Handler, UnsupportedError, as_list, is_floating
+from gradvalve.masks.ops.movement import probe
+from gradvalve.masks.usage import Used, is_finite, keep, simplify
+
+# These hold values of the forward pass in a buffer of bytes, which cannot be cleaned.
+_OPAQUE = ("workspace", "reserve")
+_FILLS = (0.5, 1.75)
+
+
+def _split(call: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The gradients among the operands, and the values saved by the forward pass."""
+    operands = call.floating()
+    named = {name: x for name, x in operands.items() if name.startswith("grad")}
+    gradients = named or dict([next(iter(operands.items()))])
+    if any(x.layout != torch.strided for x in operands.values()) or call["sparse"]:
+        raise UnsupportedError
+    if any(call[name] is not None and call[name].numel() for name in _OPAQUE):
+        raise UnsupportedError
+    return gradients, {name: x for name, x in operands.items() if name not in gradients}
+
+
+def _filled(values: Tensor, fill: float, *, keep_infinities: int) -> Tensor:
+    """Replaces NaN, then +inf, then −inf as `keep_infinities` goes from 2 to 0."""
+    if is_finite(values):
+        return values
+    high = torch.inf if keep_infinities > 1 else fill
+    return values.nan_to_num(fill, high, -torch.inf if keep_infinities else fill)
+
+
+def _masks(call: Call) -> list[Used]:
+    gradients, values = _split(call)
+    probes = {name: probe(call.term(x), x) for name, x in gradients.items()}
+    probes |= {name: _filled(x, _FILLS[0], keep_infinities=0) for name, x in values.items()}
+    results = as_list(call.rerun(probes))
+    return [simplify(result.bool()) if is_floating(result) else None for result in results]
+
+
+def redo(call: Call, results: list[Any]) -> list[Any]:
+    """Fills the bad saved values in two ways. A result that is the same for both does not depend on them.
+
+    A −inf may be there on purpose, so the infinities are filled only if filling the NaNs is not enough.
+    """
+    gradients, values = _split(call)
+    if all(call.term(x) is None for x in gradients.values()):
+        return results
+    # An accidental zero in the gradient must not hide that a bad value is used, and nor must rounding.
+    generic = {name: keep(_scattered(x), call.term(x)) for name, x in gradients.items()}
+    results, tried = list(results), values
+    for keep_infinities in (2, 1, 0):
+        fillings = [
+            {name: _filled(x, fill, keep_infinities=keep_infinities) for name, x in values.items()}
+            for fill in _FILLS
+        ]
+        if all(torch.equal(fillings[0][name], x) or x is fillings[0][name] for name, x in tried.items()):
+            continue
+        tried = fillings[0]
+        trials = [_precisely(call, generic | filling) for filling in fillings]
+        for i, (again, first, second) in enumerate(zip(as_list(call.rerun(tried)), *trials, strict=True)):
+            if is_floating(results[i]):
+                independent = (first == second) & first.isfinite() & ~results[i].isfinite()
+                results[i] = torch.where(independent, again, results[i])
+        if all(is_finite(result) for result in results if is_floating(result)):
+            break
+    return results
+
+
+def _precisely(call: Call, operands: dict[str, Tensor]) -> list[Any]:
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
+    try:
+        return as_list(call.rerun(wide))
+    except (RuntimeError, TypeError):  # Not every kernel or device has float64.
+        if any(x.dtype.itemsize < 4 for x in operands.values()):
+            raise UnsupportedError from None
+        return as_list(call.rerun(operands))
+
+
+def _scattered(like: Tensor) -> Tensor:
+    """Values between 1 and 2 with no pattern, made without touching the user's random stream."""
+    values = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (values + 1).to(like.device, like.dtype)
+
+
+ANY_KERNEL = Handler(_masks, multiplies=True, redo=redo)

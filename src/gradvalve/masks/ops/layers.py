@@ -1,0 +1,174 @@
+"""Masks through the kernels of common layers, which work row by row or step by step.
+
+Knowing that makes the mask nearly free, and lets one rerun on cleared rows do the mending.
+"""
+
+from typing import Any
+
+import torch
+
+from gradvalve.masks.call import Call, handles, is_floating
+from gradvalve.masks.ops import fused
+from gradvalve.masks.usage import (
+    NOWHERE,
+    Used,
+    along,
+    both,
+    either,
+    fit,
+    is_finite,
+    keep,
+    shrink,
+    simplify,
+    up_to_last,
+)
+
+
+@handles("_softmax_backward_data", multiplies=True)
+def _softmax(call: Call) -> Used:
+    rows = along(call.term(call[0]), [call["dim"]])
+    return both(rows, simplify(call["output"].bool())) if call.cancels else rows
+
+
+@handles("_log_softmax_backward_data", multiplies=True)
+def _log_softmax(call: Call) -> Used:
+    used, output = call.term(call[0]), call["output"]
+    rows = along(used, [call["dim"]])
+    if not call.cancels or used is None or output.amin() > -torch.inf:
+        return rows
+    cancelled = output == -torch.inf
+    return both(rows, used | ~cancelled) if cancelled.any() else rows
+
+
+def _normalised_dims(call: Call) -> range:
+    return range(call["input"].ndim - len(call["normalized_shape"]), call["input"].ndim)
+
+
+def _redo_layer_norm(call: Call, results: list[Any]) -> list[Any]:
+    rows = along(call.term(call[0]), _normalised_dims(call))
+    if rows is not None:
+        names = [name for name in ("input", "mean", "rstd") if call[name] is not None]
+        # Keeping the first result spares the kernel most of its work.
+        wanted = [not is_finite(result) if result is not None else False for result in results]
+        again = call.rerun({name: keep(call[name], rows) for name in names} | {"output_mask": wanted})
+        results = [new if redone else old for old, new, redone in zip(results, again, wanted, strict=True)]
+    return _finish(call, results)
+
+
+@handles("native_layer_norm_backward _fused_rms_norm_backward", redo=_redo_layer_norm)
+def _layer_norm(call: Call) -> list[Used]:
+    used, dims = call.term(call[0]), _normalised_dims(call)
+    features = along(used, range(dims.start))
+    if features is not None:
+        features = features.reshape(features.shape[dims.start :])
+    return [along(used, dims), features, features][: len(call["output_mask"])]
+
+
+@handles("native_batch_norm_backward batch_norm_backward", redo=fused.redo)
+def _batch_norm(call: Call) -> list[Used]:
+    used = call.term(call[0])
+    channels = along(used, [dim for dim in range(call[0].ndim) if dim != 1])
+    flat = None if channels is None else channels.flatten()
+    return [channels if call["train"] or call["update"] else used, flat, flat]
+
+
+def _redo_distances(call: Call, results: list[Any]) -> list[Any]:
+    used = call.term(call[0])
+    if call.name == "_pdist_backward":
+        return [call.rerun({"self": keep(call[1], _points(call)), "pdist": keep(call["pdist"], used)})]
+    others = along(used, [-2])
+    cleared = {"x1": keep(call["x1"], _points(call)), "cdist": keep(call["cdist"], used).contiguous()}
+    return [call.rerun(cleared | {"x2": keep(call["x2"], None if others is None else others.mT)})]
+
+
+@handles("_cdist_backward _pdist_backward", redo=_redo_distances)
+def _points(call: Call) -> Used:
+    """These kernels give zero at a distance of zero, which is a choice of subgradient and not a mask."""
+    used, points = call.term(call[0]), call[1]
+    if used is None or call.name == "_cdist_backward":
+        return along(used, [-1])
+    pairs = torch.triu_indices(len(points), len(points), 1, device=points.device)
+    return used.new_zeros(len(points), 1).index_fill_(0, pairs[:, used.expand(call[0].shape)].flatten(), True)
+
+
+def _attention_rows(call: Call) -> tuple[Used, Used]:
+    """The used queries and the keys that they attend to, each as (batch, head, position, 1)."""
+    query, key, bias = call["query"], call["key"], call["attn_mask"]
+    queries = along(call.term(call[0]), [-1])
+    allowed = None
+    if bias is not None and call.is_fixed(bias):
+        allowed = simplify(shrink(bias) != -torch.inf)
+    if call["is_causal"]:
+        shape = query.shape[-2], key.shape[-2]
+        allowed = both(allowed, torch.ones(shape, dtype=torch.bool, device=key.device).tril_())
+    keys = along(fit(both(queries, allowed), query), [-2])
+    if keys is not None and key.shape[-3] != query.shape[-3]:
+        keys = along(keys, [-3])
+    return queries, None if keys is None else keys.mT
+
+
+def _redo_attention(call: Call, results: list[Any]) -> list[Any]:
+    queries, keys = _attention_rows(call)
+    if queries is None and keys is None:
+        return results
+    cleared = {name: keep(call[name], queries) for name in ("query", "out")}
+    cleared |= {name: keep(call[name], keys) for name in ("key", "value")}
+    if queries is not None:
+        # An infinite normaliser gives the row no weights at all, whatever its scores.
+        cleared["logsumexp"] = call["logsumexp"].masked_fill(~queries.squeeze(-1), torch.inf)
+        if call["attn_mask"] is not None and call["attn_mask"].isnan().any():
+            cleared["attn_mask"] = keep(call["attn_mask"].expand(*call["query"].shape[:-1], -1), queries)
+    return _finish(call, list(call.rerun(cleared)))
+
+
+@handles("_scaled_dot_product_flash_attention_for_cpu_backward", redo=_redo_attention)
+def _attention(call: Call) -> list[Used]:
+    queries, keys = _attention_rows(call)
+    return [queries, keys, keys]
+
+
+def _lstm_steps(call: Call) -> Used:
+    """The steps that a used output or final state depends on, as (time, batch, 1)."""
+    steps = along(call.term(call["grad_output"]), [-1])
+    for name in ("grad_hy", "grad_cy"):
+        if call[name] is not None:
+            final = along(call.term(call[name]), [-1])
+            steps = either(steps, None if final is None else final.reshape(1, -1, 1))
+    if steps is None or steps is NOWHERE:
+        return fit(steps, call["input"])
+    if not call["reverse"]:
+        return up_to_last(steps, 0)
+    backwards = up_to_last(steps.flip(0), 0)
+    return None if backwards is None else backwards.flip(0)
+
+
+def _redo_lstm(call: Call, results: list[Any]) -> list[Any]:
+    """oneDNN keeps its gates in a buffer of its own layout, so the forward pass is run again as well."""
+    steps = _lstm_steps(call)
+    if steps is None:
+        return results
+    sequences = along(steps, [0])
+    cleared = {"input": keep(call["input"], steps)}
+    cleared |= {
+        name: keep(call[name], None if sequences is None else sequences[0]) for name in ("hx_", "cx_tmp")
+    }
+    weights = [call[f"weight{i}"] for i in range(1, 5)]
+    options = "reverse batch_sizes mode hidden_size num_layers has_biases bidirectional batch_first train"
+    with torch.enable_grad():  # Without it no buffer is made.
+        outputs = torch.ops.aten.mkldnn_rnn_layer(
+            cleared["input"], *weights, cleared["hx_"], cleared["cx_tmp"], *(call[x] for x in options.split())
+        )
+    return list(call.rerun(cleared | dict(zip(("output", "hy_", "cy_", "workspace"), outputs, strict=True))))
+
+
+@handles("mkldnn_rnn_layer_backward", redo=_redo_lstm)
+def _lstm(call: Call) -> list[Used]:
+    steps = _lstm_steps(call)
+    sequences = along(steps, [0])
+    states = None if sequences is None else sequences[0]
+    return [steps, None, None, None, None, states, states]
+
+
+def _finish(call: Call, results: list[Any]) -> list[Any]:
+    spoiled = any(is_floating(result) and not is_finite(result) for result in results)
+    return fused.redo(call, results) if spoiled else results

@@ -1,0 +1,153 @@
+"""Masks through matrix products, convolutions and solves, where one NaN is summed into many results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve.masks.call import Call, as_list, handles
+from gradvalve.masks.usage import Used, along, both, either, indicator, is_finite, keep, simplify
+
+_ADDING = ("addmm", "addmv", "baddbmm")
+
+
+def _factors(call: Call) -> list[str]:
+    return call.signature.names[1:3] if call.name in _ADDING else call.signature.names[:2]
+
+
+def _as_matrices(call: Call) -> tuple[Used, Used]:
+    """The masks of the two factors, with a vector on the left as a row and on the right as a column."""
+    left, right = (call.factor(call[name]) for name in _factors(call))
+    left = left.unsqueeze(0) if left is not None and left.ndim == 1 else left
+    return left, right.unsqueeze(1) if right is not None and right.ndim == 1 else right
+
+
+def _redo_matrix_product(call: Call, results: list[Tensor]) -> list[Tensor]:
+    names = _factors(call)
+    left, right = _as_matrices(call)
+    if (left is None and right is None) or any(call[name].layout != torch.strided for name in names):
+        return results
+    # Usually whole rows are unused, and it is enough to clear what they meet in the other factor.
+    cleared = {}
+    for name, other, dim in ((names[0], right, -1), (names[1], left, -2)):
+        if (met := along(other, [dim])) is not None:
+            cleared[name] = keep(call[name], met.mT.flatten() if call[name].ndim == 1 else met.mT)
+    again = call.rerun(cleared) if cleared else results[0]
+    if is_finite(again):
+        return [again]
+    added = {"self": torch.zeros_like(call[0]), "alpha": 1} if call.name in _ADDING else {}
+    return term_by_term(call, names, [again], lambda factors: call.rerun(added | factors))
+
+
+@handles("mm bmm mv dot vdot addmm addmv baddbmm", redo=_redo_matrix_product)
+def _matrix_product(call: Call) -> Used:
+    left, right = _as_matrices(call)
+    if left is not None and right is not None and left.shape[-1] > 1 and right.shape[-2] > 1:
+        used = simplify(left.float() @ right.float() > 0)
+    else:
+        used = both(along(left, [-1]), along(right, [-2]))
+    for name, dim in zip(_factors(call), (-2, -1), strict=True):
+        if used is not None and call[name].ndim == 1:
+            used = used.squeeze(dim)
+    return either(call.term(call[0]), used) if call.name in _ADDING else used
+
+
+def term_by_term(call: Call, names: list[str], results: list[Any], count: Callable[[dict], Any]) -> list[Any]:
+    """Redoes sums of products of the operands `names` without the terms that have an unused factor.
+
+    Bad elements are cleared, and a result stays spoiled if one of its other terms had one. `count` runs the
+    bare products, on indicators, to find those results.
+    """
+    operands = {name: call[name] for name in names}
+    used = {name: indicator(call.factor(operand), operand) for name, operand in operands.items()}
+    finite = {name: operand.isfinite() for name, operand in operands.items() if not is_finite(operand)}
+    mended = as_list(call.rerun({name: keep(operands[name], good) for name, good in finite.items()}))
+    for name, good in finite.items():
+        met = as_list(count(used | {name: indicator(~good, good, operands[name].dtype)}))
+        for i, result in enumerate(results):
+            if result is not None and met[i] is not None:
+                # Some kernels count by Fourier transform, and not exactly.
+                mended[i] = torch.where(met[i].abs() > 0.5, result, mended[i])
+    return mended
+
+
+def _redo_multilinear(call: Call, results: list[Tensor]) -> list[Tensor]:
+    bias = {"bias": None} if call.name == "convolution" else {}
+    names = [name for name in call.floating() if name not in bias]
+    return term_by_term(call, names, results, lambda factors: call.rerun(factors | bias))
+
+
+@handles("_trilinear convolution", redo=_redo_multilinear)
+def _multilinear(call: Call) -> Used:
+    operands = call.floating()
+    masks = {name: call.factor(operand) for name, operand in operands.items()}
+    if all(used is None for used in masks.values()):
+        return None
+    return simplify(call.rerun({name: indicator(masks[name], x) for name, x in operands.items()}).abs() > 0.5)
+
+
+def _redo_convolution(call: Call, results: list[Any]) -> list[Any]:
+    """The input's gradient pairs the output's with the weight, and the weight's pairs it with the input."""
+    results = list(results)
+    for position, other in enumerate(("weight", "input")):
+        if results[position] is not None and not is_finite(results[position]):
+            alone = call.changed({"output_mask": [position == 0, position == 1, False]})
+            spoiled = [result if i == position else None for i, result in enumerate(results)]
+            results[position] = term_by_term(alone, ["grad_output", other], spoiled, alone.rerun)[position]
+    return results
+
+
+@handles("convolution_backward", redo=_redo_convolution)
+def _convolution(call: Call) -> list[Used]:
+    gradient, source, weight = call[0], call["input"], call["weight"]
+    used, taps = call.term(gradient), call.factor(weight)
+    spatial = range(2, gradient.ndim)
+    channels = along(used, [0, *spatial])
+    masks: list[Used] = [None, None, None if channels is None else channels.flatten()]
+    if not call["transposed"]:
+        masks[1] = None if channels is None else channels.transpose(0, 1)
+    if call["output_mask"][0] and source.numel():
+        if taps is None and (call["groups"] == 1 or used is None or used.shape[1] == 1):
+            # Every channel meets every other, so one stands for all.
+            used = along(used, [1])
+            batch = slice(1 if used is None else used.shape[0])
+            gradient, source, weight = gradient[batch, :1], source[batch, :1], weight[:1, :1]
+            call = call.changed({"groups": 1})
+        ones = {"grad_output": indicator(used, gradient), "weight": indicator(taps, weight), "input": source}
+        masks[0] = simplify(call.rerun(ones | {"output_mask": [True, False, False]})[0].abs() > 0.5)
+    return masks
+
+
+def _redo_cross(call: Call, results: list[Tensor]) -> list[Tensor]:
+    first, second = (keep(term, mask) for term, mask in _cross_terms(call))
+    return [first - second]
+
+
+def _cross_terms(call: Call) -> list[tuple[Tensor, Used]]:
+    dim, terms = call["dim"], []
+    for shifts in ((-1, 1), (1, -1)):
+        pairs = list(zip(call.args, shifts, strict=False))
+        left, right = (x.roll(shift, dim) for x, shift in pairs)
+        masks = [None if (used := call.factor(x)) is None else used.roll(shift, dim) for x, shift in pairs]
+        terms.append((left * right, both(*masks)))
+    return terms
+
+
+@handles("linalg_cross", redo=_redo_cross)
+def _cross(call: Call) -> Used:
+    return either(*(mask for _, mask in _cross_terms(call)))
+
+
+@handles(
+    "linalg_solve_triangular linalg_lu_solve _linalg_solve_ex cholesky_solve triangular_solve",
+    multiplies=True,
+)
+def _solve(call: Call) -> Used | list[Used]:
+    right_side = call["B"] if "B" in call.signature.names else call[0]
+    is_vector = call.name == "_linalg_solve_ex" and (
+        right_side.ndim == 1 or right_side.shape == call[0].shape[:-1]
+    )
+    used = along(call.term(right_side), [-1 if is_vector or call["left"] is False else -2])
+    extra = {"_linalg_solve_ex": 3, "triangular_solve": 1}.get(call.name, 0)
+    return [used, *[None] * extra]

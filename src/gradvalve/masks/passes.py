@@ -1,0 +1,208 @@
+"""Puts a tracer on each autograd node upstream of a gate, one node ahead of the engine."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.backward import (
+    Node,
+    has_memory,
+    is_compiled_node,
+    plain_tensors,
+    running_node,
+    running_pass,
+    stop_intercepting,
+    transform_levels,
+    version,
+    when_pass_ends,
+)
+from gradvalve.masks import scans
+from gradvalve.masks.ledger import GRADIENT, Ledger, Mark, widened
+from gradvalve.masks.tracer import Tracer
+from gradvalve.masks.usage import is_finite
+
+Gradients = Sequence[Tensor | None]
+
+_BEFORE, _AFTER, _GATE = "gradvalve.before", "gradvalve.after", "gradvalve.gate"
+_passes: "WeakValueDictionary[int, Pass]" = WeakValueDictionary()
+
+
+class _Gate(NamedTuple):
+    earlier: Ledger | None
+    made_in_pass: int
+
+
+class _Run(NamedTuple):
+    tracer: Tracer
+    gradients: Gradients
+    marks: list[Mark]
+
+
+def open_gate(tensor: Tensor, earlier: Ledger | None = None) -> None:
+    """Makes every backward pass through `tensor` respect the masks in its node and upstream of it.
+
+    `earlier` has the masks of the gradients that this part of the graph was built from.
+    """
+    for level in transform_levels(tensor):
+        node: Node = level.grad_fn
+        if node is not None:
+            node.metadata[_GATE] = _Gate(earlier, running_pass())
+            _hook_before(node)
+    if earlier is None and (outer := running_node()) is not None:
+        # A reentrant checkpoint will run a pass of its own through the gate, and hand on the result.
+        Pass.running().await_sources(outer)
+
+
+class Pass:
+    """The masks of one backward pass. Only the engine holds them, so they go when it ends or fails."""
+
+    def __init__(self, outer: "Pass | None") -> None:
+        self.is_nested = outer is not None
+        self.ledger: Ledger = outer.ledger if outer else Ledger()
+        self._warned: set[str] = outer._warned if outer else set()
+        self._adopted: set[Ledger] = outer._adopted if outer else {self.ledger}
+        self.awaited: set[Node] = set()
+        self._runs: dict[Node, _Run] = {}
+
+    @classmethod
+    def running(cls, outer: "Pass | None" = None) -> "Pass":
+        this = _passes.get(running_pass())
+        if this is None:
+            this = _passes[running_pass()] = cls(outer)
+            when_pass_ends(this._end)
+        return this
+
+    def _end(self) -> None:
+        self.awaited.clear()
+
+    def await_sources(self, node: Node) -> None:
+        for source, _ in node.next_functions:
+            if source is not None and (self.is_nested or source.next_functions):
+                self.awaited.add(source)
+                _hook_before(source)
+
+    def descend(self, node: Node) -> Tracer:
+        """The tracer for the first node of a pass that one of this pass's nodes has started."""
+        return Pass.running(self)._tracer(node)
+
+    def adopt(self, earlier: Ledger | None) -> None:
+        if earlier is not None and earlier not in self._adopted:
+            self._adopted.add(earlier)
+            self.ledger.adopt(earlier)
+
+    def enter(self, node: Node, gradients: Gradients) -> None:
+        self.awaited.discard(node)
+        marks = [self._receive(gradient) for gradient in _plain(gradients)]
+        tracer = self._tracer(node)
+        unseen = is_compiled_node(node) or scans.is_scan(node)
+        if unseen or tracer.scope.is_custom or torch.is_grad_enabled():
+            self._runs[node] = _Run(tracer, gradients, marks)
+            if _AFTER not in node.metadata:
+                node.metadata[_AFTER] = True
+                node.register_hook(_after)
+        if not unseen:
+            tracer.start()
+
+    def leave(self, node: Node, results: Gradients) -> Gradients | None:
+        if (run := self._runs.pop(node, None)) is None:
+            return None
+        stop_intercepting()
+        if scans.is_scan(node):
+            results = self._leave_scan(node, run, results)
+        elif run.tracer.scope.is_custom:
+            self._leave_custom(node, run, results)
+        if torch.is_grad_enabled():
+            for result in results:
+                if result is not None:
+                    open_gate(result, self.ledger)
+        run.tracer.start()  # The engine has yet to add the results to those of other nodes.
+        return results
+
+    def warn(self, lost_at: str) -> None:
+        if lost_at not in self._warned:
+            self._warned.add(lost_at)
+            warnings.warn(
+                f"gradvalve cannot follow masks through {lost_at}, and the gradient is not finite there or "
+                "further upstream. It is left as it is, though the cause may be an unused element. Give that "
+                "operation finite inputs, or drop the unused elements before it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _tracer(self, node: Node) -> Tracer:
+        self.await_sources(node)
+        return Tracer(node, self)
+
+    def _receive(self, gradient: Tensor) -> Mark:
+        mark = self.ledger.read(gradient)
+        if mark is None or not mark.is_gradient:
+            mark = GRADIENT if mark is None else mark._replace(is_gradient=True)
+            self.ledger.note(gradient, mark, version(gradient))
+        return mark
+
+    def _leave_custom(self, node: Node, run: _Run, results: Gradients) -> None:
+        """A Function may compute where the dispatcher cannot see, so its masks are checked."""
+        lost_at = next((mark.lost_at for mark in run.marks if mark.lost_at), None)
+        if is_compiled_node(node):
+            lost_at = "a region compiled by torch.compile (use gv.branch inside it, or run it eagerly)"
+        elif any(mark.used is not None for mark in run.marks):
+            lost_at = lost_at or node.name()
+        for result in _plain(results):
+            mark = self.ledger.read(result)
+            if mark is None or not mark.is_gradient or is_compiled_node(node):
+                mark = Mark(lost_at=lost_at)
+            elif mark.used is not None:
+                if not is_finite(result) and not result.masked_fill(mark.used, 0).isfinite().all():
+                    self.warn(node.name())
+                mark = widened(mark, result.detach() != 0)
+            self.ledger.note(result, mark, version(result))
+            if mark.lost_at and not is_finite(result):
+                self.warn(mark.lost_at)
+
+    def _leave_scan(self, node: Node, run: _Run, results: Gradients) -> Gradients:
+        (gradient,), (result,) = run.gradients, results
+        if gradient is None or result is None or not has_memory(result) or len(run.marks) != 1:
+            return results
+        result, mark = scans.follow(node, gradient, run.marks[0], result)
+        self.ledger.note(result, mark, version(result))
+        if mark.lost_at and not is_finite(result):
+            self.warn(mark.lost_at)
+        return (result,)
+
+
+def _hook_before(node: Node) -> None:
+    # The hook stays for the life of the node, holds nothing, and is idle in a pass that does not await it.
+    if _BEFORE not in (metadata := node.metadata):
+        metadata[_BEFORE] = True
+        node.register_prehook(_before)
+
+
+def _before(gradients: Gradients) -> None:
+    node = running_node()
+    assert node is not None
+    gate = node.metadata.get(_GATE)
+    this = _passes.get(running_pass())
+    if gate is None and (this is None or node not in this.awaited):
+        return
+    inherited = stop_intercepting()
+    if this is None:
+        outer: Any = inherited.owner if isinstance(inherited, Tracer) else _passes.get(gate.made_in_pass)
+        this = Pass.running(outer)
+    if gate is not None:
+        this.adopt(gate.earlier)
+    this.enter(node, gradients)
+
+
+def _after(results: Gradients, _: Gradients) -> Gradients | None:
+    this = _passes.get(running_pass())
+    return this.leave(running_node(), results) if this else None
+
+
+def _plain(gradients: Gradients) -> Iterator[Tensor]:
+    for gradient in gradients:
+        if gradient is not None:
+            yield from filter(has_memory, plain_tensors(gradient))

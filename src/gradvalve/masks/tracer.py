@@ -1,0 +1,214 @@
+"""Carries masks through the ATen operations of one autograd node, and mends what a 0 × inf has spoiled."""
+
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.backward import (
+    Interceptor,
+    Node,
+    Operator,
+    Signature,
+    is_wrapper,
+    running_node,
+    version,
+)
+from gradvalve.masks.call import (
+    Call,
+    Handler,
+    UnsupportedError,
+    as_list,
+    is_floating,
+    is_variable,
+    label_computed,
+)
+from gradvalve.masks.ledger import Ledger, Mark
+from gradvalve.masks.nodes import Scope
+from gradvalve.masks.ops import handler_for
+from gradvalve.masks.usage import NOWHERE, Used, is_finite, keep, simplify
+
+_ZEROS = Mark(NOWHERE, NOWHERE, is_gradient=False)
+_SHAPED_LIKE = {
+    "empty_like",
+    "ones_like",
+    "new_empty",
+    "new_empty_strided",
+    "new_ones",
+    "rand_like",
+    "randn_like",
+}
+_FILLED = {"zeros": None, "zeros_like": None, "new_zeros": None, "scalar_tensor": 0}
+_FILLED |= {"full": 1, "full_like": 1, "new_full": 2}
+
+
+@cache
+def _look_up(operator: Operator) -> tuple[Signature, Handler | None]:
+    signature = Signature(operator)
+    return signature, handler_for(signature)
+
+
+class Owner(Protocol):
+    """The backward pass that a tracer works for."""
+
+    ledger: Ledger
+
+    def warn(self, lost_at: str) -> None: ...
+
+    def descend(self, node: Node) -> "Tracer": ...
+
+
+class Tracer(Interceptor):
+    def __init__(self, node: Node, owner: Owner) -> None:
+        super().__init__()
+        self.scope = Scope(node)
+        self.owner, self.ledger = owner, owner.ledger
+        self._records_graph = torch.is_grad_enabled()
+        self._inner: Tracer | None = None
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        tracer = self
+        if self.scope.is_custom and (node := running_node()) is not self.scope.node and node is not None:
+            if self._inner is None or self._inner.scope.node is not node:
+                self._inner = self.owner.descend(node)
+            tracer = self._inner
+        return tracer.trace(operator, bool(types), args, kwargs or {})
+
+    def trace(self, operator: Operator, has_subclass: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
+        operands = _tensors((*args, *kwargs.values()) if kwargs else args)
+        if has_subclass and any(map(is_wrapper, operands)):
+            # Its operations on plain tensors come back here, and those never require grad.
+            self.scope.sees_constants = False
+            return NotImplemented
+        signature, handler = _look_up(operator)
+        name = signature.name
+        if name in _FILLED or name in _SHAPED_LIKE:
+            return self._create(signature, operator(*args, **kwargs), args)
+        marks = {id(operand): mark for operand in operands if (mark := self.ledger.read(operand))}
+        is_gradient = any(mark.is_gradient for mark in marks.values())
+        if (
+            not is_gradient
+            and torch.is_grad_enabled()
+            and not self._records_graph
+            and not self.scope.is_custom
+        ):
+            return operator(*args, **kwargs)  # A checkpoint is running its forward pass again.
+        self.scope.observe(name, args)
+        call = Call(signature, args, kwargs, marks, self.scope)
+        if marks or (name in ("mul", "div") and any(_is_constant_with_zeros(call, x) for x in operands)):
+            result = self._follow(operator, call, kwargs, handler, is_gradient)
+        else:
+            result = operator(*args, **kwargs)
+        if marks or any(is_variable(operand, self.scope) for operand in operands):
+            for tensor in _tensors((result,)):
+                if not (is_gradient and is_floating(tensor)):
+                    label_computed(tensor, operands)
+        return result
+
+    def _create(self, signature: Signature, result: Tensor, args: tuple) -> Tensor:
+        if signature.name in _FILLED and is_floating(result) and not signature.written:
+            position = _FILLED[signature.name]
+            if position is None or args[position] == 0:
+                self.ledger.note(result, _ZEROS, 0)
+        return result
+
+    def _follow(
+        self,
+        operator: Operator,
+        call: Call,
+        kwargs: dict[str, Any],
+        handler: Handler | None,
+        is_gradient: bool,
+    ) -> Any:
+        signature, args, marks = call.signature, call.args, call.marks.values()
+        lost_at = next((mark.lost_at for mark in marks if mark.lost_at), None)
+        masked = any(mark.used is not None for mark in marks)
+        used: Any = None
+        strict: Any = None
+        try:
+            if handler is None:
+                raise UnsupportedError
+            used = strict = handler.masks(call)
+            if self.scope.cancels or any(mark.strict is not mark.used for mark in marks):
+                call.strict = True
+                strict = handler.masks(call)
+        except UnsupportedError:
+            handler = used = strict = None
+            if masked and is_gradient:
+                lost_at = lost_at or f"{operator} in {self.scope.node.name()}"
+        if handler and handler.redo and signature.written and not signature.outs:
+            call.args = (args[0].clone(), *args[1:])
+            if mark := call.marks.get(id(args[0])):
+                call.marks[id(call.args[0])] = mark
+
+        returned = operator(*args, **kwargs)
+
+        results = _written(signature, args, kwargs) if signature.written else as_list(returned)
+        used, strict = _one_each(used, results), _one_each(strict, results)
+        masked = masked or any(mask is not None for mask in used)
+        if is_gradient and handler and handler.multiplies and (masked or handler.redo) and _spoiled(results):
+            call.strict = self.scope.may_make_infinity()
+            used = strict if call.strict else used
+            try:
+                _mend(call, handler, results, used)
+            except UnsupportedError:
+                lost_at = lost_at or f"{operator} in {self.scope.node.name()}"
+        if lost_at and is_gradient and not signature.is_view and _spoiled(results):
+            self.owner.warn(lost_at)
+        for result, lenient, cautious in zip(results, used, strict, strict=True):
+            if is_floating(result):
+                mark = Mark(lenient, _shared(cautious, lenient), is_gradient, lost_at)
+                if signature.is_inplace_view:
+                    self.ledger.note(result, mark, version(result) + 1)
+                elif signature.written:
+                    self.ledger.overwrite(result, mark)
+                else:
+                    self.ledger.note(result, mark, version(args[0]) if signature.is_view else 0)
+        return returned
+
+
+def _mend(call: Call, handler: Handler, results: list[Any], used: list[Used]) -> None:
+    for result, mask in zip(results, used, strict=True):
+        if is_floating(result):
+            keep(result, mask, inplace=True)
+    if handler.redo and _spoiled(results):
+        for result, mask, again in zip(results, used, handler.redo(call, results), strict=True):
+            if is_floating(result) and again is not result:
+                keep(result.copy_(again), mask, inplace=True)
+
+
+def _is_constant_with_zeros(call: Call, operand: Tensor) -> bool:
+    return is_floating(operand) and not is_variable(operand, call.scope) and call.factor(operand) is not None
+
+
+def _spoiled(results: list[Any]) -> bool:
+    return any(is_floating(x) and x.layout == torch.strided and not is_finite(x) for x in results)
+
+
+def _shared(strict: Used, used: Used) -> Used:
+    """`used` itself if the two say the same, which spares later operations a second run."""
+    if strict is used or used is None:
+        return used
+    if strict is None:
+        return used if simplify(used) is None else None
+    return used if strict.shape == used.shape and torch.equal(strict, used) else strict
+
+
+def _one_each(used: "Used | list[Used]", results: list[Any]) -> list[Used]:
+    return used if isinstance(used, list) else [used] * len(results)
+
+
+def _written(signature: Signature, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    named = {**dict(zip(signature.names, args, strict=False)), **kwargs}
+    return _tensors(tuple(named.get(name) for name in signature.written))
+
+
+def _tensors(values: tuple) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

@@ -1,0 +1,115 @@
+"""The algebra of usage masks.
+
+A usage mask belongs to a tensor of the backward pass, and is False where that tensor is zero by construction
+and not by accident. It broadcasts to the tensor's shape and is kept as small as it can be: a mask of
+padded tokens has one element per token. None stands for a mask that is True everywhere.
+"""
+
+import cmath
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+Used = Tensor | None
+
+NOWHERE = torch.zeros((), dtype=torch.bool, device="cpu")
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def both(first: Used, second: Used) -> Used:
+    if first is None or second is None:
+        return second if first is None else first
+    return first if first is second else first & second
+
+
+def either(first: Used, second: Used) -> Used:
+    if first is None or second is None:
+        return None
+    if first is NOWHERE or second is NOWHERE:
+        return second if first is NOWHERE else first
+    return first if first is second else first | second
+
+
+def fit(used: Used, tensor: Tensor) -> Used:
+    """The mask with as many dimensions as its tensor, on the same device."""
+    if used is None or used.ndim == tensor.ndim:
+        return used
+    return used.to(tensor.device).reshape((1,) * (tensor.ndim - used.ndim) + used.shape)
+
+
+def broadcasts_to(used: Tensor, tensor: Tensor) -> bool:
+    pairs = zip(reversed(used.shape), reversed(tensor.shape), strict=False)
+    return used.ndim <= tensor.ndim and all(size in (1, full) for size, full in pairs)
+
+
+def shrink(used: Tensor) -> Tensor:
+    """Undoes `expand`."""
+    strides = used.stride()
+    if 0 not in strides:
+        return used
+    sizes = [size if stride else min(size, 1) for size, stride in zip(used.shape, strides, strict=True)]
+    return used.as_strided(sizes, strides)
+
+
+def simplify(used: Used) -> Used:
+    # Reductions and logic are several times faster on bytes than on booleans.
+    if used is None or used.numel() == 0 or used.view(torch.uint8).min().item():
+        return None
+    return used
+
+
+def along(used: Used, dims: Iterable[int]) -> Used:
+    """Whether any element along `dims` is used; the dimensions stay, with size 1."""
+    if used is None or used.ndim == 0:
+        return used
+    varying = [dim for dim in dims if used.shape[dim] > 1]
+    return simplify(used.view(torch.uint8).amax(varying, keepdim=True).view(torch.bool)) if varying else used
+
+
+def up_to_last(used: Used, dim: int) -> Used:
+    """True at each used element and all that come before it along `dim`."""
+    return used if used is None else simplify(used.flip(dim).cumsum(dim).flip(dim) > 0)
+
+
+def reshape(used: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """The mask of a reshaped tensor, which grows only in the dimensions that are merged or split."""
+    before, after = list(used.shape), [1] * len(new)
+    i = j = 0
+    while i < len(old) and j < len(new):
+        first_old, first_new, size_old, size_new = i, j, old[i], new[j]
+        i, j = i + 1, j + 1
+        while size_old != size_new:
+            if size_old < size_new:
+                size_old, i = size_old * old[i], i + 1
+            else:
+                size_new, j = size_new * new[j], j + 1
+        if any(size > 1 for size in before[first_old:i]):
+            before[first_old:i], after[first_new:j] = old[first_old:i], new[first_new:j]
+    return used.expand(before).reshape(after)
+
+
+def indicator(used: Used, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Ones where `tensor` is used and zeros elsewhere, in its shape."""
+    result = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+    return result.fill_(1) if used is None else result.copy_(used)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """One fast pass, and a second only to tell an overflowing sum from a bad element."""
+    if tensor.dtype.itemsize > 2 and cmath.isfinite(tensor.sum().item()):
+        return True
+    if tensor.is_complex() or tensor.numel() == 0:
+        return bool(tensor.isfinite().all())
+    return cmath.isfinite(tensor.amax().item()) and cmath.isfinite(tensor.amin().item())
+
+
+def keep(tensor: Tensor, used: Used, *, inplace: bool = False) -> Tensor:
+    """The tensor with zeros at its unused elements, whatever was there."""
+    if used is None:
+        return tensor
+    if tensor.is_complex() or tensor.is_neg():
+        return (tensor if inplace else tensor.clone()).masked_fill_(~used.to(tensor.device), 0)
+    # Multiplying the bits is vectorised, where masked_fill and where are not.
+    bits = tensor.view(_SAME_WIDTH[tensor.dtype.itemsize])
+    return torch.mul(bits, used.to(bits.dtype), out=bits if inplace else None).view(tensor.dtype)
