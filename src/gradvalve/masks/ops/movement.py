@@ -93,7 +93,7 @@ def _negative_log_likelihood(call: Call) -> Used:
 @handles("upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d")
 @handles("upsample_bicubic2d upsample_trilinear3d")
 def _probed(call: Call) -> Used | list[Used]:
-    """Runs the operation on NaN for each used element and zero for each unused one, and sees what comes out."""
+    """Runs the operation on NaN for each used element and zero for each unused one."""
     if call["reduce"] is not None or call.signature.functional is None:
         raise UnsupportedError
     probes: dict[str, Any] = {}

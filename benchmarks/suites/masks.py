@@ -1,0 +1,75 @@
+"""Masks.
+
+The transformer has 4 layers of width 256 and a batch of 8 × 128 with a quarter of the labels padded; a step
+is forward, backward and AdamW. Stock PyTorch always gets finite padding, since it cannot train on NaN. Peak
+memory is that of all live tensors, from the profiler's record of allocations. The element-wise rows time
+forward and backward of the square root of a million float32 values, half of them zero, at random places.
+"""
+
+import itertools
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import gradvalve as gv
+from benchmarks.harness import compare, compare_bytes
+from benchmarks.transformer import StockTransformer, training_step
+
+
+def peak_bytes(make_step):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step = make_step()
+        step()
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def transformer_rows():
+    stock, stock_peak = training_step(), peak_bytes(training_step)
+    for work, padding, target in (("nothing to repair", 0.0, 1.2), ("NaN padding", torch.nan, 2.0)):
+
+        def make_step(padding=padding):
+            return training_step(gv.respect_masks, padding=padding)
+
+        yield compare(f"Transformer step, {work}", make_step(), "stock", stock, target=target, seconds=6)
+        yield compare_bytes(f"Peak memory, {work}", peak_bytes(make_step), "stock", stock_peak, target=1.3)
+    ours, stock = (
+        training_step(wrap, model_class=StockTransformer) for wrap in (gv.respect_masks, lambda x: x)
+    )
+    yield compare(
+        "The same with `nn.TransformerEncoderLayer`, ReLU, dropout", ours, "stock", stock, target=1.2
+    )
+
+
+def elementwise_rows():
+    x = torch.randn(1_000_000).relu().requires_grad_()
+
+    def timed(function):
+        return lambda: torch.autograd.grad(function(x > 0).sum(), x)
+
+    by_hand = timed(lambda c: torch.where(c, torch.where(c, x, 1.0).sqrt(), x))
+    branch = timed(lambda c: gv.branch(c, torch.sqrt, lambda x: x, x))
+    where = timed(lambda c: gv.where(c, x.sqrt(), x))
+    yield compare("`branch`, a million elements", branch, "double `where`", by_hand, target=1.1)
+    yield compare("`where`, a million elements", where, "double `where`", by_hand, target=1.5)
+
+
+def chain(length, repeats=1):
+    x = torch.tensor([0.0, 0.5, 2.0, 4.0], requires_grad=True)
+
+    def run():
+        for _ in range(repeats):
+            y = x
+            for _ in range(length):
+                y = gv.where(y > 0, y.sqrt(), y)
+            torch.autograd.grad(y.sum(), x)
+
+    return run
+
+
+def rows():
+    yield from transformer_rows()
+    yield from elementwise_rows()
+    yield compare("One chain of 1,000 `where` calls", chain(1000), "ten chains of 100", chain(100, 10))
