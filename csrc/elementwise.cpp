@@ -1,0 +1,361 @@
+// Runs an element-wise program (see gradvalve/kernels/program.py) in one pass over memory: every operation
+// in turn on one tile that stays in the L1 cache, with the chunks of all tensors shared out among threads.
+
+#include <cstdlib>
+
+#include "simd.h"
+
+namespace {
+
+enum Code { Load, Difference, Clamp, NanToNum, Scale, Decay, Momentum, Adam, RMSprop, Lion, Store, Subtract, Restore, Norm };
+
+using V = Vec<float>;
+using Flags = Mask<V>;
+typedef std::uint32_t Bits __attribute__((vector_size(vector_bytes)));
+typedef std::uint16_t HalfBits __attribute__((vector_size(vector_bytes / 2)));
+typedef float HalfV __attribute__((vector_size(vector_bytes / 2), aligned(4)));
+using Wide = Vec<double>;
+
+constexpr Index width = lanes<float>;
+// Short enough that the hardware keeps prefetching every buffer of the program at once.
+constexpr Index tile = 256;
+// Results are summed chunk by chunk, in order, so that they do not depend on the number of threads.
+constexpr Index chunk = 64 * tile;
+constexpr Index parallel_above = 2 * chunk;
+
+GV_INLINE V rounded_to_bfloat16(V v) {
+    Bits bits = (Bits)v;
+    Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000u;
+    return v == v ? (V)nearest_even : (V)(Bits{} + 0x7fc00000u);
+}
+
+GV_INLINE bool any(Flags flags) {
+    int seen = 0;
+    for (int i = 0; i < width; ++i) seen |= flags[i];
+    return seen;
+}
+
+struct Buffer {
+    char* data;
+    bool half;
+};
+
+// One operation on one chunk.
+struct Step {
+    Code code;
+    int buffer_count;
+    Buffer buffers[3];
+    double scalars[5];
+    // What it has seen so far.
+    Flags flags, counts;
+    Bits peak;
+    Wide sums[2];
+};
+
+// Elements [start, start + size) of a tensor. `whole` promises a full tile of float32 buffers.
+template <bool whole>
+struct Tile {
+    Index start, given_size;
+    bool rehearse;
+    V x[tile / width];
+
+    GV_INLINE Index size() const { return whole ? tile : given_size; }
+
+    template <class Body>
+    GV_INLINE void each(Body body) {
+        for (Index i = 0; i < size(); i += width) body(x[i / width], i);
+    }
+
+    GV_INLINE Flags inside(Index i) const {
+        Flags lane;
+        for (int j = 0; j < width; ++j) lane[j] = j;
+        return whole ? ~Flags{} : lane < int(size() - i);
+    }
+
+    GV_INLINE V get(Buffer from, Index i) const {
+        const float* floats = reinterpret_cast<const float*>(from.data);
+        if (whole) {
+            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(floats + start + i) + 8 * tile));
+            return load(floats + start + i);
+        }
+        if (!from.half) return load(floats + start + i, size() - i);
+        HalfBits bits{};
+        const char* halves = from.data + 2 * (start + i);
+        if (size() - i >= width) std::memcpy(&bits, halves, sizeof bits);
+        else std::memcpy(&bits, halves, 2 * (size() - i));
+        return (V)(__builtin_convertvector(bits, Bits) << 16);
+    }
+
+    GV_INLINE void put(Buffer to, Index i, V v) const {
+        if (rehearse) return;
+        float* floats = reinterpret_cast<float*>(to.data);
+        if (whole) return store(floats + start + i, v);
+        if (!to.half) return store(floats + start + i, v, size() - i);
+        HalfBits bits = __builtin_convertvector((Bits)rounded_to_bfloat16(v) >> 16, HalfBits);
+        char* halves = to.data + 2 * (start + i);
+        if (size() - i >= width) std::memcpy(halves, &bits, sizeof bits);
+        else std::memcpy(halves, &bits, 2 * (size() - i));
+    }
+
+    // As integers, magnitudes keep their order and NaN is the largest.
+    GV_INLINE void watch(Bits& peak, V v, Index i) const {
+        Bits bits = (Bits)magnitude(v) & (Bits)inside(i);
+        peak = bits > peak ? bits : peak;
+    }
+
+    GV_INLINE static V difference(V old, V now) { return old == now ? V{} : old - now; }
+
+    GV_INLINE static V stepped_inward(Buffer weights, V old, V step) {
+        if (whole || !weights.half) return old - step;
+        V now = rounded_to_bfloat16(old - step);
+        Flags shrinks = (now > old) == (now > 0);
+        V neighbour = (V)(shrinks ? (Bits)now - 0x10000 : (Bits)now + 0x10000);
+        neighbour = now == 0 ? (V)(((Bits)old & 0x80000000u) | 0x10000) : neighbour;
+        return magnitude(old - now) > magnitude(step) ? neighbour : now;
+    }
+
+    GV_INLINE void run(Step& step) {
+        const Buffer a = step.buffers[0], b = step.buffers[1], c = step.buffers[2];
+        const double* s = step.scalars;
+        const V s0 = splat(float(s[0])), s1 = splat(float(s[1])), s2 = splat(float(s[2]));
+        const V rest0 = splat(float(1 - s[0])), rest1 = splat(float(1 - s[1]));
+        switch (step.code) {
+            case Load:
+                return each([&](V& v, Index i) { v = get(a, i); });
+            case Difference:
+                return each([&](V& v, Index i) { v = difference(get(a, i), get(b, i)); });
+            case Clamp:
+            case NanToNum: {
+                Bits peak = step.peak, changes = (Bits)step.flags;
+                auto replace = [&](V& v, V result, Index i) {
+                    watch(peak, v, i);
+                    changes |= ((Bits)v ^ (Bits)result) & (Bits)inside(i);
+                    v = result;
+                };
+                if (step.code == Clamp) each([&](V& v, Index i) { replace(v, clamp(v, s0, s1), i); });
+                else each([&](V& v, Index i) { replace(v, is_finite(v) ? v : v > 0 ? s1 : v < 0 ? s2 : s0, i); });
+                step.peak = peak, step.flags = (Flags)changes;
+                return;
+            }
+            case Scale: {
+                const double size = __builtin_fabs(s[0]), first = size < 0x1p-100 ? 0x1p-100 : size > 0x1p100 ? 0x1p100 : 1;
+                if (first == 1) return each([&](V& v, Index) { v *= s0; });
+                const float second = float(s[0] / first);
+                return each([&](V& v, Index) { v = v * float(first) * second; });
+            }
+            case Decay:
+                if (s[0] != 0) each([&](V& v, Index i) { v += s0 * get(a, i); });
+                return;
+            case Momentum: {
+                const bool nesterov = s[2] != 0;
+                return each([&](V& v, Index i) {
+                    V velocity = s0 * get(a, i) + s1 * v;
+                    put(a, i, velocity);
+                    v = nesterov ? v + s0 * velocity : velocity;
+                });
+            }
+            case Adam: {
+                const float mean_corrector = s[3], root_corrector = s[4];
+                const bool amsgrad = step.buffer_count == 3;
+                return each([&](V& v, Index i) {
+                    V mean = s0 * get(a, i) + rest0 * v, square = s1 * get(b, i) + rest1 * v * v;
+                    put(a, i, mean);
+                    put(b, i, square);
+                    if (amsgrad) {
+                        V peak = get(c, i);
+                        square = peak == peak ? at_least(square, peak) : peak;
+                        put(c, i, square);
+                    }
+                    v = mean * mean_corrector / (square_root(square) * root_corrector + s2);
+                });
+            }
+            case RMSprop: {
+                const bool centered = step.buffer_count == 2;
+                return each([&](V& v, Index i) {
+                    V variance = s0 * get(a, i) + rest0 * v * v;
+                    put(a, i, variance);
+                    if (centered) {
+                        V mean = s0 * get(b, i) + rest0 * v;
+                        put(b, i, mean);
+                        variance = at_least(variance - mean * mean, V{});
+                    }
+                    v /= square_root(variance + s1) + s2;
+                });
+            }
+            case Lion:
+                return each([&](V& v, Index i) {
+                    V mean = get(a, i), blend = s0 * mean + rest0 * v;
+                    put(a, i, s1 * mean + rest1 * v);
+                    v = blend > 0 ? splat(1.f) : blend < 0 ? splat(-1.f) : blend;
+                });
+            case Store:
+                return each([&](V& v, Index i) { put(a, i, v); });
+            case Subtract:
+                if (s[0] != 0) return each([&](V& v, Index i) { put(a, i, stepped_inward(a, get(a, i), v)); });
+                return each([&](V& v, Index i) { put(a, i, get(a, i) - v); });
+            case Restore:
+                return restore(step);
+            case Norm:
+                return measure(step);
+        }
+    }
+
+    GV_INLINE void restore(Step& step) {
+        const Buffer olds = step.buffers[0], news = step.buffers[1];
+        Flags changed[tile / width], some{}, stuck = step.flags, moved = step.counts;
+        each([&](V& v, Index i) {
+            V before = difference(get(olds, i), get(news, i));
+            some |= changed[i / width] = (v != before) & ((v == v) | (before == before)) & inside(i);
+        });
+        if (!any(some)) return;
+        each([&](V& v, Index i) {
+            V old = get(olds, i), now = stepped_inward(news, old, v);
+            put(news, i, changed[i / width] ? now : get(news, i));
+            Flags meant = changed[i / width] & (v != 0);
+            stuck -= meant & (now == old);
+            moved -= meant & (now != old);
+        });
+        step.flags = stuck, step.counts = moved;
+    }
+
+    GV_INLINE void measure(Step& step) {
+        if (step.scalars[0] > 2) {
+            Bits peak = step.peak;
+            each([&](V& v, Index i) { watch(peak, v, i); });
+            step.peak = peak;
+            return;
+        }
+        const bool squares = step.scalars[0] == 2;
+        Wide low = step.sums[0], high = step.sums[1];
+        each([&](V& v, Index i) {
+            if (!whole) v = inside(i) ? v : V{};
+            HalfV halves[2];
+            std::memcpy(halves, &v, sizeof v);
+            Wide first = widened(halves[0]), second = widened(halves[1]);
+            low += squares ? first * first : magnitude(first);
+            high += squares ? second * second : magnitude(second);
+        });
+        step.sums[0] = low, step.sums[1] = high;
+    }
+
+    GV_INLINE static Wide widened(HalfV v) {
+#if defined(__AVX512F__)
+        return (Wide)_mm512_maskz_cvtps_pd(-1, (__m256)v);
+#elif defined(__AVX2__)
+        return (Wide)_mm256_cvtps_pd((__m128)v);
+#else
+        return __builtin_convertvector(v, Wide);
+#endif
+    }
+};
+
+struct Result {
+    double first, second;
+};
+
+GV_INLINE bool keeps_peak(Code code, double scalar) { return code == Clamp || code == NanToNum || (code == Norm && scalar > 2); }
+
+Result result_of(const Step& step) {
+    if (step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts)};
+    if (!keeps_peak(step.code, step.scalars[0])) return {0, step.code == Norm ? lane_sum(step.sums[0] + step.sums[1]) : 0};
+    std::uint32_t bits = lane_max(step.peak);
+    float peak;
+    std::memcpy(&peak, &bits, sizeof peak);
+    return {double(any(step.flags)), peak};
+}
+
+// `words`: threads, rehearse, operations, tensors, each tensor's size; then per operation its code, its
+// numbers of buffers and of scalars, and per buffer each tensor's address, then each tensor's dtype.
+// `numbers`: per operation and scalar, each tensor's value.
+struct Program {
+    const Index* words;
+    const double* numbers;
+
+    Index length() const { return words[2]; }
+    Index tensors() const { return words[3]; }
+    Index size(Index tensor) const { return words[4 + tensor]; }
+
+    // Returns whether every buffer is float32.
+    bool read(Index tensor, Step* steps) const {
+        const Index count = tensors(), *word = words + 4 + count;
+        const double* number = numbers;
+        bool single = true;
+        for (Step* step = steps; step < steps + length(); ++step) {
+            *step = Step{};
+            step->code = Code(*word++);
+            step->buffer_count = int(*word++);
+            const Index scalar_count = *word++;
+            for (int b = 0; b < step->buffer_count; ++b, word += 2 * count) {
+                step->buffers[b] = {reinterpret_cast<char*>(word[tensor]), word[count + tensor] != 0};
+                single &= !step->buffers[b].half;
+            }
+            for (Index k = 0; k < scalar_count; ++k, number += count) step->scalars[k] = number[tensor];
+        }
+        return single;
+    }
+
+    template <bool whole>
+    void run_tiles(Step* steps, Index start, Index end) const {
+        Tile<whole> values;
+        values.rehearse = words[1];
+        for (; start < end; start += tile) {
+            values.start = start;
+            values.given_size = end - start < tile ? end - start : tile;
+            for (Index k = 0; k < length(); ++k) values.run(steps[k]);
+        }
+    }
+
+    void run_chunk(Index tensor, Index start, Index end, Step* steps, Result* results) const {
+        const Index whole_end = read(tensor, steps) ? end - (end - start) % tile : start;
+        run_tiles<true>(steps, start, whole_end);
+        run_tiles<false>(steps, whole_end, end);
+        for (Index k = 0; k < length(); ++k) results[k] = result_of(steps[k]);
+    }
+
+    // Calls `visit(tensor, start, end, chunk number, elements before it)` for every chunk.
+    template <class Visit>
+    void each_chunk(Visit visit) const {
+        Index number = 0, before = 0;
+        for (Index tensor = 0; tensor < tensors(); before += size(tensor++))
+            for (Index start = 0; start < size(tensor); start += chunk)
+                visit(tensor, start, size(tensor) - start < chunk ? size(tensor) : start + chunk, number++, before + start);
+    }
+};
+
+}  // namespace
+
+// `found` receives, per operation, each tensor's first result and then each tensor's second.
+// Returns nonzero, with nothing written, if memory runs out.
+GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, double* found) {
+    const Program program{words, numbers};
+    const Index length = program.length(), tensors = program.tensors();
+    Index chunks = 0, elements = 0;
+    program.each_chunk([&](Index, Index start, Index end, Index, Index) { ++chunks, elements += end - start; });
+    const int threads = elements > parallel_above ? int(words[0]) : 1;
+
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 64, length * (threads * sizeof(Step) + chunks * sizeof(Result)))) return 1;
+    Step* steps = static_cast<Step*>(memory);
+    Result* results = reinterpret_cast<Result*>(steps + length * threads);
+
+    in_parallel(threads, [&](Team team) {
+        const Index first = team.begin(elements), last = team.end(elements);
+        program.each_chunk([&](Index tensor, Index start, Index end, Index number, Index before) {
+            if (first <= before && before < last)
+                program.run_chunk(tensor, start, end, steps + length * team.rank, results + length * number);
+        });
+    });
+
+    program.each_chunk([&](Index tensor, Index start, Index, Index number, Index) {
+        if (start == 0) program.read(tensor, steps);
+        for (Index k = 0; k < length; ++k) {
+            const Result part = results[length * number + k];
+            double& second = found[(2 * k + 1) * tensors + tensor];
+            found[2 * k * tensors + tensor] += part.first;
+            if (!keeps_peak(steps[k].code, steps[k].scalars[0])) second += part.second;
+            else if (second == second && !(part.second <= second)) second = part.second;
+        }
+    });
+    std::free(memory);
+    return 0;
+}

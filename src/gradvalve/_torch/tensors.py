@@ -1,0 +1,72 @@
+"""What stands behind a tensor: plain memory, a function transform's wrapper, or no data at all."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+transforms_active = torch._C._are_functorch_transforms_active
+assert_on_device = torch._assert_async
+foreach_add: Any = torch._foreach_add
+foreach_add_: Any = torch._foreach_add_
+foreach_addcmul_: Any = torch._foreach_addcmul_
+foreach_copy_: Any = torch._foreach_copy_
+foreach_div: Any = torch._foreach_div
+foreach_maximum_: Any = torch._foreach_maximum_
+foreach_mul: Any = torch._foreach_mul
+foreach_mul_: Any = torch._foreach_mul_
+foreach_sqrt_: Any = torch._foreach_sqrt_
+foreach_sub_: Any = torch._foreach_sub_
+
+
+def operations_are_watched() -> bool:
+    """Whether a tracer, a transform or forward mode would miss work done outside PyTorch."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+    )
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether the values are exactly what lies at `data_ptr()`: not lazily negated, batched, fake, ..."""
+    return torch._C._dispatch_keys(tensor).raw_repr() in _plain_key_sets()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor below all of torch.func's wrappers, with the dimensions that vmap hides."""
+    while _is_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def requires_grad_at_any_level(tensor: Tensor) -> bool:
+    """Under vmap, `requires_grad` is False even for a batch of tensors that do."""
+    while not tensor.requires_grad and _is_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for the stand-ins that tracers use, and for a batch of `is_grads_batched`."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and not _functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
+
+
+@functools.cache
+def _plain_key_sets() -> frozenset[int]:
+    key_sets = []
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            key_sets.append(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+    return frozenset(key_sets)

@@ -1,0 +1,67 @@
+"""The language of the element-wise kernels: a program is a list of `Op`s over a list of tensors.
+
+A value x passes through the operations in turn, in float32 or wider.
+
+| name       | buffers                | scalars                         | what it does                       |
+|------------|------------------------|---------------------------------|------------------------------------|
+| load       | source                 |                                 | starts x                           |
+| difference | old, new               |                                 | starts x as old − new              |
+| clamp      |                        | low, high                       | reports (acted, largest magnitude) |
+| nan_to_num |                        | nan, posinf, neginf             | reports the same                   |
+| scale      |                        | factor                          |                                    |
+| decay      | weights                | rate                            | adds rate · weights                |
+| momentum   | velocity               | momentum, gain, nesterov        |                                    |
+| adam       | mean, square[, peak]   | β₁, β₂, ε, both bias correctors |                                    |
+| rmsprop    | square[, mean]         | α, ε inside, ε outside the root |                                    |
+| lion       | mean                   | β₁, β₂                          |                                    |
+| store      | target                 |                                 |                                    |
+| subtract   | weights                | inward                          | weights −= x                       |
+| restore    | old, new               | tolerance                       | new = old − x where x was changed  |
+
+With `inward`, and always in `restore`, 16-bit weights are rounded toward their old value, so that they move
+no further than x. `restore` reports whether, in some tensor, the changed elements that rounding left at
+their old value outnumber `tolerance` times those that moved.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The same for every tensor (a float or a 0-d tensor), or one each (a list or a 1-d tensor).
+Scalar = float | list[float] | Tensor
+Report = Callable[[bool | Tensor, float | Tensor | None], None]
+
+
+class Op(NamedTuple):
+    name: str
+    buffers: tuple[list[Tensor], ...] = ()
+    scalars: tuple[Scalar, ...] = ()
+    report: Report | None = None
+
+    def narrowed(self, indices: Sequence[int], report: Report | None) -> "Op":
+        """The same operation on some of the tensors."""
+        buffers = tuple([column[i] for i in indices] for column in self.buffers)
+        return Op(self.name, buffers, tuple(_narrowed(scalar, indices) for scalar in self.scalars), report)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`tensor.to`, without waiting for the device where that is safe."""
+    return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
+
+
+def _narrowed(scalar: Scalar, indices: Sequence[int]) -> Scalar:
+    if isinstance(scalar, list):
+        return [scalar[i] for i in indices]
+    if isinstance(scalar, Tensor) and scalar.ndim:
+        return scalar[moved(torch.tensor(indices, device="cpu"), scalar.device)]
+    return scalar
