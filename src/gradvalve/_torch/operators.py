@@ -1,0 +1,83 @@
+"""Makes a custom derivative survive torch.compile, torch.func, torch.export and torch.fx.
+
+Dynamo inlines an autograd.Function and can drop its backward without a word. Behind an operator that it
+cannot see into, the Function is applied later, by the layer that records derivatives.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.fx import Proxy
+
+from gradvalve._torch.tensors import transforms_active
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+# Inductor's disk cache knows an operator by its name and arguments alone, so this is passed as one.
+# Raise it whenever the maths of a surrogate or of a built-in rule changes.
+VERSION = 1
+
+_library = torch.library.Library("gradvalve", "FRAGMENT")
+
+
+def never_compiled(function: Kernel) -> Kernel:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(Kernel, torch._disable_dynamo(function))
+
+
+def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kernel]:
+    """Decorates a function so that tracers record it as `gradvalve::name`. Eager calls skip the dispatcher."""
+
+    def register(kernel: Any) -> Any:
+        _library.define(f"{name}({arguments}, int version) -> {returns}")
+        for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+            _library.impl(name, lambda *values: kernel(*values[:-1]), key)
+        registered = getattr(torch.ops.gradvalve, name).default
+
+        def call(*values: Any) -> Any:
+            return registered(*values, VERSION) if is_traced(*values) else kernel(*values)
+
+        return call
+
+    return register
+
+
+def opaque_operator(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator without a derivative, which compiled code calls back into."""
+    _library.define(name + signature)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, fake, "Meta")
+    return getattr(torch.ops.gradvalve, name).default
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether this call is being recorded into a graph."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+        return True
+    first = values[0][0] if type(values[0]) is list else values[0]
+    return isinstance(first, Proxy) or Proxy in map(type, values)
+
+
+def applier(function: Any) -> Callable[..., Any]:
+    """`function.apply`, for a Function written with `setup_context` as torch.func requires.
+
+    That style costs more than the rest of a small call, so plain eager calls use a twin in the older one.
+    """
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
+        return output
+
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        # PyTorch turns forward mode off in here, which makes an outer jvp see a zero.
+        with torch.autograd.forward_ad._set_fwd_grad_enabled(transforms_active()):
+            return written_jvp(ctx, *tangents)
+
+    written_jvp, function.jvp = function.jvp, staticmethod(jvp)
+    methods = {"forward": forward, "backward": function.backward, "jvp": jvp}
+    twin: Any = type(function)(
+        function.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()}
+    )
+    return lambda *inputs: (function if transforms_active() else twin).apply(*inputs)

@@ -1,0 +1,252 @@
+"""Rules that find their limit from the weights or from earlier steps.
+
+A norm that is zero or not finite never enters a history: distributed checkpointing runs a step of zeros,
+and one zero gradient must not freeze a tensor.
+"""
+
+import heapq
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve import checks
+from gradvalve.checks import Number
+from gradvalve.kernels.program import Report, moved
+from gradvalve.kernels.reference.norms import joint, norm
+from gradvalve.rules import shards
+from gradvalve.rules.base import BuiltIn
+from gradvalve.rules.by_norm import beside, clip_factors, rescale, rescale_slices
+from gradvalve.rules.context import Context
+from gradvalve.rules.encoding import built_in
+from gradvalve.rules.flow import Flow
+
+
+@built_in
+class AGC(BuiltIn):
+    """Adaptive gradient clipping (Brock et al., 2021): each unit's norm is at most limit · max(‖w‖, eps).
+
+    A unit is a slice along dimension 0, or a whole tensor of rank 0 or 1.
+
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
+    >>> handle = gv.attach(optimizer, grads=gv.AGC(0.01))
+    """
+
+    needs_weights = True
+    _arguments = ("limit", "eps")
+
+    def __init__(self, limit: Number = 0.01, eps: float = 1e-3) -> None:
+        self.limit, self.eps = limit, eps
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.limit = checks.number("AGC's limit", self.limit, "zero or more", "AGC(0.01)")
+        self.eps = checks.real("AGC's eps", self.eps, "finite and zero or more", "eps=1e-3")
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        dims = [tuple(range(1, weight.ndim)) or (0,) for weight in context.weights]
+
+        def decide(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            factors, norms = [], []
+            for tensor, weight, dim in zip(tensors, context.weights, dims, strict=True):
+                sizes = norm(shards.local(shards.placed_like(tensor, weight.detach())), 2, dim)
+                norms.append(norm(shards.local(tensor), 2, dim))
+                factors.append(clip_factors(norms[-1], beside(self.limit, sizes) * sizes.clamp(min=self.eps)))
+            return factors, norms
+
+        rescale_slices(flow, dims, decide, report)
+
+
+@built_in
+class AutoClip(BuiltIn):
+    """Clips the global norm to a percentile of the norms seen so far (Seetharaman et al., 2020).
+
+    Args:
+        percentile: From 0 to 100, interpolated linearly. The present step's norm is included.
+        history: How many steps to remember. With `None` it is all of them, which takes one host
+            synchronisation a step on a GPU; a window stays on the device.
+
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
+    >>> handle = gv.attach(optimizer, grads=gv.AutoClip(10, history=1000))
+    """
+
+    keeps_history = True
+    _arguments = ("percentile", "history")
+
+    def __init__(self, percentile: float = 10, history: int | None = None) -> None:
+        self.percentile, self.history = percentile, history
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.percentile = checks.real(
+            "AutoClip's percentile", self.percentile, "between 0 and 100", "AutoClip(10)"
+        )
+        if self.history is not None:
+            self.history = checks.count("AutoClip's history", self.history, 1, "history=1000")
+
+    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+        if self.history is not None:
+            return _mismatch(history, {"window": (self.history,)})
+        if set(history) != {"lower", "upper"} or not all(isinstance(heap, list) for heap in history.values()):
+            return "it was not saved with history=None"
+        return None
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        total = joint(flow.norms(2), 2)
+        percentile = self._of_all if self.history is None else self._of_window
+        rescale(flow, clip_factors(total, percentile(context.history, total)), total, report)
+
+    def _of_window(self, history: dict[str, Any], total: Tensor) -> Tensor:
+        assert self.history is not None
+        window = _recall(history, "window", total, math.nan, (self.history,))
+        history["window"] = torch.where(_counts(total), torch.cat([window[1:], total[None]]), window)
+        ordered = history["window"].nan_to_num(math.inf).sort().values
+        last = ((ordered < math.inf).sum() - 1).clamp(min=0)
+        rank = last.to(total.dtype) * self.percentile / 100
+        below, above = ordered[torch.stack([rank.floor(), rank.ceil()]).long()]
+        return below + (above - below) * rank.frac()
+
+    def _of_all(self, history: dict[str, Any], total: Tensor) -> float:
+        """Two heaps meet at the percentile; the lower one holds its norms negated."""
+        lower, upper = history.setdefault("lower", []), history.setdefault("upper", [])
+        value = total.item()
+        if not 0 < value < math.inf:
+            return math.inf
+        heapq.heappush(upper, -heapq.heappushpop(lower, -value))
+        rank = (len(lower) + len(upper) - 1) * self.percentile / 100
+        while len(lower) != int(rank) + 1:
+            source, target = (upper, lower) if len(lower) <= rank else (lower, upper)
+            heapq.heappush(target, -heapq.heappop(source))
+        return -lower[0] + (upper[0] + lower[0]) * (rank % 1) if upper else -lower[0]
+
+
+@built_in
+class ZClip(BuiltIn):
+    """Clips a global norm that is an outlier among recent ones (Kumar et al., 2025).
+
+    With s the norm's z-score against a moving mean μ and variance v, a norm with s > z is brought to
+    μ + z²·√v / s. During the first `warmup` steps only `max_norm` applies; `None` lifts that cap.
+
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
+    >>> handle = gv.attach(optimizer, grads=gv.ZClip(max_norm=None))
+    """
+
+    keeps_history = True
+    _arguments = ("alpha", "z", "warmup", "max_norm", "eps")
+
+    def __init__(
+        self,
+        alpha: float = 0.97,
+        z: float = 2.5,
+        warmup: int = 25,
+        max_norm: Number | None = 1.0,
+        eps: float = 1e-6,
+    ) -> None:
+        self.alpha, self.z, self.warmup, self.max_norm, self.eps = alpha, z, warmup, max_norm, eps
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.alpha = checks.real("ZClip's alpha", self.alpha, "at least 0 and below 1", "alpha=0.97")
+        self.z = checks.real("ZClip's z", self.z, "finite and positive", "z=2.5")
+        self.warmup = checks.count("ZClip's warmup", self.warmup, 1, "warmup=25")
+        self.max_norm = _cap("ZClip", self.max_norm)
+        self.eps = checks.real("ZClip's eps", self.eps, "finite and zero or more", "eps=1e-6")
+
+    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+        return _mismatch(history, {"steps": (), "mean": (), "variance": ()})
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        total, history = joint(flow.norms(2), 2), context.history
+        steps, mean, variance = (_recall(history, key, total, 0) for key in ("steps", "mean", "variance"))
+        warming = steps < self.warmup
+        score = (total - mean) / (variance.sqrt() + self.eps)
+        target = torch.where(~warming & (score > self.z), mean + self.z**2 * variance.sqrt() / score, total)
+
+        # With a gain of 1 / steps, and the old mean in one factor, the moving forms are the exact ones.
+        gain = torch.where(warming, 1 / (steps + 1), 1 - self.alpha)
+        new_mean = mean + gain * (target - mean)
+        square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
+        counts = _counts(total)
+        history["steps"] = steps + counts
+        history["mean"] = torch.where(counts, new_mean, mean)
+        history["variance"] = torch.where(counts, variance + gain * (square - variance), variance)
+
+        limit = target if self.max_norm is None else target.clamp(max=beside(self.max_norm, total))
+        rescale(flow, clip_factors(total, limit), total, report)
+
+
+@built_in
+class AdaGC(BuiltIn):
+    """Clips each tensor to `relative` times a moving average γ of its own clipped norm (Wang et al., 2025).
+
+    During the first `warmup` steps it clips the global norm to `max_norm`, and γ is the running minimum.
+    A tensor whose first gradient comes later is treated so for that one step.
+
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
+    >>> handle = gv.attach(optimizer, grads=gv.AdaGC())
+    """
+
+    keeps_history = True
+    _arguments = ("relative", "beta", "warmup", "max_norm")
+
+    def __init__(
+        self, relative: float = 1.05, beta: float = 0.98, warmup: int = 100, max_norm: Number | None = 1.0
+    ) -> None:
+        self.relative, self.beta, self.warmup, self.max_norm = relative, beta, warmup, max_norm
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.relative = checks.real("AdaGC's relative", self.relative, "finite and positive", "relative=1.05")
+        self.beta = checks.real("AdaGC's beta", self.beta, "at least 0 and below 1", "beta=0.98")
+        self.warmup = checks.count("AdaGC's warmup", self.warmup, 0, "warmup=100")
+        self.max_norm = _cap("AdaGC", self.max_norm)
+
+    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+        gamma = history.get("gamma")
+        known = min(gamma.numel(), parameter_count) if isinstance(gamma, Tensor) else parameter_count
+        return _mismatch(history, {"steps": (), "gamma": (known,)})
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        norms, history = flow.norms(2), context.history
+        total = joint(norms, 2)
+        steps, every = _recall(history, "steps", total, 0), _recall(history, "gamma", total, math.inf, (0,))
+        missing = max(max(context.indices) + 1 - len(every), 0)
+        every = torch.cat([every, every.new_full((missing,), math.inf)])
+        indices = moved(torch.tensor(context.indices, device="cpu"), norms.device)
+        gamma = every[indices]
+
+        warming = (steps < self.warmup) | gamma.isinf()
+        globally = clip_factors(total, math.inf if self.max_norm is None else self.max_norm)
+        factors = torch.where(warming, globally, clip_factors(norms, self.relative * gamma))
+        clipped = norms * factors
+        new_gamma = torch.where(
+            warming, gamma.minimum(clipped), self.beta * gamma + (1 - self.beta) * clipped
+        )
+        counts = _counts(clipped) & (~warming | _counts(total))
+        history["gamma"] = every.index_copy(0, indices, torch.where(counts, new_gamma, gamma))
+        history["steps"] = steps + _counts(total)
+        rescale(flow, factors, norms, report)
+
+
+def _counts(norms: Tensor) -> Tensor:
+    return (norms > 0) & (norms < math.inf)
+
+
+def _cap(rule: str, max_norm: Number | None) -> Number | None:
+    return (
+        None
+        if max_norm is None
+        else checks.number(f"{rule}'s max_norm", max_norm, "positive", "max_norm=1.0")
+    )
+
+
+def _recall(
+    history: dict[str, Any], key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()
+) -> Tensor:
+    return moved(history[key], like.device, like.dtype) if key in history else like.new_full(shape, start)
+
+
+def _mismatch(history: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> str | None:
+    found = {key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in history.items()}
+    return None if found == shapes else f"it holds the shapes {found}, where this rule keeps {shapes}"

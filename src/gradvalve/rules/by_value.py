@@ -1,0 +1,130 @@
+"""Rules that treat each element on its own."""
+
+import math
+
+from torch import Tensor
+
+from gradvalve import checks
+from gradvalve.checks import Number
+from gradvalve.kernels.program import Op, Report
+from gradvalve.rules.base import BuiltIn
+from gradvalve.rules.context import Context
+from gradvalve.rules.encoding import built_in
+from gradvalve.rules.flow import Flow
+
+_CLIP_VALUE = "ClipValue(1.0) or ClipValue(-0.5, 2.0)"
+
+
+@built_in
+class ClipValue(BuiltIn):
+    """Clips each element: `ClipValue(limit)` to ±limit, `ClipValue(min, max)` to that range.
+
+    ±inf goes to the bound and NaN stays NaN. One of `min` and `max` may be `None`. The two parts of a
+    complex number are clipped separately.
+
+    >>> gv.ClipValue(1)(torch.tensor([-3.0, 0.5, float("inf"), float("nan")]))
+    tensor([-1.0000,  0.5000,  1.0000,     nan])
+    """
+
+    def __init__(
+        self,
+        *bounds: Number | None,
+        limit: Number | None = None,
+        min: Number | None = None,
+        max: Number | None = None,
+    ) -> None:
+        named = [value is not None for value in (limit, min, max)]
+        if len(bounds) == 2 and not any(named):
+            min, max = bounds
+        elif len(bounds) == 1 and not any(named):
+            limit = bounds[0]
+        elif len(bounds) == 1 and named == [False, False, True]:
+            min = bounds[0]
+        elif bounds:
+            raise TypeError(f"ClipValue takes one limit or two bounds. Write, say, {_CLIP_VALUE}.")
+        self.limit, self._min, self._max = limit, min, max
+        super().__init__()
+
+    _arguments = ("limit", "_min", "_max")
+
+    def __repr__(self) -> str:
+        bounds = f"{self._min!r}, {self._max!r}" if self.limit is None else repr(self.limit)
+        return f"{type(self).__name__}({bounds})"
+
+    @property
+    def min(self) -> Number | None:
+        """The lower bound."""
+        return self._min if self.limit is None else -self.limit
+
+    @property
+    def max(self) -> Number | None:
+        """The upper bound."""
+        return self._max if self.limit is None else self.limit
+
+    def _validate(self) -> None:
+        if (self.limit is None) == (self._min is None and self._max is None):
+            raise TypeError(f"ClipValue takes either a limit or min and max. Write, say, {_CLIP_VALUE}.")
+        if self.limit is not None:
+            self.limit = checks.number("ClipValue's limit", self.limit, "zero or more", _CLIP_VALUE)
+        if self._min is not None:
+            self._min = checks.number("ClipValue's min", self._min, "a number", _CLIP_VALUE)
+        if self._max is not None:
+            self._max = checks.number("ClipValue's max", self._max, "a number", _CLIP_VALUE)
+        if self._min is not None and self._max is not None:
+            checks.require(
+                self._min <= self._max, "ClipValue's min is above its max. Write the lower bound first."
+            )
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        low, high = self.min, self.max
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        if self.limit is None and (
+            isinstance(low, Tensor) or isinstance(high, Tensor) or not low <= 0 <= high
+        ):
+            flow.densify()
+        flow.add(Op("clamp", (), (low, high), report))
+
+
+@built_in
+class Scale(BuiltIn):
+    """Multiplies by `factor`. A negative one reverses the gradient (Ganin and Lempitsky, 2015).
+
+    >>> gv.Scale(-2)(torch.tensor([1.0, 3.0]))
+    tensor([-2., -6.])
+    """
+
+    _arguments = ("factor",)
+
+    def __init__(self, factor: Number) -> None:
+        self.factor = factor
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.factor = checks.number("Scale's factor", self.factor, "finite", "Scale(0.5)")
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        flow.add(Op("scale", (), (self.factor,)))
+        report(self.factor != 1, None)
+
+
+@built_in
+class NanToNum(BuiltIn):
+    """Replaces NaN and ±inf. It is the only rule that hides a NaN: try `respect_masks` first.
+
+    >>> gv.NanToNum(posinf=9)(torch.tensor([float("nan"), float("inf"), 2.0]))
+    tensor([0., 9., 2.])
+    """
+
+    _arguments = ("nan", "posinf", "neginf")
+
+    def __init__(self, nan: Number = 0.0, posinf: Number = 0.0, neginf: Number = 0.0) -> None:
+        self.nan, self.posinf, self.neginf = nan, posinf, neginf
+        super().__init__()
+
+    def _validate(self) -> None:
+        self.nan = checks.number("NanToNum's nan", self.nan, "a number", "NanToNum(nan=0.0)")
+        self.posinf = checks.number("NanToNum's posinf", self.posinf, "a number", "NanToNum(posinf=0.0)")
+        self.neginf = checks.number("NanToNum's neginf", self.neginf, "a number", "NanToNum(neginf=0.0)")
+
+    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+        flow.add(Op("nan_to_num", (), (self.nan, self.posinf, self.neginf), report))

@@ -1,0 +1,97 @@
+"""Tensors on their way through rules. Element-wise work waits, so that a run of it takes one pass."""
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
+from gradvalve.kernels import elementwise
+from gradvalve.kernels.program import Op, working_dtype
+from gradvalve.rules import shards, storage
+
+
+class Flow:
+    def __init__(self, tensors: list[Tensor], *, widen: bool = False) -> None:
+        """With `widen`, 16-bit values stay in float32 between one rule and the next."""
+        self._originals = tensors
+        self._widen = widen
+        self.receipts: list[Tensor] = []
+        self.restart(tensors)
+        self._start = self.program[0]
+
+    @classmethod
+    def of_changes(cls, before: list[Tensor], tensors: list[Tensor]) -> "Flow":
+        """The flow of old − new, where `before` is a copy of the values that `tensors` once stored."""
+        flow = cls(tensors, widen=True)
+        flow.program = [Op("difference", (before, flow.program[0].buffers[0]))]
+        flow._start = flow.program[0]
+        return flow
+
+    def restart(self, tensors: list[Tensor]) -> None:
+        """Goes on from these tensors."""
+        self._ordinary = all(map(storage.is_ordinary, tensors))
+        self.templates = tensors if self._ordinary else [storage.settled(tensor) for tensor in tensors]
+        stored = tensors if self._ordinary else [storage.values(tensor) for tensor in self.templates]
+        self.program = [Op("load", (stored,))]
+
+    @property
+    def is_idle(self) -> bool:
+        return len(self.program) == 1 and self.program[0].name == "load"
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.program[-1] is self._start
+
+    def add(self, op: Op) -> None:
+        self.program.append(op)
+
+    def scale(self, factors: Tensor) -> None:
+        """Multiplies by one factor, or by one per tensor."""
+        readable = not operations_are_watched() and is_plain_memory(factors) and not factors.requires_grad
+        if not (readable and bool((factors == 1).all())):
+            self.add(Op("scale", (), (factors,)))
+
+    def densify(self) -> None:
+        """For work that may change a zero, or that needs to know where each element lies."""
+        if any(template.is_sparse for template in self.templates):
+            self.restart([tensor.to_dense() if tensor.is_sparse else tensor for tensor in self.tensors()])
+
+    def norms(self, ord: float) -> Tensor:
+        """Each whole tensor's norm at this point, as a float64 vector."""
+        if ord != 2 and any(template.is_complex() for template in self.templates):
+            return Flow([_moduli(tensor) for tensor in self.tensors()]).norms(ord)
+        if not self.is_idle and not elementwise.can_rehearse(self.program, ord):
+            self.tensors()
+        norms = elementwise.norms(self.program, ord)
+        return norms if self._ordinary else shards.across_ranks(norms, self.templates, ord)
+
+    def tensors(self) -> list[Tensor]:
+        """Does the waiting work. If there is none, these are the tensors that came in."""
+        sources = self.program[0].buffers[0]
+        dtypes = [working_dtype(source.dtype) if self._widen else source.dtype for source in sources]
+        if self.is_idle and not (self._widen and any(source.itemsize < 4 for source in sources)):
+            return self.templates
+        values = elementwise.evaluate(self.program, dtypes)
+        self.program = [Op("load", (values,))]
+        if not self._ordinary:
+            values = [storage.holding(*pair) for pair in zip(self.templates, values, strict=True)]
+        self.templates = values
+        return values
+
+    def results(self) -> list[Tensor]:
+        """The outcome, laid out as the tensors that came in."""
+        results = self.tensors()
+        # A compiler drops the call that records statistics unless the outcome depends on it.
+        for receipt in self.receipts:
+            results = [result * receipt for result in results]
+        return [
+            result if original.layout is torch.strided else storage.in_layout_of(original, result)
+            for original, result in zip(self._originals, results, strict=True)
+        ]
+
+    def finish(self, op: Op) -> None:
+        """Ends with an operation that writes the outcome somewhere."""
+        elementwise.run([*self.program, op])
+
+
+def _moduli(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor

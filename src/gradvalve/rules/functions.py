@@ -1,0 +1,43 @@
+"""Users' plain functions as rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradvalve.rules.base import Rule
+from gradvalve.rules.context import Context
+
+
+class Function(Rule):
+    """A function of the whole list of tensors."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __repr__(self) -> str:
+        return f"The function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        return self.function(tensors)
+
+
+class Each(Function):
+    def __repr__(self) -> str:
+        return f"each({getattr(self.function, '__name__', type(self.function).__name__)})"
+
+    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        return [self.function(tensor) for tensor in tensors]
+
+
+def each(function: Callable[[Tensor], Tensor]) -> Rule:
+    """The rule that applies a function of one tensor to every tensor.
+
+    >>> gv.each(torch.sign)([torch.tensor(-2.0), torch.tensor(3.0)])
+    [tensor(-1.), tensor(1.)]
+    """
+    if not callable(function):
+        raise TypeError(
+            f"each takes a function, not {type(function).__name__}. Write, say, each(torch.sign)."
+        )
+    return Each(function)
