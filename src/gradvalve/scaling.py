@@ -1,0 +1,131 @@
+"""The declaration that the loss is scaled, so that rules inside backprop can act on the true gradient."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from gradvalve import checks
+from gradvalve._torch import amp
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScale:
+    """A product of constants and of GradScalers' live scales."""
+
+    constants: tuple[Tensor, ...] = ()
+    scalers: tuple[GradScaler, ...] = ()
+
+    @property
+    def has_scaler(self) -> bool:
+        return len(self.scalers) > 0
+
+    def factors(self) -> list[Tensor]:
+        return [*self.constants, *[amp.live_scale(scaler) for scaler in self.scalers]]
+
+    def value(self) -> Tensor:
+        return product(self.factors())
+
+
+def product(factors: list[Tensor]) -> Tensor:
+    return functools.reduce(operator.mul, factors) if factors else torch.ones((), device="cpu")
+
+
+class _Process:
+    """Not thread-local: autograd's worker threads would see nothing."""
+
+    def __init__(self) -> None:
+        self.lasting: LossScale | None = None
+        self.blocks: list[LossScale] = []
+        self.current: LossScale | None = None
+        self.warned = False
+
+    def refresh(self) -> None:
+        parts = [part for part in (self.lasting, *self.blocks) if part is not None]
+        constants = tuple(constant for part in parts for constant in part.constants)
+        # One scaler declared twice, as by a script and its trainer, still multiplies the loss once.
+        scalers = tuple({id(scaler): scaler for part in parts for scaler in part.scalers}.values())
+        self.current = LossScale(constants, scalers) if parts else None
+
+
+_process = _Process()
+
+
+@contextlib.contextmanager
+def loss_scale(scale: GradScaler | float | Tensor) -> Iterator[None]:
+    """Declares, for the forward passes in this block, what the loss will be multiplied by.
+
+    Rules inside backprop then act on the true gradient. Under a `GradScaler` they also let non-finite
+    values through, so that it still skips the step. Nested declarations multiply, and hold in every thread.
+
+    >>> x = torch.ones((), requires_grad=True)
+    >>> with gv.loss_scale(1024):
+    ...     loss = 5 * gv.hook(gv.ClipValue(1), x)
+    >>> (1024 * loss).backward()
+    >>> x.grad / 1024
+    tensor(1.)
+    """
+    block = _declaration(scale)
+    _process.blocks.append(block)
+    _process.refresh()
+    try:
+        yield
+    finally:
+        _process.blocks = [other for other in _process.blocks if other is not block]
+        _process.refresh()
+
+
+def set_loss_scale(scale: GradScaler | float | Tensor | None) -> None:
+    """Declares the loss scale until the next call; `None` withdraws it. `loss_scale` blocks multiply it.
+
+    >>> gv.set_loss_scale(torch.amp.GradScaler("cpu"))
+    >>> gv.set_loss_scale(None)
+    """
+    _process.lasting = None if scale is None else _declaration(scale)
+    _process.refresh()
+
+
+def declared() -> LossScale | None:
+    """The declaration that a forward pass should capture now."""
+    current = _process.current
+    if torch.compiler.is_compiling():
+        return current
+    # Reentrant checkpointing replays a forward pass during backward, when its block may have ended.
+    current = getattr(amp.running_autograd_node(), "gradvalve_loss_scale", current)
+    if current is not None and not torch.is_grad_enabled():
+        for context in amp.enclosing_function_contexts():
+            context.gradvalve_loss_scale = current
+    return current
+
+
+def warn_of_undeclared_float16() -> None:
+    if not _process.warned:
+        _process.warned = True
+        warnings.warn(
+            "A gradvalve rule met a float16 gradient inside backprop, and no loss scale is declared. If a "
+            "GradScaler multiplies the loss, the rule is acting on the scaled gradient: call "
+            "gv.set_loss_scale(scaler). If nothing scales it, say so with gv.set_loss_scale(1).",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _declaration(scale: GradScaler | float | Tensor) -> LossScale:
+    if isinstance(scale, GradScaler):
+        if not scale.is_enabled():
+            return LossScale()
+        amp.create_scale(scale)
+        return LossScale(scalers=(scale,))
+    value = checks.number(
+        "The loss scale", scale, "finite and positive", "loss_scale(scaler) or loss_scale(1024)"
+    )
+    if isinstance(value, Tensor):
+        return LossScale((value.detach(),))
+    # As a tensor it is an input of compiled code, and another value needs no recompile.
+    return LossScale((torch.tensor(value, dtype=torch.float64, device="cpu"),))
