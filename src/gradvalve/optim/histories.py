@@ -1,0 +1,146 @@
+"""Where rules keep their histories, and the checks on a checkpoint that brings some.
+
+They lie in `param_groups[0]["gradvalve"]`, the one spot that plain optimizers and
+torch.distributed.checkpoint both carry uncast:
+
+    {"version": 1, "histories": (("grads/ZClip/0", {...}), ...), "steps": ("Adam", "LR")}
+
+A key is the place, the rule's class and its rank among its like. `steps` is for a Chain only. They are
+tuples because distributed checkpointing stores a tuple whole, where it wants every key and shape of a dict
+or list to be there before loading.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve._torch import optimizers
+from gradvalve.optim.parameters import Member, name_of
+from gradvalve.rules import Context, Rule
+
+KEY = "gradvalve"
+VERSION = 1
+_SHAPED_LIKE_THE_WEIGHT = (
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "grad_avg",
+)
+_START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
+
+
+class Ledger:
+    """The rules of one optimizer, by the keys of their histories."""
+
+    def __init__(self) -> None:
+        self.rules: dict[str, Rule] = {}
+
+    def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
+        groups = checkpoint["param_groups"]
+        _check_record(groups[0].get(KEY) if groups else None, self.rules, optimizer)
+        if [len(group["params"]) for group in groups] != [
+            len(group["params"]) for group in optimizer.param_groups
+        ]:
+            return  # PyTorch refuses this one itself.
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        saved_names = (name for group in groups for name in group["params"])
+        for number, (weight, name) in enumerate(zip(weights, saved_names, strict=True)):
+            for key in _SHAPED_LIKE_THE_WEIGHT:
+                value = checkpoint["state"].get(name, {}).get(key)
+                if isinstance(value, Tensor) and value.ndim and value.shape != weight.shape:
+                    raise ValueError(
+                        f"The checkpoint's {key!r} has shape {list(value.shape)} for {name_of(optimizer, number)}. "
+                        "Nothing was loaded. Build the model and the optimizer as they were when it was saved."
+                    )
+
+    def after_load(self, optimizer: Optimizer) -> None:
+        for key, rule in self.rules.items():
+            if rule.keeps_history:
+                history(optimizer, key)
+
+
+def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
+    """Gives each (place, rule) its key, adopting a history that was loaded earlier."""
+    ledger = optimizers.companion(optimizer, "ledger") or Ledger()
+    rules, keys = dict(ledger.rules), []
+    for place, rule in placed:
+        candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
+        keys.append(next(key for key in candidates if key not in rules))
+        rules[keys[-1]] = rule
+    _check_record(optimizer.param_groups[0].get(KEY), rules, optimizer)
+    ledger.rules = rules
+    optimizers.install(optimizer, "ledger", ledger)
+    ledger.after_load(optimizer)
+    return keys
+
+
+def release(optimizer: Optimizer, keys: list[str]) -> None:
+    ledger = optimizers.companion(optimizer, "ledger")
+    ledger.rules = {key: rule for key, rule in ledger.rules.items() if key not in keys}
+    if (stored := optimizer.param_groups[0].get(KEY)) is not None:
+        # A new dict: a state_dict that was taken earlier holds the old one.
+        stored = {**stored, "histories": tuple(pair for pair in stored["histories"] if pair[0] not in keys)}
+        optimizer.param_groups[0][KEY] = stored
+        if not stored["histories"] and "steps" not in stored:
+            del optimizer.param_groups[0][KEY]
+
+
+def record(optimizer: Optimizer) -> dict[str, Any]:
+    return optimizer.param_groups[0].setdefault(KEY, {"version": VERSION, "histories": ()})
+
+
+def history(optimizer: Optimizer, key: str) -> dict[str, Any]:
+    stored = record(optimizer)
+    for name, found in stored["histories"]:
+        if name == key:
+            return found
+    stored["histories"] = (*stored["histories"], (key, {}))
+    return stored["histories"][-1][1]
+
+
+def context_for(
+    optimizer: Optimizer, key: str, chosen: list[Member], weights: list[Tensor] | None = None
+) -> Context:
+    return Context(
+        weights or [member.weight for member in chosen],
+        [member.number for member in chosen],
+        functools.partial(history, optimizer, key),
+        functools.partial(name_of, optimizer),
+    )
+
+
+def _check_record(stored: Any, rules: dict[str, Rule], optimizer: Optimizer) -> None:
+    if stored is None:
+        return
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if version != VERSION:
+        raise ValueError(
+            f"The checkpoint's gradvalve record has format version {version!r}, and this release reads version "
+            f"{VERSION}. Nothing was changed. Upgrade gradvalve. {_START_AFRESH}"
+        )
+    try:
+        saved = {key: dict(found) for key, found in stored["histories"]}
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"The checkpoint's gradvalve record is damaged. Nothing was changed. {_START_AFRESH}"
+        ) from None
+    # Either alone is fine: a rule that is yet to be attached, or one that is new in this run.
+    unclaimed = [key for key in saved if key not in rules]
+    unserved = [key for key, rule in rules.items() if rule.keeps_history and key not in saved]
+    if unclaimed and unserved:
+        raise ValueError(
+            f"The checkpoint holds a history for {unclaimed}, but the optimizer's rules want one for {unserved}. "
+            f"Nothing was changed. Attach the rules that it was saved with first. {_START_AFRESH}"
+        )
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    for key, found in saved.items():
+        if found and key in rules and (reason := rules[key]._check_history(found, count)):
+            raise ValueError(
+                f"The checkpoint's history does not fit {rules[key]!r}: {reason}. Nothing was changed. "
+                f"Give the rule the settings that it was saved with. {_START_AFRESH}"
+            )

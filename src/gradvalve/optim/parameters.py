@@ -1,0 +1,73 @@
+"""Lists of parameters: those that a user passes, and those that an optimizer holds."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve.rules import storage
+
+Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
+
+
+class Member(NamedTuple):
+    """A parameter, with its number in the optimizer's `state_dict` and its group."""
+
+    number: int
+    weight: Tensor
+    group: dict[str, Any]
+
+
+def listed(parameters: Parameters, place: str) -> list[Tensor]:
+    """Each parameter once, however often it is tied."""
+    if isinstance(parameters, torch.nn.Module):
+        parameters = parameters.parameters()
+    if not isinstance(parameters, Iterable):
+        raise TypeError(f"{place} takes parameters, not {type(parameters).__name__}. Pass the model.")
+    tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not tensors:
+        raise ValueError(
+            f"{place} was given no parameters. An iterator such as model.parameters() can be read only once: "
+            "pass the model itself, or a list."
+        )
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"{place} takes parameters, but was given a {type(tensor).__name__} among them. "
+                "Pass the model, or model.parameters()."
+            )
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def members(optimizer: Optimizer) -> list[Member]:
+    found: dict[int, Member] = {}
+    pairs = ((weight, group) for group in optimizer.param_groups for weight in group["params"])
+    for number, (weight, group) in enumerate(pairs):
+        if id(weight) not in found:
+            found[id(weight)] = Member(number, weight, group)
+    return list(found.values())
+
+
+def name_of(optimizer: Optimizer, number: int) -> str:
+    for group in optimizer.param_groups:
+        if number < len(group["params"]):
+            break
+        number -= len(group["params"])
+    if "param_names" in group:
+        return repr(group["param_names"][number])
+    position = next(i for i, other in enumerate(optimizer.param_groups) if other is group)
+    return f"param_groups[{position}]['params'][{number}] of shape {list(group['params'][number].shape)}"
+
+
+def writable_values(weights: list[Tensor]) -> list[Tensor]:
+    """Views through which a kernel changes the weights."""
+    if all(map(storage.is_ordinary, weights)):
+        return weights
+    if not all(map(storage.is_writable, weights)):
+        raise ValueError(
+            "gradvalve cannot write to a parameter that is sparse, lazily conjugated or a pending sum. "
+            "Make it an ordinary tensor, with to_dense() or resolve_conj()."
+        )
+    return [storage.values(weight) for weight in weights]

@@ -1,0 +1,142 @@
+"""The hooks around `optimizer.step()` that run all of one optimizer's attachments."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from gradvalve._torch import optimizers
+from gradvalve._torch.operators import never_compiled
+from gradvalve.kernels import elementwise
+from gradvalve.kernels.program import Op
+from gradvalve.optim.attachment import GRADS, UPDATES, Attachment
+from gradvalve.optim.in_place import transform_gradients
+from gradvalve.optim.parameters import Member, members, writable_values
+from gradvalve.rules.skipping import SkipStep
+
+
+class _Step:
+    """What one step's hooks tell each other."""
+
+    def __init__(self, everyone: list[Member]) -> None:
+        self.everyone = everyone
+        self.with_gradient: set[int] = set()
+        self.withheld: list[tuple[Tensor, Tensor | None]] = []
+        self.skipped = False
+
+    def skip(self) -> None:
+        """A hook cannot call a step off, but an optimizer passes over a parameter that has no gradient."""
+        self.skipped = True
+        self.withheld = [(member.weight, member.weight.grad) for member in self.everyone]
+        for weight, _ in self.withheld:
+            weight.grad = None
+
+
+class StepHooks:
+    def __init__(self) -> None:
+        self.attachments: list[Attachment] = []
+        self._step: _Step | None = None
+        # Kept from step to step, since fresh memory costs more than the copy does.
+        self._before: dict[int, Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_step": None, "_before": {}}
+
+    @never_compiled
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if optimizers.in_nested_step(optimizer):
+            return None
+        self._step = step = _Step(members(optimizer))
+        # A GradScaler calls a fused optimizer even on overflow, and leaves the unscaling to it.
+        if getattr(optimizer, "found_inf", False):
+            return step.skip()
+        for attachment in self.attachments:
+            attachment.check(step.everyone)
+        self._remember_weights(optimizer, step.everyone)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._followed_by_rules(kwargs["closure"], optimizer, step)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._followed_by_rules(args[1], optimizer, step), *args[2:]), kwargs
+        return self._on_gradients(optimizer, step)
+
+    @never_compiled
+    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if optimizers.in_nested_step(optimizer) or self._step is None:
+            return
+        step, self._step = self._step, None
+        for weight, gradient in step.withheld:
+            weight.grad = gradient
+        if step.skipped:
+            return
+        stepping = [member for member in step.everyone if member.number in step.with_gradient]
+        # An optimizer that works without gradients may move any parameter.
+        moving = stepping or [member for member in step.everyone if member.weight.requires_grad]
+        with torch.no_grad(), self._weights_put_back_on_error(step):
+            unruled = [member.weight.clone() for member in moving] if isinstance(optimizer, LBFGS) else None
+            for attachment in self.attachments:
+                attachment.on_updates(
+                    optimizer, [m for m in moving if m.number in self._before], self._before
+                )
+            for attachment in self.attachments:
+                attachment.on_state(optimizer, stepping)
+            if unruled and not all(map(torch.equal, unruled, (member.weight for member in moving))):
+                # Its curvature estimate assumes that the step it proposed was taken.
+                optimizer.state.clear()
+
+    def _followed_by_rules(self, closure: Callable[..., Any], optimizer: Optimizer, step: _Step) -> Any:
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            with self._weights_put_back_on_error(step):
+                self._on_gradients(optimizer, step)
+            return loss
+
+        return evaluate
+
+    @never_compiled
+    def _on_gradients(self, optimizer: Any, step: _Step) -> None:
+        stepping = [member for member in step.everyone if member.weight.grad is not None]
+        step.with_gradient.update(member.number for member in stepping)
+        if not stepping or not any(GRADS in attachment.places for attachment in self.attachments):
+            return
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            inverse = scale.double().reciprocal().reshape(())
+            transform_gradients([member.weight for member in stepping], lambda flow: flow.scale(inverse))
+            optimizer.grad_scale = None
+        try:
+            for attachment in self.attachments:
+                attachment.on_gradients(optimizer, stepping)
+        except SkipStep:
+            step.skip()
+
+    @torch.no_grad()
+    def _remember_weights(self, optimizer: Optimizer, everyone: list[Member]) -> None:
+        trainable = [m for m in everyone if m.weight.requires_grad or m.weight.grad is not None]
+        if not (isinstance(optimizer, LBFGS) or any(a.may_fail_after_the_step for a in self.attachments)):
+            ruled = [a.chosen(trainable) for a in self.attachments if UPDATES in a.places]
+            trainable = list({member.number: member for chosen in ruled for member in chosen}.values())
+        sources = writable_values([member.weight for member in trainable])
+        spare, self._before = self._before, {}
+        for member, source in zip(trainable, sources, strict=True):
+            copy = spare.pop(member.number, None)
+            fits = copy is not None and (copy.shape, copy.dtype, copy.device) == (
+                source.shape,
+                source.dtype,
+                source.device,
+            )
+            self._before[member.number] = copy if copy is not None and fits else torch.empty_like(source)
+        if sources:
+            elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),))])
+
+    @contextlib.contextmanager
+    def _weights_put_back_on_error(self, step: _Step) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with torch.no_grad():
+                for member in step.everyone:
+                    if member.number in self._before:
+                        writable_values([member.weight])[0].copy_(self._before[member.number])
+            raise
