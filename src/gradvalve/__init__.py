@@ -1,5 +1,61 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
+from gradvalve import optim
+from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
+from gradvalve.optim.attach import attach
+from gradvalve.optim.clip_grad import clip_grad_norm_, clip_grad_value_
+from gradvalve.rules import (
+    AGC,
+    AdaGC,
+    AutoClip,
+    ClipNorm,
+    ClipRMS,
+    ClipValue,
+    NanToNum,
+    Normalize,
+    Rule,
+    Scale,
+    SkipNonFinite,
+    ZClip,
+    each,
+)
+from gradvalve.scaling import loss_scale, set_loss_scale
+from gradvalve.surrogates import ceil, clamp, floor, round, sign, soft_clamp, stop_gradient, straight_through
 
-__all__ = ["branch", "respect_masks", "where"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "AGC",
+    "AdaGC",
+    "AutoClip",
+    "ClipNorm",
+    "ClipRMS",
+    "ClipValue",
+    "NanToNum",
+    "Normalize",
+    "Rule",
+    "Scale",
+    "SkipNonFinite",
+    "ZClip",
+    "attach",
+    "branch",
+    "ceil",
+    "clamp",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "each",
+    "floor",
+    "hook",
+    "hook_module",
+    "loss_scale",
+    "optim",
+    "respect_masks",
+    "round",
+    "set_loss_scale",
+    "sign",
+    "soft_clamp",
+    "stop_gradient",
+    "straight_through",
+    "where",
+]
