@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
@@ -23,6 +23,9 @@ class Interceptor(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        """One is made for each node, so it does without the base class's state, which only `with` needs."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports torch._dynamo on the first operation.
@@ -33,7 +36,7 @@ class Interceptor(TorchDispatchMode):
 
 def stop_intercepting() -> Interceptor | None:
     """Takes the innermost mode off this thread's stack and returns it, if it is an `Interceptor`."""
-    mode = _get_current_dispatch_mode()
+    mode = _get_current_dispatch_mode() if torch._C._len_torch_dispatch_stack() else None
     if not isinstance(mode, Interceptor):
         return None
     torch._C._pop_torch_dispatch_stack(None)
@@ -46,7 +49,10 @@ def when_pass_ends(callback: Callable[[], None]) -> None:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # Inference tensors count no writes.
+        return 0
 
 
 def is_python_node(node: Node) -> bool:
@@ -74,10 +80,11 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def has_memory(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor) and not (
-        tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
-    )
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None unless the tensor's elements can be read from it by their strides."""
+    if not torch._C._has_storage(tensor) or tensor.is_nested or tensor.is_meta or tensor._is_zerotensor():
+        return None
+    return tensor.untyped_storage()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -96,6 +103,10 @@ def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
                 yield from plain_tensors(inner)
 
 
+def wait_for_collective(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)
+
+
 class Signature:
     """What an operator's schema says of it. `name` is that of its out-of-place form."""
 
@@ -105,6 +116,7 @@ class Signature:
         full_name: str = schema.name if schema else f"::{operator.name()}"
         self.namespace, _, name = full_name.partition("::")
         self.names = [argument.name for argument in arguments]
+        self.positions = {name: position for position, name in enumerate(self.names)}
         self.defaults = {argument.name: argument.default_value for argument in arguments}
         self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
         self.is_view = not self.written and any(a.alias_info for a in arguments)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradvalve._torch.backward import Signature, has_memory
+from gradvalve._torch.backward import Signature, storage_of
 from gradvalve.masks.ledger import Mark
 from gradvalve.masks.nodes import Scope
 from gradvalve.masks.usage import NOWHERE, Used, both, broadcasts_to, either, fit, shrink, simplify
@@ -25,18 +25,20 @@ class Call:
     ) -> None:
         self.signature, self.name = signature, signature.name
         self.args = args
-        self.kwargs = {name: value for name, value in kwargs.items() if name not in signature.outs}
+        self.kwargs = kwargs
+        if signature.outs:
+            self.kwargs = {name: value for name, value in kwargs.items() if name not in signature.outs}
         self.marks = marks
         self.scope = scope
         self.strict = False
 
     def __getitem__(self, key: int | str) -> Any:
-        names = self.signature.names
-        if isinstance(key, str) and key not in names:
+        position = key if isinstance(key, int) else self.signature.positions.get(key)
+        if position is None:
             return None
-        position, name = (key, names[key]) if isinstance(key, int) else (names.index(key), key)
         if position < len(self.args):
             return self.args[position]
+        name = self.signature.names[position]
         return self.kwargs.get(name, self.signature.defaults[name])
 
     @property
@@ -72,7 +74,7 @@ class Call:
 
     def is_fixed(self, operand: Tensor) -> bool:
         """Whether the operand is a constant, or the choice that a selecting node has made."""
-        if not has_memory(operand):
+        if storage_of(operand) is None:
             return False
         if operand.is_floating_point() or operand.is_complex():
             if is_variable(operand, self.scope):

@@ -1,5 +1,6 @@
 """The two calls that switch mask tracking on for everything upstream of their results."""
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -47,8 +48,19 @@ def respect_masks(tree: Tree) -> Tree:
     return rebuild([_gate(leaf.clone()) if is_differentiable(leaf) else leaf for leaf in leaves])
 
 
+def _warn_of_export() -> None:
+    warnings.warn(
+        "gradvalve cannot follow masks in an exported or traced program: its gradients are PyTorch's own. "
+        "To train it, wrap its loss in gv.respect_masks.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
 def _gate(tensor: Any) -> Any:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        _warn_of_export()
+    elif torch.compiler.is_compiling():
         reason = "gv.where and gv.respect_masks work in eager mode: use gv.branch inside a compiled region"
         torch.compiler.disable(open_gate, reason=reason)(tensor)
     else:

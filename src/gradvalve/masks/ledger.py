@@ -1,14 +1,14 @@
 """Remembers the usage mask of each tensor of a backward pass, for as long as the tensor's memory lives."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradvalve._torch.backward import has_memory, version
+from gradvalve._torch.backward import storage_of, version
 from gradvalve.masks.usage import Used, either, fit, simplify
+from gradvalve.masks.windows import Footprint, Window, footprint, translate, window_of
 
 
 class Mark(NamedTuple):
@@ -23,110 +23,124 @@ class Mark(NamedTuple):
     is_gradient: bool = True
     lost_at: str | None = None
 
+    def widened(self, also: Tensor) -> "Mark":
+        used = simplify(either(self.used, also))
+        return self._replace(
+            used=used, strict=used if self.strict is self.used else either(self.strict, also)
+        )
+
 
 GRADIENT = Mark()
-_Window = tuple[object, ...]
 
 
-@dataclass
-class _Memory:
-    """One storage. Its views have a mark each until one is written to; then all read from a single mark."""
+class _Entry(NamedTuple):
+    mark: Mark
+    window: Window
+    dtype: torch.dtype
+    version: int
 
-    marks: dict[_Window, tuple[Mark, int]] = field(default_factory=dict)
-    whole: Mark | None = None
-    whole_dtype: torch.dtype | None = None
-    whole_version: int = 0
+
+# Once a view has been written to, a storage has a flat mask of all its elements under this key.
+_Memory = dict[Footprint | None, _Entry]
 
 
 class Ledger:
-    """Marks are filed under storage and strides, so they survive `detach`, and lapse at an unseen write."""
+    """Marks are filed under storage and strides, so they hold for aliases, and lapse at an unseen write."""
 
     def __init__(self) -> None:
         self._memories: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
 
     def read(self, tensor: Tensor) -> Mark | None:
-        memory = self._memories.get(tensor.untyped_storage()) if has_memory(tensor) else None
+        storage = storage_of(tensor)
+        memory = None if storage is None else self._memories.get(storage)
         if memory is None:
             return None
-        mark, expected = memory.marks.get(_window(tensor), (None, None))
-        if expected == version(tensor):
+        window = window_of(tensor)
+        entry = memory.get(footprint(window))
+        if entry is None or not _is_current(entry, tensor):
+            whole = _whole(memory, tensor)
+            return GRADIENT if whole is None else _cut_out(whole, window)
+        mark = entry.mark
+        if mark.used is None or entry.window == window:
             return mark
-        if (whole := memory.whole) and memory.whole_version == version(tensor) and _fits(memory, tensor):
-            used = simplify(_through(whole.used, tensor).clone())
-            strict = used if whole.strict is whole.used else simplify(_through(whole.strict, tensor).clone())
-            return whole._replace(used=used, strict=strict)
-        return GRADIENT
+        used = translate(mark.used, entry.window, window)
+        if mark.strict is mark.used:
+            return Mark(used, used, mark.is_gradient, mark.lost_at)
+        strict = None if mark.strict is None else translate(mark.strict, entry.window, window)
+        return Mark(used, strict, mark.is_gradient, mark.lost_at)
 
     def note(self, tensor: Tensor, mark: Mark, at_version: int) -> None:
-        if has_memory(tensor):
-            storage = tensor.untyped_storage()
-            memory = self._memories.get(storage)
-            if memory is None:
-                memory = self._memories[storage] = _Memory()
-            memory.marks[_window(tensor)] = (_fitted(mark, tensor), at_version)
+        if (storage := storage_of(tensor)) is not None:
+            window = window_of(tensor)
+            entry = _Entry(
+                mark if mark.used is None else _fitted(mark, tensor), window, tensor.dtype, at_version
+            )
+            self._memories.setdefault(storage, {})[footprint(window)] = entry
 
     def overwrite(self, tensor: Tensor, mark: Mark) -> None:
         """Notes a write that is under way: PyTorch counts it once the operation has returned."""
-        if not has_memory(tensor):
+        if (storage := storage_of(tensor)) is None:
             return
-        storage, now = tensor.untyped_storage(), version(tensor)
-        memory = self._memories.setdefault(storage, _Memory())
-        covers = tensor.numel() * tensor.element_size() == storage.nbytes()
-        if covers and memory.whole is None and memory.marks.keys() <= {_window(tensor)}:
-            self.note(tensor, mark, now + 1)
+        memory, window = self._memories.setdefault(storage, {}), window_of(tensor)
+        if tensor.nbytes == storage.nbytes():
+            memory.clear()
+            self.note(tensor, mark, version(tensor) + 1)
             return
-        whole = memory.whole
-        if whole is None or memory.whole_version != now or not _fits(memory, tensor):
-            flat = tensor.new_ones(storage.nbytes() // tensor.element_size(), dtype=torch.bool)
+        whole = _whole(memory, tensor)
+        if whole is None:
+            flat = tensor.new_ones(storage.nbytes() // tensor.itemsize, dtype=torch.bool)
             whole = Mark(flat, flat, is_gradient=False)
-            for (dtype, *window), (old, expected) in memory.marks.items():
-                if dtype == tensor.dtype and expected == now:
-                    whole = _paint(whole, window, old)
-        memory.whole = _paint(whole, _window(tensor)[1:], mark)
-        memory.whole_dtype, memory.whole_version = tensor.dtype, now + 1
-        memory.marks.clear()
+            for key, entry in memory.items():
+                if key is not None and _is_current(entry, tensor):
+                    whole = _paint(whole, entry.window, entry.mark)
+        memory.clear()
+        memory[None] = _Entry(_paint(whole, window, mark), window, tensor.dtype, version(tensor) + 1)
+
+    def forget(self, tensor: Tensor) -> None:
+        """Counts the whole of the tensor's storage as used."""
+        if (storage := storage_of(tensor)) is not None and storage in self._memories:
+            self._memories[storage].clear()
 
     def adopt(self, other: "Ledger") -> None:
         for storage, memory in other._memories.items():
             self._memories.setdefault(storage, memory)
 
 
-def widened(mark: Mark, also: Tensor) -> Mark:
-    used = simplify(either(mark.used, also))
-    return mark._replace(used=used, strict=used if mark.strict is mark.used else either(mark.strict, also))
+def _is_current(entry: _Entry, tensor: Tensor) -> bool:
+    return entry.dtype == tensor.dtype and entry.version == version(tensor)
 
 
-def _window(tensor: Tensor) -> _Window:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+def _whole(memory: _Memory, tensor: Tensor) -> Mark | None:
+    entry = memory.get(None)
+    if entry is None or entry.mark.used is None or not _is_current(entry, tensor):
+        return None
+    return (
+        entry.mark if len(entry.mark.used) == tensor.untyped_storage().nbytes() // tensor.itemsize else None
+    )
 
 
 def _fitted(mark: Mark, tensor: Tensor) -> Mark:
-    if mark.used is None or tensor.numel() == 0:
-        return mark if mark.used is None else mark._replace(used=None, strict=None)
+    if tensor.numel() == 0:
+        return mark._replace(used=None, strict=None)
     used = fit(mark.used, tensor)
     strict = used if mark.strict is mark.used else fit(mark.strict, tensor)
-    return Mark(used, strict, mark.is_gradient, mark.lost_at)
+    return mark if used is mark.used and strict is mark.strict else mark._replace(used=used, strict=strict)
 
 
-def _fits(memory: _Memory, tensor: Tensor) -> bool:
-    assert memory.whole is not None and memory.whole.used is not None
-    size = memory.whole.used.numel() * tensor.element_size()
-    return memory.whole_dtype == tensor.dtype and size == tensor.untyped_storage().nbytes()
-
-
-def _through(flat: Used, tensor: Tensor) -> Tensor:
-    assert flat is not None
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _paint(whole: Mark, window: "list | tuple", mark: Mark) -> Mark:
-    shape, strides, offset = window
+def _cut_out(whole: Mark, window: Window) -> Mark:
     assert whole.used is not None and whole.strict is not None
-    strict = (
-        whole.used.clone() if whole.strict is whole.used and mark.strict is not mark.used else whole.strict
-    )
-    if all(stride or size <= 1 for size, stride in zip(shape, strides, strict=True)):
-        for flat, used in ((whole.used, mark.used), (strict, mark.strict)):
-            target = flat.as_strided(shape, strides, offset)
-            target.fill_(True) if used is None else target.copy_(used)
+    used = simplify(whole.used.as_strided(*window).clone())
+    strict = used if whole.strict is whole.used else simplify(whole.strict.as_strided(*window).clone())
+    return whole._replace(used=used, strict=strict)
+
+
+def _paint(whole: Mark, window: Window, mark: Mark) -> Mark:
+    shape, strides, offset = window
+    shape = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
+    assert whole.used is not None and whole.strict is not None
+    splits = whole.strict is whole.used and mark.strict is not mark.used
+    strict = whole.used.clone() if splits else whole.strict
+    for flat, used in ((whole.used, mark.used), (strict, mark.strict)):
+        target = flat.as_strided(shape, strides, offset)
+        target.fill_(True) if used is None else target.copy_(used)
     return Mark(whole.used, strict, whole.is_gradient or mark.is_gradient, whole.lost_at or mark.lost_at)

@@ -5,6 +5,8 @@ where a comparison holds, but only `amax` ignores those elements. A node that is
 from the values of variables, so the lists can only be too cautious.
 """
 
+import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -15,7 +17,8 @@ from gradvalve._torch.backward import Node, is_python_node, is_transforming, sav
 from gradvalve.masks.usage import Used, simplify
 
 # These choose among their inputs by comparing them. A tie or a NaN is no choice, and counts as used.
-_CLAMPS = {"Clamp", "ClampMin", "ClampMax"}
+# CopySlices stands for any in-place operation on a view.
+_CLAMPS = {"Clamp", "ClampMin", "ClampMax", "CopySlices"}
 _COMPARING = {"Maximum", "Minimum", "Max", "Min", "Amax", "Amin", "Aminmax", "Median"} | _CLAMPS
 _COMPARING |= {"ScatterReduce", "IndexReduce", "ForeachMaximum", "ForeachMinimum"}
 # These are there to drop NaNs.
@@ -56,6 +59,11 @@ _WITHOUT_POLES = {"Mul", "Div", "Sqrt", "Acos", "Asin", "Acosh", "Hypot", "Atan2
 _WITHOUT_POLES |= {"Mm", "Bmm", "Addmm", "Baddbmm", "Mv", "Dot", "Convolution", "Addcmul", "LogSoftmax"}
 _WITHOUT_POLES |= {"Softmax", "SafeSoftmax", "Abs", "Tanh", "Sigmoid", "Softplus", "LogSigmoid", *_CANCELLING}
 
+_PERMUTING = {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"}
+_SELECTING = _COMPARING | _DROPPING
+_OBSERVED = {*_COMPARING, *_CANCELLING, "Div"}
+_IN_LOG_SPACE = {*_CANCELLING, "LogSoftmax"}
+
 
 def kind_of(node: Node) -> str:
     """'Mul' for MulBackward0; nothing for a node that the user wrote, whatever its name."""
@@ -77,10 +85,9 @@ class Scope:
         self.is_custom = kind in ("", "CppFunction")
         # What a user's Function saved never requires grad, and neither does anything under torch.func.
         self.sees_constants = not self.is_custom and not is_transforming()
-        self.selects = kind in _COMPARING or kind in _DROPPING
-        self.cancels = kind in _CANCELLING or kind == "LogSoftmax"
-        self.cancels |= kind in _EXPONENTIALS and _follows_constant_addition(node)
-        self._has_no_pole = kind in _WITHOUT_POLES or (kind == "Pow" and _has_positive_exponent(node))
+        self.selects = kind in _SELECTING or (kind == "LinalgVectorNorm" and math.isinf(saved(node, "ord")))
+        self.observes = kind in _OBSERVED
+        self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant_addition(node))
         self.undecided: list[Tensor] = []
         self.weighted: Used = None
         self._divisors: list[Tensor | float] = []
@@ -100,11 +107,17 @@ class Scope:
             self._divisors.append(args[1])
 
     def may_make_infinity(self) -> bool:
-        return not self._has_no_pole or any(torch.as_tensor(divisor == 0).any() for divisor in self._divisors)
+        if self.kind == "Pow":
+            return type(self.node).__name__ != "PowBackward0" or saved(self.node, "exponent").real <= 0
+        return self.kind not in _WITHOUT_POLES or any(torch.as_tensor(x == 0).any() for x in self._divisors)
 
 
-def _has_positive_exponent(node: Node) -> bool:
-    return type(node).__name__ == "PowBackward0" and saved(node, "exponent").real > 0
+def only_aliases(node: Node, gradients: Sequence[Tensor | None]) -> bool:
+    """Whether the node's results will be views of all of its gradient, which share its mask."""
+    kind = kind_of(node)
+    if kind in ("View", "UnsafeView", "ReshapeAlias"):
+        return gradients[0] is None or gradients[0].is_contiguous()
+    return kind in _PERMUTING
 
 
 def _follows_constant_addition(node: Node) -> bool:

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from gradvalve._torch.backward import (
     Node,
-    has_memory,
     is_compiled_node,
     plain_tensors,
     running_node,
     running_pass,
     stop_intercepting,
+    storage_of,
     transform_levels,
     version,
     when_pass_ends,
 )
-from gradvalve.masks import scans
-from gradvalve.masks.ledger import GRADIENT, Ledger, Mark, widened
+from gradvalve.masks import replays
+from gradvalve.masks.ledger import GRADIENT, Ledger, Mark
+from gradvalve.masks.nodes import only_aliases
 from gradvalve.masks.tracer import Tracer
 from gradvalve.masks.usage import is_finite
 
@@ -65,7 +66,7 @@ class Pass:
         self.ledger: Ledger = outer.ledger if outer else Ledger()
         self._warned: set[str] = outer._warned if outer else set()
         self._adopted: set[Ledger] = outer._adopted if outer else {self.ledger}
-        self.awaited: set[Node] = set()
+        self.awaited: dict[Node, Tracer | None] = {}
         self._runs: dict[Node, _Run] = {}
 
     @classmethod
@@ -79,15 +80,17 @@ class Pass:
     def _end(self) -> None:
         self.awaited.clear()
 
-    def await_sources(self, node: Node) -> None:
+    def await_sources(self, node: Node, sender: Tracer | None = None) -> None:
         for source, _ in node.next_functions:
             if source is not None and (self.is_nested or source.next_functions):
-                self.awaited.add(source)
+                self.awaited[source] = sender
                 _hook_before(source)
 
     def descend(self, node: Node) -> Tracer:
         """The tracer for the first node of a pass that one of this pass's nodes has started."""
-        return Pass.running(self)._tracer(node)
+        inner = Pass.running(self)
+        inner.await_sources(node)
+        return Tracer(node, inner)
 
     def adopt(self, earlier: Ledger | None) -> None:
         if earlier is not None and earlier not in self._adopted:
@@ -95,10 +98,16 @@ class Pass:
             self.ledger.adopt(earlier)
 
     def enter(self, node: Node, gradients: Gradients) -> None:
-        self.awaited.discard(node)
-        marks = [self._receive(gradient) for gradient in _plain(gradients)]
-        tracer = self._tracer(node)
-        unseen = is_compiled_node(node) or scans.is_scan(node)
+        sender = self.awaited.pop(node, None)
+        is_idle = only_aliases(node, gradients) and not torch.is_grad_enabled()
+        # A source that is already awaited has a gradient waiting, which the engine adds this one to.
+        if is_idle and node.next_functions[0][0] not in self.awaited:
+            self.await_sources(node, sender)
+            return
+        tracer = Tracer(node, self)
+        self.await_sources(node, tracer)
+        marks = [self._receive(gradient, sender) for gradient in _plain(gradients)]
+        unseen = is_compiled_node(node) if tracer.scope.is_custom else replays.is_replayed(node)
         if unseen or tracer.scope.is_custom or torch.is_grad_enabled():
             self._runs[node] = _Run(tracer, gradients, marks)
             if _AFTER not in node.metadata:
@@ -111,8 +120,8 @@ class Pass:
         if (run := self._runs.pop(node, None)) is None:
             return None
         stop_intercepting()
-        if scans.is_scan(node):
-            results = self._leave_scan(node, run, results)
+        if replays.is_replayed(node):
+            results = self._leave_replayed(node, run, results)
         elif run.tracer.scope.is_custom:
             self._leave_custom(node, run, results)
         if torch.is_grad_enabled():
@@ -133,15 +142,20 @@ class Pass:
                 stacklevel=2,
             )
 
-    def _tracer(self, node: Node) -> Tracer:
-        self.await_sources(node)
-        return Tracer(node, self)
-
-    def _receive(self, gradient: Tensor) -> Mark:
+    def _receive(self, gradient: Tensor, sender: Tracer | None) -> Mark:
         mark = self.ledger.read(gradient)
-        if mark is None or not mark.is_gradient:
-            mark = GRADIENT if mark is None else mark._replace(is_gradient=True)
-            self.ledger.note(gradient, mark, version(gradient))
+        if mark is not None and mark.is_gradient:
+            return mark
+        if mark is not None:
+            mark = mark._replace(is_gradient=True)
+        elif sender is not None and sender.has_masks and not sender.scope.is_custom:
+            name = sender.scope.node.name()
+            mark = Mark(
+                lost_at=f"a tensor hook before {name}, or another use of that tensor outside the masks"
+            )
+        else:
+            mark = GRADIENT
+        self.ledger.note(gradient, mark, version(gradient))
         return mark
 
     def _leave_custom(self, node: Node, run: _Run, results: Gradients) -> None:
@@ -158,16 +172,16 @@ class Pass:
             elif mark.used is not None:
                 if not is_finite(result) and not result.masked_fill(mark.used, 0).isfinite().all():
                     self.warn(node.name())
-                mark = widened(mark, result.detach() != 0)
+                mark = mark.widened(result.detach() != 0)
             self.ledger.note(result, mark, version(result))
             if mark.lost_at and not is_finite(result):
                 self.warn(mark.lost_at)
 
-    def _leave_scan(self, node: Node, run: _Run, results: Gradients) -> Gradients:
+    def _leave_replayed(self, node: Node, run: _Run, results: Gradients) -> Gradients:
         (gradient,), (result,) = run.gradients, results
-        if gradient is None or result is None or not has_memory(result) or len(run.marks) != 1:
+        if gradient is None or result is None or storage_of(result) is None or len(run.marks) != 1:
             return results
-        result, mark = scans.follow(node, gradient, run.marks[0], result)
+        result, mark = replays.follow(node, gradient, run.marks[0], result)
         self.ledger.note(result, mark, version(result))
         if mark.lost_at and not is_finite(result):
             self.warn(mark.lost_at)
@@ -182,8 +196,7 @@ def _hook_before(node: Node) -> None:
 
 
 def _before(gradients: Gradients) -> None:
-    node = running_node()
-    assert node is not None
+    node: Node = running_node()
     gate = node.metadata.get(_GATE)
     this = _passes.get(running_pass())
     if gate is None and (this is None or node not in this.awaited):
@@ -205,4 +218,4 @@ def _after(results: Gradients, _: Gradients) -> Gradients | None:
 def _plain(gradients: Gradients) -> Iterator[Tensor]:
     for gradient in gradients:
         if gradient is not None:
-            yield from filter(has_memory, plain_tensors(gradient))
+            yield from (plain for plain in plain_tensors(gradient) if storage_of(plain) is not None)

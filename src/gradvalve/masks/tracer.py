@@ -1,5 +1,6 @@
 """Carries masks through the ATen operations of one autograd node, and mends what a 0 × inf has spoiled."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol
 
@@ -27,6 +28,7 @@ from gradvalve.masks.call import (
 from gradvalve.masks.ledger import Ledger, Mark
 from gradvalve.masks.nodes import Scope
 from gradvalve.masks.ops import handler_for
+from gradvalve.masks.ops.collectives import exchange, is_collective
 from gradvalve.masks.usage import NOWHERE, Used, is_finite, keep, simplify
 
 _ZEROS = Mark(NOWHERE, NOWHERE, is_gradient=False)
@@ -39,6 +41,9 @@ _SHAPED_LIKE = {
     "rand_like",
     "randn_like",
 }
+# The ledger knows the masks of these from their strides.
+_ALIASES = {"t", "transpose", "permute", "view", "_reshape_alias", "squeeze", "unsqueeze", "expand"}
+_ALIASES |= {"detach", "alias", "_conj", "_neg_view"}
 _FILLED = {"zeros": None, "zeros_like": None, "new_zeros": None, "scalar_tensor": 0}
 _FILLED |= {"full": 1, "full_like": 1, "new_full": 2}
 
@@ -61,9 +66,9 @@ class Owner(Protocol):
 
 class Tracer(Interceptor):
     def __init__(self, node: Node, owner: Owner) -> None:
-        super().__init__()
         self.scope = Scope(node)
         self.owner, self.ledger = owner, owner.ledger
+        self.has_masks = False
         self._records_graph = torch.is_grad_enabled()
         self._inner: Tracer | None = None
 
@@ -83,6 +88,11 @@ class Tracer(Interceptor):
             return NotImplemented
         signature, handler = _look_up(operator)
         name = signature.name
+        if name in _ALIASES and not signature.written:
+            result = operator(*args, **kwargs)
+            if operands and is_variable(operands[0], self.scope):
+                label_computed(result, operands)
+            return result
         if name in _FILLED or name in _SHAPED_LIKE:
             return self._create(signature, operator(*args, **kwargs), args)
         marks = {id(operand): mark for operand in operands if (mark := self.ledger.read(operand))}
@@ -94,8 +104,17 @@ class Tracer(Interceptor):
             and not self.scope.is_custom
         ):
             return operator(*args, **kwargs)  # A checkpoint is running its forward pass again.
-        self.scope.observe(name, args)
+        if self.scope.observes:
+            self.scope.observe(name, args)
         call = Call(signature, args, kwargs, marks, self.scope)
+        if is_gradient and signature.namespace != "aten" and is_collective(signature):
+            with suppress(UnsupportedError):
+                result, used = exchange(call)
+                self.ledger.note(result, Mark(used, used), 0)
+                return result
+        if signature.namespace == "c10d":  # These write to their operands without saying so.
+            for operand in operands:
+                self.ledger.forget(operand)
         if marks or (name in ("mul", "div") and any(_is_constant_with_zeros(call, x) for x in operands)):
             result = self._follow(operator, call, kwargs, handler, is_gradient)
         else:
@@ -147,6 +166,7 @@ class Tracer(Interceptor):
         results = _written(signature, args, kwargs) if signature.written else as_list(returned)
         used, strict = _one_each(used, results), _one_each(strict, results)
         masked = masked or any(mask is not None for mask in used)
+        self.has_masks |= masked
         if is_gradient and handler and handler.multiplies and (masked or handler.redo) and _spoiled(results):
             call.strict = self.scope.may_make_infinity()
             used = strict if call.strict else used

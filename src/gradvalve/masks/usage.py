@@ -6,7 +6,7 @@ padded tokens has one element per token. None stands for a mask that is True eve
 """
 
 import cmath
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ from torch import Tensor
 Used = Tensor | None
 
 NOWHERE = torch.zeros((), dtype=torch.bool, device="cpu")
+# From this size on, bytes are enough faster than booleans to pay for the view.
+_LARGE = 4096
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def both(first: Used, second: Used) -> Used:
     if first is None or second is None:
         return second if first is None else first
-    return first if first is second else first & second
+    return first if first is second else _combine(torch.bitwise_and, first, second)
 
 
 def either(first: Used, second: Used) -> Used:
@@ -28,7 +30,13 @@ def either(first: Used, second: Used) -> Used:
         return None
     if first is NOWHERE or second is NOWHERE:
         return second if first is NOWHERE else first
-    return first if first is second else first | second
+    return first if first is second else _combine(torch.bitwise_or, first, second)
+
+
+def _combine(logic: Callable[[Tensor, Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
+    if first.numel() < _LARGE and second.numel() < _LARGE:
+        return logic(first, second)
+    return logic(first.view(torch.uint8), second.view(torch.uint8)).view(torch.bool)
 
 
 def fit(used: Used, tensor: Tensor) -> Used:
@@ -53,8 +61,7 @@ def shrink(used: Tensor) -> Tensor:
 
 
 def simplify(used: Used) -> Used:
-    # Reductions and logic are several times faster on bytes than on booleans.
-    if used is None or used.numel() == 0 or used.view(torch.uint8).min().item():
+    if used is None or (used.all() if used.numel() < _LARGE else used.view(torch.uint8).min()):
         return None
     return used
 
@@ -63,30 +70,18 @@ def along(used: Used, dims: Iterable[int]) -> Used:
     """Whether any element along `dims` is used; the dimensions stay, with size 1."""
     if used is None or used.ndim == 0:
         return used
-    varying = [dim for dim in dims if used.shape[dim] > 1]
-    return simplify(used.view(torch.uint8).amax(varying, keepdim=True).view(torch.bool)) if varying else used
+    shape = used.shape
+    varying = [dim for dim in dims if shape[dim] > 1]
+    if not varying:
+        return used
+    if used.numel() >= _LARGE:
+        return simplify(used.view(torch.uint8).amax(varying, keepdim=True).view(torch.bool))
+    return simplify(used.any(varying, keepdim=True))
 
 
 def up_to_last(used: Used, dim: int) -> Used:
     """True at each used element and all that come before it along `dim`."""
     return used if used is None else simplify(used.flip(dim).cumsum(dim).flip(dim) > 0)
-
-
-def reshape(used: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """The mask of a reshaped tensor, which grows only in the dimensions that are merged or split."""
-    before, after = list(used.shape), [1] * len(new)
-    i = j = 0
-    while i < len(old) and j < len(new):
-        first_old, first_new, size_old, size_new = i, j, old[i], new[j]
-        i, j = i + 1, j + 1
-        while size_old != size_new:
-            if size_old < size_new:
-                size_old, i = size_old * old[i], i + 1
-            else:
-                size_new, j = size_new * new[j], j + 1
-        if any(size > 1 for size in before[first_old:i]):
-            before[first_old:i], after[first_new:j] = old[first_old:i], new[first_new:j]
-    return used.expand(before).reshape(after)
 
 
 def indicator(used: Used, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

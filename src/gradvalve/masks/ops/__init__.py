@@ -2,14 +2,14 @@
 
 from gradvalve._torch.backward import Signature
 from gradvalve.masks.call import HANDLERS, Handler
-from gradvalve.masks.ops import elementwise, fused, layers, movement, products
+from gradvalve.masks.ops import collectives, elementwise, fused, layers, movement, products
 
 __all__ = ["handler_for", "layers", "products"]
 
 
 def handler_for(signature: Signature) -> Handler | None:
     if signature.namespace != "aten":
-        return None
+        return collectives.WAITING if signature.name in ("wait_tensor", "_wrap_tensor_autograd") else None
     if signature.name in HANDLERS:
         return HANDLERS[signature.name]
     if signature.is_view or signature.is_inplace_view:

@@ -7,7 +7,7 @@ from gradvalve.masks.call import Call, Handler, UnsupportedError, handles
 from gradvalve.masks.usage import NOWHERE, Used, both, either, shrink, simplify
 
 
-@handles("alias detach clone _to_copy neg conj _conj conj_physical _conj_physical _neg_view lift_fresh")
+@handles("clone _to_copy neg conj_physical _conj_physical")
 @handles("abs sqrt sign sgn tanh sin asinh expm1 log1p nan_to_num round trunc relu deg2rad rad2deg")
 def _keeping_zero(call: Call) -> Used:
     return call.term(call[0])
@@ -103,7 +103,8 @@ _FLAT = {
 
 @handles(" ".join(_FLAT), multiplies=True)
 def _partly_flat(call: Call) -> Used:
-    if call.scope.kind == "Relu":  # It keeps only its result, in which a tie cannot be seen.
+    if call.name == "threshold_backward" and call[2] == 0 and call.scope.kind in ("Relu", "CopySlices"):
+        # relu keeps only its result, in which a tie cannot be seen.
         return both(call.term(call[0]), call[1].bool())
     return both(call.term(call[0]), ~_FLAT[call.name](call[1], call))
 

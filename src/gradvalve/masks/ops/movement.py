@@ -1,13 +1,13 @@
 """Masks through operations that move and add up elements, and multiply by nothing that could be infinite."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradvalve.masks.call import Call, Handler, UnsupportedError, as_list, handles, is_floating
-from gradvalve.masks.usage import NOWHERE, Used, along, indicator, reshape, shrink, simplify
+from gradvalve.masks.usage import NOWHERE, Used, along, both, shrink, simplify
+from gradvalve.masks.windows import translate, window_of
 
 
 def _view(call: Call) -> Used | list[Used]:
@@ -21,14 +21,11 @@ def _view(call: Call) -> Used | list[Used]:
     ]
 
 
-@handles("view _unsafe_view _reshape_alias")
-def _reshape(call: Call) -> Used:
-    used, shape = call.term(call[0]), call[1]
-    if used is None or isinstance(shape, torch.dtype):
-        return None
-    if -1 in shape:
-        shape = [call[0].numel() // -math.prod(shape) if size == -1 else size for size in shape]
-    return reshape(used, call[0].shape, shape)
+@handles("_unsafe_view")
+def _unsafe_view(call: Call) -> Used:
+    """An alias with a write counter of its own, so the ledger cannot vouch for it unaided."""
+    used = call.term(call[0])
+    return None if used is None else translate(used, window_of(call[0]), window_of(call[0].view(call[1])))
 
 
 @handles("as_strided")
@@ -70,21 +67,57 @@ def _fourier(call: Call) -> Used:
     return along(call.term(call[0]), call["dim"])
 
 
+@handles("cat stack")
+def _joined(call: Call) -> Used:
+    parts, masks = call[0], [call.term(part) for part in call[0]]
+    if all(used is None for used in masks):
+        return None
+    if call.name == "cat":  # It ignores empty vectors, whatever the shape of the others.
+        parts, masks = zip(
+            *((x, used) for x, used in zip(parts, masks, strict=True) if x.numel()), strict=True
+        )
+    shape = list(map(max, zip(*(used.shape for used in masks if used is not None), strict=True)))
+    pieces = []
+    for part, used in zip(parts, masks, strict=True):
+        if call.name == "cat":
+            shape[call["dim"]] = part.shape[call["dim"]]
+        pieces.append(part.new_ones(shape, dtype=torch.bool) if used is None else used.expand(shape))
+    return call.rerun({"tensors": pieces})
+
+
+@handles("select_backward slice_backward")
+def _placed(call: Call) -> Used:
+    gradient, used = call[0], call.term(call[0])
+    used = gradient.new_ones((1,) * gradient.ndim, dtype=torch.bool) if used is None else used
+    dim, sizes = call["dim"] % len(call["input_sizes"]), list(used.shape)
+    if call.name == "select_backward":
+        sizes.insert(dim, call["input_sizes"][dim])
+    else:
+        sizes[dim] = gradient.shape[dim]
+        used, sizes[dim] = used.expand(sizes), call["input_sizes"][dim]
+    return simplify(call.rerun({"grad_output": used, "input_sizes": sizes}))
+
+
 @handles("nll_loss_backward nll_loss2d_backward", multiplies=True)
 def _negative_log_likelihood(call: Call) -> Used:
-    gradient, weight = call[0], call["weight"]
-    ones = {"grad_output": indicator(call.term(gradient), gradient)}
-    ones["total_weight"] = torch.ones_like(call["total_weight"])
-    if weight is not None:
-        ones["weight"] = indicator(call.factor(weight), weight)
-    return call.rerun(ones).bool()
+    target, weight = call["target"], call["weight"]
+    counted = target != call["ignore_index"]
+    classes = target * counted
+    used = both(call.term(call[0]), counted)
+    if weight is not None and (weighted := call.factor(weight)) is not None:
+        used = both(used, weighted.expand(weight.shape)[classes])
+    assert used is not None
+    dim = min(call[1].ndim - 1, 1)
+    if dim == 0:
+        classes, used = classes.reshape(()), used.reshape(())
+    return counted.new_zeros(call[1].shape).scatter_(dim, classes.long().unsqueeze(dim), used.unsqueeze(dim))
 
 
-@handles("cat stack flip roll rot90 repeat tril triu trace cumsum diag_embed constant_pad_nd block_diag")
+@handles("flip roll rot90 repeat tril triu trace cumsum diag_embed constant_pad_nd block_diag")
 @handles("index _unsafe_index index_select gather take masked_select embedding unfold_backward im2col col2im")
 @handles("index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill put masked_scatter")
 @handles("scatter scatter_add slice_scatter select_scatter diagonal_scatter as_strided_scatter")
-@handles("slice_backward select_backward diagonal_backward masked_scatter_backward embedding_dense_backward")
+@handles("diagonal_backward masked_scatter_backward embedding_dense_backward")
 @handles("pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d max_unpool3d")
 @handles("_unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split unsafe_split_with_sizes")
 @handles("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvalve.masks.call import Call, as_list, handles
+from gradvalve.masks.ops.movement import probe
 from gradvalve.masks.usage import Used, along, both, either, indicator, is_finite, keep, simplify
 
 _ADDING = ("addmm", "addmv", "baddbmm")
@@ -42,6 +43,9 @@ def _redo_matrix_product(call: Call, results: list[Tensor]) -> list[Tensor]:
 
 @handles("mm bmm mv dot vdot addmm addmv baddbmm", redo=_redo_matrix_product)
 def _matrix_product(call: Call) -> Used:
+    if call.name == "mm" and call[0].layout != torch.strided and call[1].layout == torch.strided:
+        # A sparse kernel reads only the rows that its stored entries point to.
+        return simplify(call.rerun({"mat2": probe(call.term(call[1]), call[1])}).bool())
     left, right = _as_matrices(call)
     if left is not None and right is not None and left.shape[-1] > 1 and right.shape[-2] > 1:
         used = simplify(left.float() @ right.float() > 0)
@@ -82,7 +86,7 @@ def _redo_multilinear(call: Call, results: list[Tensor]) -> list[Tensor]:
 def _multilinear(call: Call) -> Used:
     operands = call.floating()
     masks = {name: call.factor(operand) for name, operand in operands.items()}
-    if all(used is None for used in masks.values()):
+    if all(used is None for used in masks.values()) and not call["transposed"]:
         return None
     return simplify(call.rerun({name: indicator(masks[name], x) for name, x in operands.items()}).abs() > 0.5)
 

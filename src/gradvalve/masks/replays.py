@@ -1,7 +1,8 @@
-"""Products and log-space scans, which are followed node by node and not operation by operation.
+"""Products, log-space scans and two matrix functions, which are followed as whole nodes.
 
-Under a dispatch mode PyTorch differentiates `cumprod` in quadratic time, and the formula for `logcumsumexp`
-is not linear in the gradient. So these nodes run unseen, and are run again on clean input if need be.
+Under a dispatch mode PyTorch differentiates `prod`, `cumprod` and `det` by other, slower formulas, and those
+for `logcumsumexp` and `matrix_exp` are not linear in the gradient. So these nodes run unseen, and again on
+clean input if need be.
 """
 
 from collections.abc import Callable
@@ -13,16 +14,18 @@ from torch.utils.checkpoint import CheckpointError
 from gradvalve._torch.backward import Node, saved
 from gradvalve.masks.ledger import Mark
 from gradvalve.masks.nodes import kind_of
-from gradvalve.masks.usage import Used, fit, is_finite, up_to_last
+from gradvalve.masks.usage import Used, along, fit, is_finite, up_to_last
 
 _FORWARD: dict[str, Callable[..., Tensor]] = {
     "Prod": torch.prod,
     "Cumprod": torch.cumprod,
     "Logcumsumexp": torch.logcumsumexp,
+    "LinalgDet": torch.linalg.det,
+    "LinalgMatrixExp": torch.linalg.matrix_exp,
 }
 
 
-def is_scan(node: Node) -> bool:
+def is_replayed(node: Node) -> bool:
     return kind_of(node) in _FORWARD
 
 
@@ -30,12 +33,13 @@ def follow(node: Node, gradient: Tensor, mark: Mark, result: Tensor) -> tuple[Te
     """The gradient of the node's input, mended, and its mark."""
     used = _feeding(node, mark.used, result)
     strict = used if mark.strict is mark.used else _feeding(node, mark.strict, result)
-    in_log_space = kind_of(node) == "Logcumsumexp"
+    kind = kind_of(node)
+    in_log_space = kind == "Logcumsumexp"
     mark = mark._replace(used=used, strict=strict)
     if is_finite(result) or (used is None and not in_log_space):
         return result, mark
     try:
-        values = saved(node, "self")
+        values = saved(node, "A" if kind == "LinalgDet" else "self")
     except CheckpointError:
         return result, mark._replace(lost_at=f"{node.name()} in a checkpoint that is not reentrant")
     records_graph = torch.is_grad_enabled()
@@ -45,9 +49,10 @@ def follow(node: Node, gradient: Tensor, mark: Mark, result: Tensor) -> tuple[Te
             cancelled = values == -torch.inf
             used = ~cancelled if used is None else used & ~cancelled
             clean = clean.masked_fill(cancelled, torch.finfo(values.dtype).min / 4)
-        inner = clean if mark.used is None else torch.where(mark.used, clean, 1)
+        harmless = torch.eye(clean.shape[-1], device=clean.device) if kind == "LinalgDet" else 1
+        inner = clean if mark.used is None else torch.where(mark.used, clean, harmless)
         dim = _dim(node)
-        output = _FORWARD[kind_of(node)](inner, *(() if dim is None else (dim,)))
+        output = _FORWARD[kind](inner, *(() if dim is None else (dim,)))
         if in_log_space and (gradient[values.logcumsumexp(dim) == -torch.inf] != 0).any():
             return result, mark
         cotangent = gradient.reshape(output.shape).to(output.dtype)
@@ -58,6 +63,10 @@ def follow(node: Node, gradient: Tensor, mark: Mark, result: Tensor) -> tuple[Te
 def _feeding(node: Node, used: Used, result: Tensor) -> Used:
     """The inputs that the used outputs are made of."""
     dim = _dim(node)
+    if kind_of(node) == "LinalgDet":
+        return None if used is None else used[..., None, None]
+    if kind_of(node) == "LinalgMatrixExp":
+        return along(used, [-2, -1])
     if used is None or dim is None or result.ndim == 0:
         return fit(used, result)
     if kind_of(node) != "Prod":

@@ -1,0 +1,33 @@
+"""Masks through the collectives of DTensor, with no communication of their own.
+
+Unused elements travel as −0 and used zeros as +0. A sum is −0 only if all its terms are, so the sign of a
+zero arrives as the mask of the result, and every rank issues just the collectives that it would have anyway.
+"""
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.backward import Signature, wait_for_collective
+from gradvalve.masks.call import Call, Handler, UnsupportedError
+from gradvalve.masks.usage import Used, simplify
+
+_NAMES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
+
+
+def is_collective(signature: Signature) -> bool:
+    return signature.namespace == "_c10d_functional" and signature.name in _NAMES and not signature.written
+
+
+def exchange(call: Call) -> tuple[Tensor, Used]:
+    """The result of the collective and its mask."""
+    if not call[0].is_floating_point() or call["reduce_op"] not in (None, "sum", "avg"):
+        raise UnsupportedError
+    call.strict = True
+    sent, used = call[0] + 0.0, call.term(call[0])
+    if used is not None:
+        sent.masked_fill_(~used, -0.0)
+    result = wait_for_collective(call.rerun({call.signature.names[0]: sent}))
+    return result, simplify((result != 0) | ~torch.signbit(result))
+
+
+WAITING = Handler(lambda call: call.term(call[0]))
