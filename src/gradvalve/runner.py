@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import scaling, trees
-from gradvalve._torch.operators import applier, is_traced, never_compiled, operator
+from gradvalve._torch.operators import applier, is_traced, leave_graph, never_compiled, operator
 from gradvalve._torch.tensors import requires_grad_at_any_level
 from gradvalve.kernels.program import moved, working_dtype
 from gradvalve.rules import Context, Rule, encoding, shards, storage
@@ -57,8 +57,10 @@ def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
             outputs = _gate(tensors, rules, scale, None)
     else:
         others = [leaf if slot is None else None for leaf, slot in zip(leaves, slots, strict=True)]
-        gate = _gate_outside_graph if is_traced(tensors) else _gate
-        _refuse_in_a_saved_graph(rules, tensors)
+        gate = _gate
+        if is_traced(tensors):
+            _keep_out_of_the_graph(tensors)
+            gate = _gate_outside_graph
         outputs = gate(tensors, rules, scale, (others, slots, rebuild))
     return rebuild(
         [leaf if slot is None else outputs[slot] for leaf, slot in zip(leaves, slots, strict=True)]
@@ -73,12 +75,13 @@ def _slot(leaf: Tensor, tensors: list[Tensor]) -> int:
     return len(tensors) - 1
 
 
-def _refuse_in_a_saved_graph(rules: Rules, tensors: list[Tensor]) -> None:
+def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
     if torch.compiler.is_exporting() or isinstance(tensors[0], torch.fx.Proxy):
         raise RuntimeError(
             "An exported or traced graph cannot hold a Python function or a subclass of Rule, and would "
             "train without it. Use built-in rules here, or remove the hook before exporting."
         )
+    leave_graph("A graph cannot hold a Python function in gv.hook: use built-in rules, or fullgraph=False.")
 
 
 class _TracedScale:

@@ -51,6 +51,12 @@ def opaque_operator(name: str, signature: str, kernel: Callable[..., Any], fake:
     return getattr(torch.ops.gradvalve, name).default
 
 
+def leave_graph(reason: str) -> None:
+    """Breaks the graph that Dynamo is tracing, if any. Under fullgraph=True the error gives the reason."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 def is_traced(*values: Any) -> bool:
     """Whether this call is being recorded into a graph."""
     if torch.compiler.is_compiling() or torch._C._get_tracing_state():

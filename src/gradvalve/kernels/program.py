@@ -59,6 +59,11 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None
     return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """A batch of `is_grads_batched` has no `detach`."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def _narrowed(scalar: Scalar, indices: Sequence[int]) -> Scalar:
     if isinstance(scalar, list):
         return [scalar[i] for i in indices]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve.checks import Number
-from gradvalve.kernels.program import Report, moved
+from gradvalve.kernels.program import Report, detached, moved
 from gradvalve.kernels.reference.elementwise import times
 from gradvalve.kernels.reference.norms import joint, norm, stacked
 from gradvalve.rules import shards
@@ -57,7 +57,7 @@ def rescale_slices(
     ]
     flow.restart([shards.placed_like(*pair) for pair in zip(tensors, scaled, strict=True)])
     acted = stacked([(factor != 1).any() for factor in factors]).any()
-    report(acted, stacked([norm(values.detach(), math.inf) for values in norms]).amax())
+    report(acted, stacked([norm(detached(values), math.inf) for values in norms]).amax())
 
 
 class _ByNorm(BuiltIn):
@@ -177,7 +177,7 @@ class Normalize(_ByNorm):
     def _factors(self, norms: Tensor) -> Tensor:
         target = beside(self.norm, norms)
         # Zero, and a float64 norm so small that the factor would overflow, are left alone.
-        reachable = norms.detach() * torch.finfo(norms.dtype).max > target
+        reachable = detached(norms) * torch.finfo(norms.dtype).max > target
         return ratio_where(reachable & (norms < math.inf), target, norms)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradvalve._torch.operators import opaque_operator
 from gradvalve._torch.tensors import has_values, unwrapped
+from gradvalve.kernels.program import detached
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Tally:
             else:
                 acted = sum(acted.flatten().tolist()) if acted.ndim else int(acted.item())
         if isinstance(norm, Tensor):
-            norm = unwrapped(norm.detach())
+            norm = unwrapped(detached(norm))
             norm = norm if has_values(norm) and norm.numel() else None
         self._calls += calls
         self._acted += acted
@@ -82,7 +83,7 @@ class TracedTally:
     def add(self, calls: int, acted: bool | Tensor, norm: float | Tensor | None) -> Tensor | None:
         if not isinstance(acted, Tensor):
             acted = torch.full((), acted, device="cpu")
-        measured = unwrapped(norm.detach()) if isinstance(norm, Tensor) else None
+        measured = unwrapped(detached(norm)) if isinstance(norm, Tensor) else None
         return _record(self._token, calls, unwrapped(acted), measured)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import tensors as _torch
-from ..program import Op, Scalar, moved, working_dtype
+from ..program import Op, Scalar, detached, moved, working_dtype
 from .norms import norm, stacked
 
 Tensors = list[Tensor]
@@ -33,7 +33,7 @@ def times(tensor: Tensor, factor: Tensor) -> Tensor:
 
 
 def _split(factor: Tensor) -> tuple[Tensor, Tensor]:
-    first = factor.detach().abs().clamp(2.0**-100, 2.0**100)
+    first = detached(factor).abs().clamp(2.0**-100, 2.0**100)
     return first.float(), (factor / first).float()
 
 
@@ -59,7 +59,7 @@ def _fitted(scalar: float | Tensor, value: Tensor) -> Any:
 
 def _report(op: Op, values: Tensors, changed: Tensors) -> None:
     if op.report is not None:
-        peaks = [norm(value.detach(), math.inf) for value in values]
+        peaks = [norm(detached(value), math.inf) for value in values]
         op.report(stacked([mask.any() for mask in changed]).any(), stacked(peaks).amax())
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..program import moved, widest_dtype
+from ..program import detached, moved, widest_dtype
 
 
 def norm(tensor: Tensor, ord: float, dim: tuple[int, ...] | None = None) -> Tensor:
@@ -19,7 +19,7 @@ def norm(tensor: Tensor, ord: float, dim: tuple[int, ...] | None = None) -> Tens
     if ord == math.inf:
         return tensor.abs().amax(dim or (), keepdim=keepdim).to(wide)
     if tensor.dtype == wide or ord not in (1, 2):
-        peak = norm(tensor.detach(), math.inf, dim)
+        peak = norm(detached(tensor), math.inf, dim)
         unit = torch.where((peak > 0) & (peak < math.inf), peak, 1.0)
         return torch.linalg.vector_norm(tensor.to(wide) / unit, ord, dim, keepdim) * unit
     return torch.linalg.vector_norm(tensor, ord, dim, keepdim, dtype=wide)

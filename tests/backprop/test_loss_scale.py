@@ -1,0 +1,115 @@
+import math
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import gradvalve as gv
+from gradvalve import scaling
+
+
+@pytest.fixture(autouse=True)
+def nothing_declared(monkeypatch):
+    monkeypatch.setattr(scaling._process, "warned", False)
+    yield
+    gv.set_loss_scale(None)
+
+
+def clipped(x, rule=None):
+    return (gv.hook(rule or gv.ClipValue(1), x) * torch.tensor([0.5, 3.0], dtype=x.dtype)).float().sum()
+
+
+def pair(dtype=torch.float32):
+    return torch.ones(2, dtype=dtype, requires_grad=True)
+
+
+def test_declarations_multiply_and_are_captured_in_the_forward_pass():
+    gv.set_loss_scale(8)
+    with gv.loss_scale(4), gv.loss_scale(torch.tensor(0.5)):
+        loss = clipped(x := pair())
+    gv.set_loss_scale(None)
+    (16 * loss).backward()
+    assert (x.grad / 16).tolist() == [0.5, 1] and scaling.declared() is None
+
+
+def test_the_scalers_value_is_read_in_backward_and_counts_once(device):
+    scaler = torch.amp.GradScaler(device.type, init_scale=4)
+    with gv.loss_scale(scaler), gv.loss_scale(scaler):
+        loss = clipped(x := pair(torch.float16))
+    scaler.update(new_scale=1024.0)
+    scaler.scale(loss).backward()
+    assert (x.grad / 1024).tolist() == [0.5, 1]
+
+
+def test_an_odd_scale_changes_no_bit_under_the_limit():
+    x, incoming = torch.zeros(1000, requires_grad=True), torch.randn(1000)
+    with gv.loss_scale(1 / 3):
+        gv.hook(gv.ClipValue(99), x).backward(incoming)
+    assert torch.equal(x.grad, incoming)
+
+
+@pytest.mark.parametrize("rule", [gv.ClipValue(1), gv.NanToNum(), gv.ClipNorm(1), lambda g: g.clamp(-1, 1)])
+def test_an_overflow_still_reaches_the_scaler(rule, device):
+    x, scaler = pair(), torch.amp.GradScaler(device.type, init_scale=2**15)
+    with gv.loss_scale(scaler):
+        scaler.scale(clipped(x.half(), rule)).backward()
+    scaler.step(torch.optim.SGD([x], lr=1))
+    scaler.update()
+    assert x.tolist() == [1, 1] and scaler.get_scale() == 2**14
+
+
+@pytest.mark.parametrize("declared", [2, torch.amp.GradScaler("cpu", enabled=False)])
+def test_without_a_live_scaler_inf_goes_to_the_bound(declared):
+    with gv.loss_scale(declared):
+        gv.hook(gv.ClipValue(1), x := pair()).backward(torch.tensor([math.inf, 0]))
+    assert x.grad.tolist() == [2 if declared == 2 else 1, 0]
+
+
+def test_other_threads_see_the_declaration():
+    seen = []
+    with gv.loss_scale(8):
+        thread = threading.Thread(target=lambda: seen.append(scaling.declared().value().item()))
+        thread.start()
+        thread.join()
+    assert seen == [8]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replayed_forward_pass_keeps_its_own_declaration(reentrant):
+    x, y = pair(), pair()
+    with gv.loss_scale(64):
+        first = checkpoint(clipped, x, use_reentrant=reentrant)
+    with gv.loss_scale(2):
+        second = checkpoint(clipped, y, use_reentrant=reentrant)
+    (64 * first + 2 * second).backward()
+    assert (x.grad / 64).tolist() == (y.grad / 2).tolist() == [0.5, 1]
+
+
+def test_float16_with_nothing_declared_warns_once():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with gv.loss_scale(1):
+            clipped(pair(torch.float16)).backward()
+        clipped(pair(torch.bfloat16)).backward()
+        assert not caught
+        for _ in range(2):
+            clipped(pair(torch.float16)).backward()
+    assert len(caught) == 1 and "set_loss_scale" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("scale", [0, -1, math.nan, math.inf, "scaler"])
+def test_a_bad_scale_leaves_the_old_one(scale):
+    gv.set_loss_scale(2)
+    with pytest.raises((ValueError, TypeError), match="Write"):
+        gv.set_loss_scale(scale)
+    assert scaling.declared().value() == 2
+
+
+def test_optimizers_ignore_the_declaration():
+    gv.attach(optimizer := torch.optim.SGD([x := pair()], lr=1), grads=gv.ClipValue(1))
+    with gv.loss_scale(100):
+        (5 * x.sum()).backward()
+        optimizer.step()
+    assert x.tolist() == [0, 0]
