@@ -1,0 +1,62 @@
+// The entry points of the recurrent kernels. The caller has checked every size and pointer.
+
+#include <sys/mman.h>
+
+#include "recurrent_backward.h"
+#include "recurrent_forward.h"
+
+namespace {
+
+constexpr Index page = 4096;
+
+template <class Pass>
+Index bytes_per_thread(const Scan& scan) {
+    Shared nowhere;
+    Index most = 0;
+    for (int rank = 0; rank < scan.threads(); ++rank)
+        most = std::max(most, Pass(scan, nowhere, rank).bytes_needed());
+    return round_up(most, page);
+}
+
+template <class Pass>
+int run(const Scan& scan) {
+    Shared shared;
+    shared.workspace = round_up(reinterpret_cast<std::uintptr_t>(scan.workspace), page);
+    shared.bytes_per_thread = bytes_per_thread<Pass>(scan);
+    int granted = 0;
+    in_parallel(scan.threads(), [&](Team team) {
+        if (team.rank == 0) granted = team.size;
+        if (team.size < scan.threads()) return;
+        const FlushDenormals flush;
+        Pass(scan, shared, team.rank).run();
+    });
+    return granted;
+}
+
+template <class Visit>
+Index with_pass(const Scan& scan, Visit visit) {
+    if (scan.is_backward) return scan.is_double ? visit((Backward<double>*)nullptr) : visit((Backward<float>*)nullptr);
+    return scan.is_double ? visit((Forward<double>*)nullptr) : visit((Forward<float>*)nullptr);
+}
+
+}  // namespace
+
+GV_EXPORT Index GV_NAME(recurrent_workspace)(const Scan* scan) {
+    return with_pass(*scan, [&](auto* pass) {
+        return page + scan->threads() * bytes_per_thread<std::remove_pointer_t<decltype(pass)>>(*scan);
+    });
+}
+
+// Returns the number of threads that OpenMP granted. If the grid needs more, nothing has been done.
+GV_EXPORT Index GV_NAME(recurrent_run)(const Scan* scan) {
+    return with_pass(*scan, [&](auto* pass) { return run<std::remove_pointer_t<decltype(pass)>>(*scan); });
+}
+
+// Faulting in a fresh buffer 4 KiB at a time costs several times more than filling it.
+GV_EXPORT void GV_NAME(prefer_huge_pages)([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+    const Index first = round_up(reinterpret_cast<std::uintptr_t>(data), page);
+    const Index length = (reinterpret_cast<std::uintptr_t>(data) + bytes - first) / page * page;
+    madvise(reinterpret_cast<void*>(first), length, MADV_HUGEPAGE);
+#endif
+}

@@ -1,0 +1,230 @@
+// One direction of one recurrent layer, and each thread's part of it.
+//
+// The threads form a grid. A unit group owns a range of hidden units with their weights, which so stay in
+// its cache; a row group owns every n-th sequence of the batch. Unit groups meet once per step, and row
+// groups only for a norm over the whole batch.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+
+#include "matmul.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace {
+
+enum class Cell : Index { lstm, gru, tanh, relu };
+
+// These two mirror the structures in gradvalve/kernels/cpu/recurrent.py.
+struct Clip {
+    enum Kind : Index { none, value, norm } kind;
+    double low, high, order;
+    Index per_sample, per_tensor, keep_nonfinite;
+};
+
+struct Scan {
+    Cell cell;
+    Index is_double, is_backward, reverse, record;
+    Index steps, batch, rows, inputs, hidden, outputs;
+    Index unit_groups, row_groups, output_stride;
+    Clip gate_clip, state_clip;
+    const Index* batch_sizes;  // null when every sequence is full length
+    void *input, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *peephole;
+    // Forward: the state, updated in place, and the output. Backward: their gradients.
+    void *h, *c, *output;
+    void* saved;  // null in inference
+    // Null where not wanted. Those of the weights have one copy per row group.
+    void *grad_input, *grad_weight_ih, *grad_weight_hh, *grad_bias_ih, *grad_bias_hh, *grad_weight_hr;
+    void* grad_peephole;
+    double* trace;
+    void* workspace;
+
+    int threads() const { return unit_groups * row_groups; }
+    Index gates() const { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
+    // A row of `saved` holds this many vectors of hidden units, then the h that the step received.
+    Index saved_slots() const { return cell == Cell::lstm ? 5 : cell == Cell::gru ? 4 : 1; }
+    Index saved_width() const { return saved_slots() * hidden + outputs; }
+};
+
+// Denormal numbers cost up to a hundred times more, and vanishing gradients are full of them.
+class FlushDenormals {
+#if defined(__x86_64__)
+    static constexpr std::uint64_t flush = 0x8040;
+    static std::uint64_t get() { return _mm_getcsr(); }
+    static void set(std::uint64_t mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+    static constexpr std::uint64_t flush = 1 << 24;
+    static std::uint64_t get() {
+        std::uint64_t mode;
+        asm volatile("mrs %0, fpcr" : "=r"(mode));
+        return mode;
+    }
+    static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+    static constexpr std::uint64_t flush = 0;
+    static std::uint64_t get() { return 0; }
+    static void set(std::uint64_t) {}
+#endif
+    const std::uint64_t before = get();
+
+  public:
+    FlushDenormals() { set(before | flush); }
+    ~FlushDenormals() { set(before); }
+};
+
+// What the threads of one call share. OpenMP's own barrier makes a system call every time.
+struct Shared {
+    std::uintptr_t workspace = 0;
+    Index bytes_per_thread = 0;
+    alignas(128) std::atomic<Index> arrivals{0};
+};
+
+struct Range {
+    Index first, count;
+};
+
+// A thread's live rows at one timestep.
+struct Step {
+    Index time, first_row, rows;
+    Index offset;  // of the first one, in the chunk's buffers
+};
+
+// Consecutive steps whose input projection, or weight gradients, are one large matrix product.
+struct Chunk {
+    Step* steps;
+    Index* source_rows;
+    Index step_count, rows;
+};
+
+template <class T>
+class Worker {
+  public:
+    Index bytes_needed() const { return used; }
+
+  protected:
+    static constexpr Index chunk_rows = 256;
+
+    const Scan& scan;
+    const int rank, unit_group, row_group;
+    const Range units, outputs;
+    const Index batch;     // this thread's sequences
+    const Index capacity;  // of a chunk, in rows
+    // A work row has a slot for each gate. A GRU's has the candidate twice, around the other two: as the
+    // input sees it and as the state does. Either product then covers three adjacent slots.
+    const Index gate_columns, state_column;
+
+    Worker(const Scan& scan, Shared& shared, int rank)
+        : scan(scan), rank(rank), unit_group(rank % scan.unit_groups), row_group(rank / scan.unit_groups),
+          units(share(scan.hidden)), outputs(share(scan.outputs)), batch(own_rows(scan.batch)),
+          capacity(std::max<Index>({1, largest_share(scan.batch), balanced_chunk()})),
+          gate_columns(scan.gates() * units.count), state_column(scan.cell == Cell::gru ? units.count : 0),
+          shared(shared) {}
+
+    Range share(Index count) const {
+        const Team team{unit_group, int(scan.unit_groups)};
+        return {team.begin(count), team.end(count) - team.begin(count)};
+    }
+
+    // The row of weight_ih or weight_hh behind a column of the respective product.
+    Index state_weight_row(Index column) const {
+        return column / units.count * scan.hidden + units.first + column % units.count;
+    }
+    Index input_weight_row(Index column) const {
+        return state_weight_row((column + gate_columns - state_column) % gate_columns);
+    }
+
+    static Matrix<T> whole(void* data, Index rows, Index columns) {
+        return {static_cast<T*>(data), rows, columns, columns};
+    }
+    // This thread's rows of a buffer with a row per sequence, or per sequence and step.
+    Matrix<T> rows_of(void* data, Index columns, Index stride, const Step& step) const {
+        if (!data || !step.rows) return {};
+        return {static_cast<T*>(data) + step.first_row * stride, step.rows, columns, stride * scan.row_groups};
+    }
+    Matrix<T> state_of(void* data, Index columns) const {
+        return rows_of(data, columns, columns, {0, row_group, batch, 0});
+    }
+
+    template <class Item>
+    Item* take(Index count) {
+        const std::uintptr_t address = shared.workspace + rank * shared.bytes_per_thread + used;
+        used += round_up(count * sizeof(Item), cache_line);
+#if defined(__SANITIZE_ADDRESS__)
+        if (shared.workspace) ASAN_POISON_MEMORY_REGION((char*)address + round_up(count * sizeof(Item), 8), 256);
+        used += 256;
+#endif
+        return reinterpret_cast<Item*>(address);
+    }
+    // An odd number of cache lines per row spreads the rows over the cache's sets.
+    Matrix<T> take_matrix(Index rows, Index columns) {
+        constexpr Index line = cache_line / sizeof(T);
+        const Index stride = (divide_up(columns, line) | 1) * line;
+        return {take<T>(rows * stride), rows, columns, stride};
+    }
+    Packed<T> take_packed(Index rows, Index columns) {
+        return {take<T>(Packed<T>::size(rows, columns)), rows, columns};
+    }
+    Chunk take_chunk() { return {take<Step>(capacity), take<Index>(capacity), 0, 0}; }
+
+    // Another thread's copy of a buffer. Such buffers are taken first, with the same size in every thread.
+    template <class Item>
+    Item* of_thread(Index other, Item* own) const {
+        return reinterpret_cast<Item*>(reinterpret_cast<char*>(own) + (other - rank) * shared.bytes_per_thread);
+    }
+    Matrix<T> of_unit_group(Index group, Matrix<T> own) const {
+        own.data = of_thread(rank - unit_group + group, own.data);
+        return own;
+    }
+    Index largest_share(Index live) const { return divide_up(live, scan.row_groups); }
+    Index own_rows(Index live, Index group) const { return largest_share(std::max<Index>(0, live - group)); }
+    Index own_rows(Index live) const { return own_rows(live, row_group); }
+    Index live_rows(Index time) const { return scan.batch_sizes ? scan.batch_sizes[time] : scan.batch; }
+
+    void meet_all() {
+        const Index everyone = ++meetings * scan.threads();
+        shared.arrivals.fetch_add(1, std::memory_order_acq_rel);
+        for (int spins = 0; shared.arrivals.load(std::memory_order_acquire) < everyone;) {
+            // A long wait means that the other thread has no core: offer it this one.
+            if (spins < 1000) ++spins;
+            else sched_yield();
+#if defined(__x86_64__)
+            _mm_pause();
+#endif
+        }
+    }
+    void meet_unit_groups() {
+        if (scan.unit_groups > 1) meet_all();
+    }
+
+    // Fills the chunk with the next steps; false at the end. Every thread cuts at the same steps.
+    bool advance(Chunk& chunk) {
+        const bool descending = scan.reverse != scan.is_backward;
+        chunk.step_count = chunk.rows = 0;
+        for (Index filled = 0; steps_done < scan.steps; ++steps_done) {
+            const Index time = descending ? scan.steps - 1 - steps_done : steps_done, live = live_rows(time);
+            if ((filled += std::max<Index>(1, largest_share(live))) > capacity) break;
+            const Index first = (descending ? scan.rows - rows_done - live : rows_done) + row_group;
+            chunk.steps[chunk.step_count++] = {time, first, own_rows(live), chunk.rows};
+            for (Index i = 0; i < own_rows(live); ++i) chunk.source_rows[chunk.rows++] = first + i * scan.row_groups;
+            rows_done += live;
+        }
+        return chunk.step_count > 0;
+    }
+
+  private:
+    Shared& shared;
+    Index used = 0, meetings = 0, steps_done = 0, rows_done = 0;
+
+    // Chunks of equal length, since a short last one would cost a whole pass over the weights.
+    Index balanced_chunk() const {
+        const Index per_step = std::max<Index>(1, largest_share(scan.batch));
+        const Index chunks = std::max<Index>(1, (scan.steps * per_step + chunk_rows / 2) / chunk_rows);
+        return divide_up(scan.steps, chunks) * per_step;
+    }
+};
+
+}  // namespace

@@ -1,0 +1,108 @@
+"""The recurrent cells and their time loop, differentiated by autograd to any order."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..recurrent import Scan, State, Weights, live_rows
+
+# Identities whose backward applies the rules. They are told the timestep first.
+GateHook = Callable[[int, Tensor], Tensor]
+StateHook = Callable[[int, State], State]
+_Hook = Callable[[Tensor], Tensor] | None
+
+
+def forward(
+    scan: Scan,
+    input: Tensor,
+    state: State,
+    weights: Weights,
+    gate_hook: GateHook | None = None,
+    state_hook: StateHook | None = None,
+) -> tuple[Tensor, State]:
+    """The output for every row of `input`, and each sequence's last state."""
+    batch = state[0].shape[0]
+    sizes = live_rows(scan, input.shape[0], batch)
+    projections = linear(input, weights.ih, weights.bias_ih).split(sizes)
+    if state_hook:
+        # An exact zero that puts the initial state in the graph, so that the first step's rule sees all of
+        # it, whichever parts the caller wants gradients for.
+        anchor = sum(tensor[:0].sum() for tensor in (input, *state, *weights) if tensor is not None)
+        state = tuple(part + anchor for part in state)
+    cell = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _tanh, "RNN_RELU": _relu}[scan.cell]
+    outputs = []
+    for time in range(scan.steps)[:: -1 if scan.reverse else 1]:
+        rows = sizes[time]
+        live = state if rows == batch else tuple(part[:rows] for part in state)
+        if state_hook:
+            live = state_hook(time, live)
+        from_state = linear(live[0], weights.hh, weights.bias_hh)
+        hook = partial(gate_hook, time) if gate_hook else None
+        live = cell(projections[time], from_state, live, weights, hook)
+        outputs.append(live[0])
+        if rows < batch:
+            live = tuple(torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True))
+        state = live
+    return torch.cat(outputs[::-1] if scan.reverse else outputs), state
+
+
+def _lstm(from_input: Tensor, from_state: Tensor, state: State, weights: Weights, hook: _Hook) -> State:
+    def new_c(i: Tensor, f: Tensor, z: Tensor) -> Tensor:
+        return f.sigmoid() * state[1] + i.sigmoid() * z.tanh()
+
+    gates = from_input + from_state
+    if weights.peephole is None:
+        i, f, z, o = (hook(gates) if hook else gates).chunk(4, -1)
+        c = new_c(i, f, z)
+    else:
+        i, f, z, o = gates.chunk(4, -1)
+        peep_i, peep_f, peep_o = weights.peephole.unbind()
+        i, f = i + peep_i * state[1], f + peep_f * state[1]
+        c = new_c(i, f, z)
+        if hook:
+            i, f, z, o = hook(torch.cat([i, f, z, o + _before_hook(peep_o, c)], -1)).chunk(4, -1)
+            c = new_c(i, f, z)
+            o = o + _after_hook(peep_o, c)
+        else:
+            o = o + peep_o * c
+    h = o.sigmoid() * c.tanh()
+    return (h if weights.hr is None else linear(h, weights.hr)), c
+
+
+def _gru(from_input: Tensor, from_state: Tensor, state: State, weights: Weights, hook: _Hook) -> State:
+    input_r, input_z, n = from_input.chunk(3, -1)
+    state_r, state_z, state_n = from_state.chunk(3, -1)
+    r, z = input_r + state_r, input_z + state_z
+    if hook:
+        r, z, n = hook(torch.cat([r, z, n + _before_hook(state_n, r.sigmoid())], -1)).chunk(3, -1)
+        n = n + _after_hook(state_n, r.sigmoid())
+    else:
+        n = n + state_n * r.sigmoid()
+    z = z.sigmoid()
+    return ((1 - z) * n.tanh() + z * state[0],)
+
+
+def _tanh(from_input: Tensor, from_state: Tensor, state: State, weights: Weights, hook: _Hook) -> State:
+    total = from_input + from_state
+    return ((hook(total) if hook else total).tanh(),)
+
+
+def _relu(from_input: Tensor, from_state: Tensor, state: State, weights: Weights, hook: _Hook) -> State:
+    total = from_input + from_state
+    return ((hook(total) if hook else total).relu(),)
+
+
+def _before_hook(outer: Tensor, inner: Tensor) -> Tensor:
+    """With `_after_hook`, the product of the two, where `inner` is made of the same step's other gates.
+
+    The rule runs once on all raw derivatives, so `inner` must get the raw one and `outer` the rule's
+    result. The second term here is zero with a zero gradient, and keeps higher derivatives exact.
+    """
+    return outer * inner.detach() + (outer - outer.detach()) * (inner - inner.detach())
+
+
+def _after_hook(outer: Tensor, inner: Tensor) -> Tensor:
+    return outer.detach() * (inner - inner.detach())
