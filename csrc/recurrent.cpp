@@ -1,7 +1,5 @@
 // The entry points of the recurrent kernels. The caller has checked every size and pointer.
 
-#include <sys/mman.h>
-
 #include "recurrent_backward.h"
 #include "recurrent_forward.h"
 
@@ -50,13 +48,4 @@ GV_EXPORT Index GV_NAME(recurrent_workspace)(const Scan* scan) {
 // Returns the number of threads that OpenMP granted. If the grid needs more, nothing has been done.
 GV_EXPORT Index GV_NAME(recurrent_run)(const Scan* scan) {
     return with_pass(*scan, [&](auto* pass) { return run<std::remove_pointer_t<decltype(pass)>>(*scan); });
-}
-
-// Faulting in a fresh buffer 4 KiB at a time costs several times more than filling it.
-GV_EXPORT void GV_NAME(prefer_huge_pages)([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
-#if defined(MADV_HUGEPAGE)
-    const Index first = round_up(reinterpret_cast<std::uintptr_t>(data), page);
-    const Index length = (reinterpret_cast<std::uintptr_t>(data) + bytes - first) / page * page;
-    madvise(reinterpret_cast<void*>(first), length, MADV_HUGEPAGE);
-#endif
 }

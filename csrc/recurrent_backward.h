@@ -91,9 +91,11 @@ class Backward : public Worker<T> {
         const Matrix<T> arriving = output_gradient(step);
         T* const peephole = scan.peephole ? (T*)scan.peephole + units.first : nullptr;
         const auto for_each_row = [&](auto cell) {
-            for (Index i = 0; i < step.rows; ++i)
+            for (Index turn = 0; turn < step.rows; ++turn) {
+                const Index i = this->row_at(turn, step);
                 cell({units.count, scan.hidden, gates[i], saved[i] + units.first, peephole, carried[i],
-                      carried[i] + outputs.count, arriving[i]});
+                      carried[i] + outputs.count, arriving[i], this->bytes_ahead(saved)});
+            }
         };
 
         for_each_row(cells[Index(scan.cell)]);

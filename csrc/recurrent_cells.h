@@ -23,12 +23,16 @@ struct CellRow {
     T *saved, *peephole;
     T *h, *c;  // the state, or its gradient, updated in place
     T* output;  // forward: the new h; backward: its whole gradient
+    Index ahead;  // from `saved` to a row that comes soon, in bytes
 
-    template <class Body>
+    // Saved rows are out of cache, and their slots too short for the processor to fetch them early itself.
+    template <int slots_to_prefetch = 0, class Body>
     GV_INLINE void for_each_vector(Body body) const {
         const CellRow row = *this;
         const auto at = [&](Index j, Index count) __attribute__((always_inline)) {
             const auto slots = [&](T* data, Index stride) { return Slots<T>{data ? data + j : data, stride, count}; };
+            for (int slot = 0; slot < slots_to_prefetch && row.saved; ++slot)
+                __builtin_prefetch((char*)(std::uintptr_t(row.saved + slot * row.hidden + j) + row.ahead));
             body(Slots<T>{row.work + j, row.units, count}, slots(row.saved, row.hidden),
                  slots(row.peephole, row.hidden), slots(row.h, 0), slots(row.c, 0), slots(row.output, 0));
         };
@@ -47,7 +51,7 @@ struct CellRow {
 // dependent operations.
 template <class T>
 void lstm_forward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<6>(GV_CELL_BODY {
         const Vec<T> before = c.get();
         Vec<T> i = work.get(0), f = work.get(1);
         if (peephole.first) i += peephole.get(0) * before, f += peephole.get(1) * before;
@@ -68,7 +72,7 @@ void lstm_forward(const CellRow<T>& row) {
 // Leaves the unprojected output in `output`, for the gradient of the projection.
 template <class T>
 void lstm_backward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<5>(GV_CELL_BODY {
         const Vec<T> i = saved.get(0), f = saved.get(1), z = saved.get(2), o = saved.get(3), before = saved.get(4);
         const Vec<T> squashed = tanh(f * before + i * z), dh = output.get();
         const Vec<T> d_o = dh * squashed * ((1 - o) * o);
@@ -98,7 +102,7 @@ void peephole_backward(const CellRow<T>& row) {
 // Saves r, z, n and the state's term of the candidate.
 template <class T>
 void gru_forward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<5>(GV_CELL_BODY {
         const Vec<T> r = sigmoid(work.get(1)), from_state = work.get(3);
         work.set(0, work.get(0) + r * from_state);
         if (saved.first) saved.set(0, r), saved.set(3, from_state);
@@ -113,7 +117,7 @@ void gru_forward(const CellRow<T>& row) {
 // Leaves in `h` the part of its gradient that passes no gate.
 template <class T>
 void gru_backward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<5>(GV_CELL_BODY {
         const Vec<T> r = saved.get(0), z = saved.get(1), n = saved.get(2), dh = output.get();
         const Vec<T> d_n = dh * (1 - z) * (1 - n * n);
         work.set(0, d_n);
@@ -131,7 +135,7 @@ void gru_reset_backward(const CellRow<T>& row) {
 
 template <class T, bool relu>
 void rnn_forward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<2>(GV_CELL_BODY {
         const Vec<T> after = relu ? at_least(work.get(), Vec<T>{}) : tanh(work.get());
         output.set(0, after);
         if (saved.first) saved.set(0, after);
@@ -140,7 +144,7 @@ void rnn_forward(const CellRow<T>& row) {
 
 template <class T, bool relu>
 void rnn_backward(const CellRow<T>& row) {
-    row.for_each_vector(GV_CELL_BODY {
+    row.template for_each_vector<1>(GV_CELL_BODY {
         const Vec<T> after = saved.get(), dh = output.get();
         work.set(0, relu ? (after <= 0 ? Vec<T>{} : dh) : dh * (1 - after * after));
     });

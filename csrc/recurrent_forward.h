@@ -77,11 +77,12 @@ class Forward : public Worker<T> {
         T* const peephole = scan.peephole ? (T*)scan.peephole + units.first : nullptr;
 
         multiply(from_state, h.row_range(0, step.rows), weight_hh, from_state, step.time % 2);
-        for (Index i = 0; i < step.rows; ++i) {
+        for (Index turn = 0; turn < step.rows; ++turn) {
+            const Index i = this->row_at(turn, step);
             T* const own_h = h[i] + outputs.first;
             if (saved.data) copy(saved[i] + scan.saved_slots() * scan.hidden + outputs.first, own_h, outputs.count);
             cells[Index(scan.cell)]({units.count, scan.hidden, gates[i], saved.data ? saved[i] + units.first : nullptr,
-                                     peephole, own_h, c[i], cell_output[i] + units.first});
+                                     peephole, own_h, c[i], cell_output[i] + units.first, this->bytes_ahead(saved)});
         }
         this->meet_unit_groups();
         if (projected) {

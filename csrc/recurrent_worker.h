@@ -116,6 +116,7 @@ class Worker {
     // A work row has a slot for each gate. A GRU's has the candidate twice, around the other two: as the
     // input sees it and as the state does. Either product then covers three adjacent slots.
     const Index gate_columns, state_column;
+    const bool descending = scan.reverse != scan.is_backward;
 
     Worker(const Scan& scan, Shared& shared, int rank)
         : scan(scan), rank(rank), unit_group(rank % scan.unit_groups), row_group(rank / scan.unit_groups),
@@ -184,6 +185,12 @@ class Worker {
     Index own_rows(Index live) const { return own_rows(live, row_group); }
     Index live_rows(Index time) const { return scan.batch_sizes ? scan.batch_sizes[time] : scan.batch; }
 
+    // Rows go the same way as time, so that the saved ones are visited in one sweep.
+    Index row_at(Index turn, const Step& step) const { return descending ? step.rows - 1 - turn : turn; }
+    Index bytes_ahead(Matrix<T> saved) const {
+        return (descending ? -1 : 1) * (units.count < 128 ? 2 : 1) * saved.stride * Index(sizeof(T));
+    }
+
     void meet_all() {
         const Index everyone = ++meetings * scan.threads();
         shared.arrivals.fetch_add(1, std::memory_order_acq_rel);
@@ -202,7 +209,6 @@ class Worker {
 
     // Fills the chunk with the next steps; false at the end. Every thread cuts at the same steps.
     bool advance(Chunk& chunk) {
-        const bool descending = scan.reverse != scan.is_backward;
         chunk.step_count = chunk.rows = 0;
         for (Index filled = 0; steps_done < scan.steps; ++steps_done) {
             const Index time = descending ? scan.steps - 1 - steps_done : steps_done, live = live_rows(time);

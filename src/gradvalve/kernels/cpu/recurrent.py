@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..recurrent import GATES, Clip, Scan, State, Weights, live_rows
 from ..selection import native_function
+from . import buffers
 
 DTYPES = (torch.float32, torch.float64)
 _SAVED_SLOTS = {"LSTM": 5, "GRU": 4, "RNN_TANH": 1, "RNN_RELU": 1}
 _WEIGHT_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "peephole")
-_HUGE_BUFFER_BYTES = 4 << 20
 _CACHED_WEIGHT_BYTES = 300 << 10
 _PRODUCTS_PER_THREAD = 1 << 15  # in a step; with fewer, meeting the others costs more than it saves
 
@@ -54,7 +54,7 @@ def forward(
     call = _Call(scan, input, state, weights)
     output = call.write("output", len(input), call.outputs)
     width = saved_width(scan.cell, weights)
-    saved = call.write("saved", len(input), width) if save else input.new_empty(0, width)
+    saved = call.borrow("saved", len(input), width) if save else input.new_empty(0, width)
     threads = torch.get_num_threads()
     while (granted := call.run(threads)) is not None:
         threads = granted
@@ -152,13 +152,11 @@ class _Call:
         self._point(name, tensor := tensor if tensor.stride(1) == 1 else tensor.contiguous())
         self.arguments.output_stride = 0 if repeated else tensor.stride(0)
 
-    def write(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or self.dtype, device="cpu")
-        if tensor.nbytes >= _HUGE_BUFFER_BYTES:
-            advise = native_function("prefer_huge_pages")
-            advise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes))
-        self._point(name, tensor)
-        return tensor
+    def write(self, name: str, *shape: int) -> Tensor:
+        return self._point(name, torch.empty(shape, dtype=self.dtype, device="cpu"))
+
+    def borrow(self, name: str, *shape: int) -> Tensor:
+        return self._point(name, buffers.borrow(shape, self.dtype))
 
     def grid(self, threads: int) -> tuple[int, int]:
         """Unit groups and row groups. Rows need no meeting, but each row group reads all the weights."""
@@ -174,7 +172,7 @@ class _Call:
         arguments.unit_groups, arguments.row_groups = self.grid(threads)
         measure = native_function("recurrent_workspace")
         measure.restype = ctypes.c_int64
-        self.write("workspace", measure(ctypes.byref(arguments)), dtype=torch.uint8)
+        self.borrow("workspace", measure(ctypes.byref(arguments)) // self.dtype.itemsize)
         granted = native_function("recurrent_run")(ctypes.byref(arguments))
         return granted if granted < arguments.unit_groups * arguments.row_groups else None
 
@@ -185,6 +183,7 @@ class _Call:
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
 
-    def _point(self, name: str, tensor: Tensor) -> None:
+    def _point(self, name: str, tensor: Tensor) -> Tensor:
         self.alive[name] = tensor
         setattr(self.arguments, name, tensor.data_ptr())
+        return tensor
