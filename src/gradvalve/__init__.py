@@ -1,6 +1,6 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
-from gradvalve import optim
+from gradvalve import nn, optim
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
 from gradvalve.optim.attach import attach
@@ -49,6 +49,7 @@ __all__ = [
     "hook",
     "hook_module",
     "loss_scale",
+    "nn",
     "optim",
     "respect_masks",
     "round",

@@ -116,7 +116,9 @@ class _Call:
     def __init__(self, scan: Scan, input: Tensor, state: State, weights: Weights) -> None:
         lstm = scan.cell == "LSTM"
         if input.dtype not in DTYPES or input.dim() != 2 or weights.hh.dim() != 2 or len(state) != 1 + lstm:
-            raise RuntimeError("The C++ kernel takes float32 or float64 matrices, and the cell's whole state.")
+            raise RuntimeError(
+                "The C++ kernel takes float32 or float64 matrices, and the cell's whole state."
+            )
         (rows, inputs), (height, self.outputs) = input.shape, weights.hh.shape
         batch, hidden = len(state[0]), height // GATES[scan.cell]
         if min(scan.steps, inputs, hidden, self.outputs) < 1:
@@ -136,9 +138,10 @@ class _Call:
         for name, weight, shape in zip(_WEIGHT_FIELDS, weights, shapes, strict=True):
             if weight is not None:
                 self.read(name, weight, *shape)
-        self.state = tuple(part.clone(memory_format=torch.contiguous_format) for part in state)
-        for name, part, size in zip("hc", self.state, (width, hidden), strict=False):
-            self.read(name, part, batch, size)
+        for name, part, size in zip("hc", state, (width, hidden), strict=False):
+            self._check(name, part, (batch, size))
+            self._point(name, part.clone(memory_format=torch.contiguous_format))
+        self.state = tuple(self.alive[name] for name in "hc"[: len(state)])
 
     def read(self, name: str, tensor: Tensor, *shape: int) -> None:
         self._check(name, tensor, shape)
@@ -163,7 +166,9 @@ class _Call:
         batch, weight_hh = self.arguments.batch, self.alive["weight_hh"]
         threads = max(1, min(threads, batch * weight_hh.numel() // _PRODUCTS_PER_THREAD))
         most_unit_groups = max(1, min(self.arguments.hidden // 16, self.outputs, threads))
-        grids = [(units, max(1, min(threads // units, batch // 4))) for units in range(1, most_unit_groups + 1)]
+        grids = [
+            (units, max(1, min(threads // units, batch // 4))) for units in range(1, most_unit_groups + 1)
+        ]
         return max(grids, key=lambda g: (g[0] * g[1], -max(weight_hh.nbytes // g[0], _CACHED_WEIGHT_BYTES)))
 
     def run(self, threads: int) -> int | None:
@@ -182,6 +187,12 @@ class _Call:
                 f"Expected {name} to be a dense {self.dtype} tensor of shape {shape} on the CPU, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
+        last = sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
+        if (
+            tensor.numel()
+            and (tensor.storage_offset() + last) * tensor.itemsize >= tensor.untyped_storage().nbytes()
+        ):
+            raise RuntimeError(f"The memory of {name} has been freed.")
 
     def _point(self, name: str, tensor: Tensor) -> Tensor:
         self.alive[name] = tensor

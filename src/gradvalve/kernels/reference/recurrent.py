@@ -81,8 +81,7 @@ def _gru(from_input: Tensor, from_state: Tensor, state: State, weights: Weights,
         n = n + _after_hook(state_n, r.sigmoid())
     else:
         n = n + state_n * r.sigmoid()
-    z = z.sigmoid()
-    return ((1 - z) * n.tanh() + z * state[0],)
+    return (torch.lerp(n.tanh(), state[0], z.sigmoid()),)
 
 
 def _tanh(from_input: Tensor, from_state: Tensor, state: State, weights: Weights, hook: _Hook) -> State:

@@ -1,0 +1,98 @@
+"""LSTMCell, GRUCell and RNNCell: one timestep of the layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve.kernels.recurrent import Scan, Weights
+from gradvalve.nn import routing
+from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes
+from gradvalve.nn.valves import Valves, check_flag
+from gradvalve.runner import RuleLike
+
+
+class _Cell(Valved, torch.nn.RNNCellBase):
+    def __init__(
+        self, *args: Any, gate_grad: RuleLike | None = None, state_grad: RuleLike | None = None, **kwargs: Any
+    ) -> None:
+        valves = Valves(gate_grad, state_grad)
+        super().__init__(*args, **kwargs)
+        self._set_valves(valves)
+
+    def _mode(self) -> str | None:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """Takes and returns what the torch.nn cell of the same name does."""
+        if self._is_plain():
+            return super().forward(input, hx)
+        mode = self._mode()
+        peephole: Any = self.weight_peephole if self.peephole else None
+        weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, None, peephole)
+        state = initial_state(
+            input, hx, [(*input.shape[:-1], self.hidden_size)] * (2 if mode == "LSTM" else 1)
+        )
+        fits = input.dim() in (1, 2) and input.shape[-1] == self.input_size
+        if mode is None or state is None or not fits or not agree(weights.ih, (input, *state)):
+            super().forward(input, hx)  # PyTorch words the error.
+            raise mismatch(self)
+        batched = input.dim() == 2
+        if not batched:
+            input, state = input.unsqueeze(0), tuple(part.unsqueeze(0) for part in state)
+        last = routing.run(Scan(mode, 1), input, state, weights, self._valves)[1:]
+        last = self._narrowed(
+            last if batched else [part.squeeze(0) for part in last], self._result_dtype(input, state)
+        )
+        return tuple(last) if mode == "LSTM" else last[0]
+
+
+class LSTMCell(_Cell, torch.nn.LSTMCell):
+    """`torch.nn.LSTMCell`, with `gate_grad`, `state_grad` and `peephole` as in `LSTM`.
+
+    >>> cell = gv.nn.LSTMCell(3, 8, gate_grad=gv.ClipValue(10), peephole=True)
+    >>> h, c = cell(torch.ones(1, 3))
+    >>> (1e6 * h.sum()).backward()
+    >>> cell.bias_ih.grad.abs().max(), cell.weight_peephole.shape
+    (tensor(10.), torch.Size([3, 8]))
+    """
+
+    _keeps_state_precision = True
+
+    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+        check_flag("peephole", peephole)
+        super().__init__(*args, **kwargs)
+        if peephole:
+            self.weight_peephole = new_peepholes(self.weight_ih)
+        self.peephole = peephole
+
+    def _mode(self) -> str:
+        return "LSTM"
+
+
+class GRUCell(_Cell, torch.nn.GRUCell):
+    """`torch.nn.GRUCell`, with `gate_grad` and `state_grad` as in `GRU`.
+
+    >>> cell, h = gv.nn.GRUCell(3, 8, state_grad=gv.ClipValue(1)), torch.zeros(8, requires_grad=True)
+    >>> (1e6 * cell(torch.ones(3), h).sum()).backward()
+    >>> h.grad.abs().max()
+    tensor(1.)
+    """
+
+    _keeps_state_precision = True
+
+    def _mode(self) -> str:
+        return "GRU"
+
+
+class RNNCell(_Cell, torch.nn.RNNCell):
+    """`torch.nn.RNNCell`, with `gate_grad` and `state_grad` as in `RNN`.
+
+    >>> cell = gv.nn.RNNCell(3, 2, gate_grad=gv.ClipValue(1))
+    >>> (1e6 * cell(torch.ones(3)).sum()).backward()
+    >>> cell.bias_ih.grad
+    tensor([1., 1.])
+    """
+
+    def _mode(self) -> str | None:
+        return {"tanh": "RNN_TANH", "relu": "RNN_RELU"}.get(self.nonlinearity)

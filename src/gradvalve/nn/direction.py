@@ -1,0 +1,189 @@
+"""One direction of one layer, with its rules: on the C++ kernel where it can be, else on the reference."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradvalve import kernels, runner
+from gradvalve._torch.recurrent import autograd_restored
+from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
+from gradvalve.kernels.cpu import recurrent as cpu
+from gradvalve.kernels.program import widest_dtype
+from gradvalve.kernels.recurrent import Clip, Scan, State, Weights
+from gradvalve.kernels.reference import recurrent as reference
+from gradvalve.nn.base import autocast_is_on
+from gradvalve.nn.recording import GATES, STATE, Probes, Recorder
+from gradvalve.rules import ClipNorm, ClipValue
+from gradvalve.runner import Rules
+
+# The input, the initial state and the six weights, some of them None. Gradients come in the same order.
+Operands = Sequence[Any]
+Gradients = Sequence[Tensor | None]
+
+
+def split(operands: Operands) -> tuple[Tensor, State, Weights]:
+    return operands[0], tuple(operands[1:-6]), Weights(*operands[-6:])
+
+
+class Direction(NamedTuple):
+    scan: Scan
+    gate_rules: Rules = ()
+    state_rules: Rules = ()
+    scale: Any = None
+    recorder: Recorder | None = None
+    row: int = 0
+
+    def can_fuse(self) -> bool:
+        """Whether the C++ kernel knows these rules. A subclass may do anything, so types must be exact."""
+        return (
+            len(self.gate_rules) <= 1
+            and len(self.state_rules) <= 1
+            and all(type(rule) is ClipValue for rule in self.gate_rules)
+            and all(
+                type(rule) is ClipValue or (type(rule) is ClipNorm and rule.dim in (None, -1, 1, (-1,), (1,)))
+                for rule in self.state_rules
+            )
+        )
+
+    def reference(self, operands: Operands) -> list[Tensor]:
+        """The output and the last state, in PyTorch operations that autograd follows."""
+        input, state, weights = split(operands)
+        probes = None
+        if self.recorder is not None:
+            table = torch.zeros(self.scan.steps, 2, 2, dtype=widest_dtype(input.device), device=input.device)
+            probes = Probes(self.recorder, self.row, table)
+
+        def hook(rules: Rules, place: int) -> Callable[[int, Any], Any] | None:
+            def hooked(time: int, tree: Any) -> Any:
+                watched = probes.around(rules, place, time) if probes else rules
+                if place == STATE and len(tree) == 1:
+                    return (runner.in_backprop(watched, tree[0], self.scale),)
+                return runner.in_backprop(watched, tree, self.scale)
+
+            return hooked if torch.is_grad_enabled() and (rules or probes) else None
+
+        hooks = hook(self.gate_rules, GATES), hook(self.state_rules, STATE)
+        with _autocast_off(input):
+            output, state = reference.forward(self.scan, input, state, weights, *hooks)
+        return [output, *state]
+
+    def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor]:
+        output, state, saved = cpu.forward(self.scan, *split(operands), save)
+        return [output, *state], saved
+
+    def backward(
+        self, operands: Operands, saved: Tensor | None, arriving: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        """The backward pass of `native`, or, with nothing saved, of a forward pass that kept no graph."""
+        given = [gradient for gradient in arriving if gradient is not None]
+        if not given:
+            return [None] * len(operands)
+        if torch.is_grad_enabled() or operations_are_watched() or not all(map(is_plain_memory, given)):
+            saved = None
+        if saved is None or not self.can_fuse():
+            return self._replay(operands, arriving, wanted)
+        return self._native_backward(operands, saved, arriving, wanted)
+
+    def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
+        create_graph = torch.is_grad_enabled()
+        with autograd_restored(), _autocast_off(operands[0]):
+            # Aliases, so that the graph ends here even if one operand was computed from another.
+            aliases: list[Any] = [
+                x if x is None else x.view_as(x) if want and create_graph else x.detach().requires_grad_(want)
+                for x, want in zip(operands, wanted, strict=True)
+            ]
+            used = [
+                pair for pair in zip(self.reference(aliases), arriving, strict=True) if pair[1] is not None
+            ]
+            results, gradients = zip(*used, strict=True)
+            sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
+            found = iter(
+                torch.autograd.grad(results, sources, gradients, create_graph=create_graph, allow_unused=True)
+            )
+        return [next(found) if want else None for want in wanted]
+
+    def _native_backward(
+        self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        input, state, weights = split(operands)
+        shapes = [(len(input), state[0].shape[1]), *(part.shape for part in state)]
+        grad_output, *grad_state = (
+            input.new_zeros(()).expand(shape) if gradient is None else gradient
+            for gradient, shape in zip(arriving, shapes, strict=True)
+        )
+        factor = 1.0 if self.scale is None else float(self.scale.value())
+        places = self.gate_rules, self.state_rules
+        clips = [self._clip(rules[0], factor) if rules else None for rules in places]
+        grad_input, grad_first, grad_weights, trace = cpu.backward(
+            self.scan,
+            input,
+            weights,
+            saved,
+            grad_output,
+            tuple(grad_state),
+            [wanted[0], *wanted[-6:]],
+            clips[GATES],
+            clips[STATE],
+            self.recorder is not None,
+        )
+        if trace is not None:
+            self._report(trace, factor)
+        return [grad_input, *grad_first, *grad_weights]
+
+    def _clip(self, rule: Any, factor: float) -> Clip:
+        rule._check([])
+        if type(rule) is ClipNorm:
+            return Clip(0, _number(rule.limit, 0) * factor, rule.ord, rule.dim is not None, rule.per_tensor)
+        low, high = _number(rule.min, -math.inf) * factor, _number(rule.max, math.inf) * factor
+        return Clip(low, high, keep_nonfinite=self.scale is not None and self.scale.has_scaler)
+
+    def _report(self, trace: Tensor, factor: float) -> None:
+        acted = trace[:, :, 1].count_nonzero(0).tolist()
+        last = trace[-1 if self.scan.reverse else 0].tolist()
+        for place, rules in enumerate((self.gate_rules, self.state_rules)):
+            if rules and rules[0]._tally is not None:
+                rules[0]._tally.add(self.scan.steps, acted[place], last[place][2] / factor)
+        if self.recorder is not None:
+            trace[:, :, 0] /= factor
+            self.recorder.write(self.row, trace[:, :, :2])
+
+
+def has_native_kernel(operands: Operands) -> bool:
+    return (
+        operands[0].dtype in cpu.DTYPES
+        and kernels.backend(operands[0].device) == "cpu"
+        and all(x is None or is_plain_memory(x) for x in operands)
+    )
+
+
+class OneNode(torch.autograd.Function):
+    """A whole direction as one node of the graph, given the two functions that compute it."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], *operands: Any) -> Any:
+        results, saved = forward(operands, True)
+        ctx.save_for_backward(saved, *operands)
+        ctx.set_materialize_grads(False)
+        ctx.compute_gradients = backward
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *arriving: Tensor | None) -> Any:
+        saved, *operands = ctx.saved_tensors
+        return None, None, *ctx.compute_gradients(operands, saved, arriving, ctx.needs_input_grad[2:])
+
+
+def _number(value: float | Tensor | None, default: float) -> float:
+    return default if value is None else float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def _autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return (
+        torch.autocast(tensor.device.type, enabled=False)
+        if autocast_is_on(tensor)
+        else contextlib.nullcontext()
+    )

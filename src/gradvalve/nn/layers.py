@@ -1,0 +1,200 @@
+"""LSTM, GRU and RNN."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from gradvalve._torch.recurrent import admit_to_dynamo
+from gradvalve.kernels.recurrent import Scan, State, Weights
+from gradvalve.nn import routing
+from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes
+from gradvalve.nn.recording import Trace
+from gradvalve.nn.valves import Valves, check_flag
+from gradvalve.runner import RuleLike
+
+
+class _Layer(Valved, torch.nn.RNNBase):
+    record: bool
+
+    def __init__(
+        self,
+        *args: Any,
+        gate_grad: RuleLike | None = None,
+        state_grad: RuleLike | None = None,
+        record: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        valves = Valves(gate_grad, state_grad, record)
+        super().__init__(*args, **kwargs)
+        self._set_valves(valves)
+
+    @property
+    def trace(self) -> Trace | None:
+        """With `record=True`, what the last backward pass saw at each timestep. Until then, None."""
+        recorder = self._valves.recorder
+        return None if recorder is None else recorder.read(len(self._suffixes()))
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        """Takes and returns what the torch.nn layer of the same name does."""
+        packed = isinstance(input, PackedSequence)
+        data = input.data if packed else input
+        if self._is_plain() and (not data.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            return super().forward(input, hx)
+        weights = [self._weights(suffix) for suffix in self._suffixes()]
+        arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
+        if (
+            arranged is None
+            or data.shape[-1] != self.input_size
+            or not agree(weights[0].ih, (data, *arranged[2]))
+        ):
+            self._refuse(input, hx)
+        assert arranged is not None
+        scan, rows, state = arranged
+        results = self._narrowed(
+            self._run_layers(scan, rows, state, weights), self._result_dtype(data, state)
+        )
+        output: Any = results[0]
+        last = results[1:]
+        if packed:
+            if input.unsorted_indices is not None:
+                last = [part.index_select(1, input.unsorted_indices) for part in last]
+            output = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
+        elif input.dim() == 2:
+            last = [part.squeeze(1) for part in last]
+        else:
+            output = output.view(scan.steps, state[0].shape[1], output.shape[1])
+            output = output.transpose(0, 1) if self.batch_first else output
+        return output, (tuple(last) if self.mode == "LSTM" else last[0])
+
+    def _suffixes(self) -> list[str]:
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        return [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions]
+
+    def _weights(self, suffix: str) -> Weights:
+        """By name, so that parametrizations and `functional_call` take effect."""
+        return Weights(
+            getattr(self, "weight_ih" + suffix),
+            getattr(self, "weight_hh" + suffix),
+            getattr(self, "bias_ih" + suffix) if self.bias else None,
+            getattr(self, "bias_hh" + suffix) if self.bias else None,
+            getattr(self, "weight_hr" + suffix) if self.proj_size else None,
+            getattr(self, "weight_peephole" + suffix) if self.peephole else None,
+        )
+
+    def _arrange_padded(self, input: Tensor, hx: Any) -> tuple[Scan, Tensor, State] | None:
+        if input.dim() == 2:
+            steps, state = input.shape[0], self._initial_state(input, hx, ())
+            state = None if state is None else tuple(part.unsqueeze(1) for part in state)
+        elif input.dim() == 3:
+            input = input.transpose(0, 1) if self.batch_first else input
+            steps, state = input.shape[0], self._initial_state(input, hx, (input.shape[1],))
+        else:
+            return None
+        return None if state is None or steps == 0 else (Scan(self.mode, steps), input.flatten(0, -2), state)
+
+    def _arrange_packed(self, input: PackedSequence, hx: Any) -> tuple[Scan, Tensor, State] | None:
+        data, batch_sizes, order, _ = input
+        if data.dim() != 2 or batch_sizes.dim() != 1 or batch_sizes.shape[0] == 0:
+            return None
+        state = self._initial_state(data, hx, (batch_sizes[0].item() if order is None else order.shape[0],))
+        if state is None:
+            return None
+        if order is not None and hx is not None:
+            state = tuple(part.index_select(1, order) for part in state)
+        return Scan(self.mode, batch_sizes.shape[0], batch_sizes), data, state
+
+    def _initial_state(self, input: Tensor, hx: Any, batch: tuple[Any, ...]) -> State | None:
+        rows = self.num_layers * (2 if self.bidirectional else 1)
+        sizes = (
+            (self.proj_size or self.hidden_size, self.hidden_size)
+            if self.mode == "LSTM"
+            else (self.hidden_size,)
+        )
+        return initial_state(input, hx, [(rows, *batch, size) for size in sizes])
+
+    def _refuse(self, input: Any, hx: Any) -> NoReturn:
+        """Lets PyTorch word the error, so that it is the same in every version."""
+        if not isinstance(input, PackedSequence):
+            super().forward(input, hx)
+        elif hx is None:
+            self.check_input(input.data, input.batch_sizes)
+        else:  # nn.LSTM itself does not check packed input.
+            self.check_forward_args(input.data, hx, input.batch_sizes)
+        raise mismatch(self)
+
+    def _run_layers(self, scan: Scan, rows: Tensor, state: State, weights: list[Weights]) -> list[Tensor]:
+        directions = 2 if self.bidirectional else 1
+        firsts = [part.unbind() for part in state]
+        lasts = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                rows = torch.nn.functional.dropout(rows, self.dropout, self.training)
+            outputs = []
+            for row in range(layer * directions, (layer + 1) * directions):
+                one_way = Scan(scan.cell, scan.steps, scan.batch_sizes, row % directions == 1)
+                first = tuple(parts[row] for parts in firsts)
+                results = routing.run(one_way, rows, first, weights[row], self._valves, row)
+                outputs.append(results[0])
+                lasts.append(results[1:])
+            rows = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
+        return [rows, *[torch.stack([last[part] for last in lasts]) for part in range(len(state))]]
+
+
+class LSTM(_Layer, torch.nn.LSTM):
+    """`torch.nn.LSTM`, with the same arguments and `state_dict`, and rules that act at every timestep.
+
+    Args:
+        gate_grad: Acts on the derivatives of the gates' pre-activations, one `(batch, 4 * hidden)` tensor.
+            `ClipValue(10)` is the clip of Graves (2013).
+        state_grad: Acts on `(dh, dc)`, what a step sends back to the state that it received.
+        record: Keeps the gradient's norm and the share clipped at each timestep, in `trace`.
+        peephole: Lets the gates see the cell. Adds `weight_peephole_l[k]`, of shape `(3, hidden)`, whose rows
+            belong to the input, forget and output gate.
+
+    >>> lstm = gv.nn.LSTM(3, 8, gate_grad=gv.ClipValue(10))
+    >>> output, (h, c) = lstm(torch.ones(5, 1, 3))
+    >>> (1e6 * output.sum()).backward()
+    >>> lstm.bias_ih_l0.grad.abs().max()  # five steps of at most 10
+    tensor(50.)
+    """
+
+    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+        check_flag("peephole", peephole)
+        super().__init__(*args, **kwargs)
+        # Drawn last, so that the other weights are those of nn.LSTM for the same seed.
+        for suffix in self._suffixes() if peephole else ():
+            self.register_parameter("weight_peephole" + suffix, new_peepholes(self.weight_ih_l0))
+        self.peephole = peephole
+
+
+class GRU(_Layer, torch.nn.GRU):
+    """`torch.nn.GRU`, with `gate_grad`, `state_grad` and `record` as in `LSTM`.
+
+    `gate_grad` gets the derivatives of the arguments of the two sigmoids and the tanh, as one
+    `(batch, 3 * hidden)` tensor. `state_grad` gets `dh`.
+
+    >>> gru = gv.nn.GRU(3, 8, state_grad=gv.ClipNorm(1, dim=-1))
+    >>> h0 = torch.zeros(1, 2, 8, requires_grad=True)
+    >>> (1e6 * gru(torch.ones(5, 2, 3), h0)[0].sum()).backward()
+    >>> h0.grad.norm(dim=-1)
+    tensor([[1.0000, 1.0000]])
+    """
+
+    _keeps_state_precision = True
+
+
+class RNN(_Layer, torch.nn.RNN):
+    """`torch.nn.RNN`, with `gate_grad`, `state_grad` and `record` as in `LSTM`.
+
+    `gate_grad` gets the derivative of the nonlinearity's argument, and `state_grad` gets `dh`.
+
+    >>> rnn = gv.nn.RNN(3, 8, nonlinearity="relu", state_grad=gv.ClipValue(1))
+    >>> rnn(torch.ones(5, 2, 3))[0].sum().backward()
+    >>> rnn.state_grad.stats.calls
+    5
+    """
+
+
+admit_to_dynamo(_Layer)
