@@ -49,7 +49,9 @@ class Direction(NamedTuple):
             )
         )
 
-    def reference(self, operands: Operands) -> list[Tensor]:
+    def reference(
+        self, operands: Operands, in_backprop: Callable[..., Any] = runner.in_backprop
+    ) -> list[Tensor]:
         """The output and the last state, in PyTorch operations that autograd follows."""
         input, state, weights = split(operands)
         probes = None
@@ -61,8 +63,8 @@ class Direction(NamedTuple):
             def hooked(time: int, tree: Any) -> Any:
                 watched = probes.around(rules, place, time) if probes else rules
                 if place == STATE and len(tree) == 1:
-                    return (runner.in_backprop(watched, tree[0], self.scale),)
-                return runner.in_backprop(watched, tree, self.scale)
+                    return (in_backprop(watched, tree[0], self.scale),)
+                return in_backprop(watched, tree, self.scale)
 
             return hooked if torch.is_grad_enabled() and (rules or probes) else None
 

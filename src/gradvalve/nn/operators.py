@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve._torch.operators import VERSION, opaque_operator
-from gradvalve._torch.recurrent import below_autograd, differentiate_operator
+from gradvalve import runner
+from gradvalve._torch.operators import VERSION
+from gradvalve._torch.recurrent import below_autograd, define_operator
 from gradvalve._torch.tensors import has_values
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.recurrent import Scan
 from gradvalve.nn.direction import Direction, Gradients, OneNode, Operands, has_native_kernel, split
 from gradvalve.nn.valves import Valves
 from gradvalve.rules import encoding
-from gradvalve.runner import _TracedScale
 from gradvalve.scaling import LossScale
 
 _SCHEMA = (
@@ -50,7 +50,7 @@ class _Encoded(NamedTuple):
 
     def without_token(self) -> Direction:
         rules = encoding.decode(self.text, self.numbers, self.settings)
-        scale = _TracedScale(self.factors, self.has_scaler) if self.declared else None
+        scale = runner._TracedScale(self.factors, self.has_scaler) if self.declared else None
         return Direction(self.scan, rules[: self.gate_rules], rules[self.gate_rules :], scale, None, self.row)
 
     def direction(self) -> Direction:
@@ -148,7 +148,15 @@ def _forward_transformed(operands: Operands, save: bool, *arguments: Any) -> lis
             "Under torch.compile and torch.func together, a recurrent layer cannot record, nor run a Python "
             "function or a subclass of Rule. Use built-in rules and record=False, or do not compile."
         )
-    return encoded.without_token().reference(operands) + _forward_shapes(operands, False, *arguments)[-2:]
+    results = encoded.without_token().reference(operands, _already_decoded)
+    return results + _forward_shapes(operands, False, *arguments)[-2:]
+
+
+def _already_decoded(rules: runner.Rules, tree: Any, scale: Any) -> Any:
+    """`in_backprop` for rules that have crossed an operator, and must not be encoded again."""
+    if isinstance(tree, Tensor):
+        return runner._gate([tree], rules, scale, None)[0]
+    return tuple(runner._gate(list(tree), rules, scale, None))
 
 
 def _backward_shapes(
@@ -181,13 +189,16 @@ def _backward_now(
     ]
 
 
-_forward = opaque_operator(
-    "recurrent", f"(Tensor?[] operands, bool save, {_SCHEMA}) -> Tensor[]", _forward_now, _forward_shapes
+_forward = define_operator(
+    "recurrent",
+    f"(Tensor?[] operands, bool save, {_SCHEMA}) -> Tensor[]",
+    _forward_now,
+    _forward_shapes,
+    (_forward_with_autograd, _forward_transformed),
 )
-_backward = opaque_operator(
+_backward = define_operator(
     "recurrent_backward",
     f"(Tensor?[] operands, Tensor saved, Tensor filled, Tensor?[] arriving, bool[] wanted, {_SCHEMA}) -> Tensor[]",
     _backward_now,
     _backward_shapes,
 )
-differentiate_operator("recurrent", _forward_with_autograd, _forward_transformed)
