@@ -1,15 +1,17 @@
 """The autograd engine and the dispatcher, as seen from inside a backward pass."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 Node = Any
 Operator = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 running_pass: Callable[[], int] = torch._C._current_graph_task_id
@@ -63,6 +65,25 @@ def is_compiled_node(node: Node) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
+def hold_sources(node: Node) -> tuple[tuple[Node, int], ...]:
+    """The node's `next_functions`. Call it on each node that Python has seen.
+
+    PyTorch frees such nodes by recursion, which overflows the stack on a deep graph. Python bounds its own
+    recursion when it frees containers, so one of those gets the last reference to the sources.
+    """
+    edges = node.metadata["gradvalve.sources"] = node.next_functions
+    return edges
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def is_made_since(node: Node, number: int) -> bool:
+    """Whether this thread has made the node since `next_node_number()` gave `number`."""
+    return number <= node._sequence_nr() < next_node_number()
+
+
 def saved(node: Node, name: str) -> Any:
     """What a built-in node kept of its forward argument `name`, or None."""
     return getattr(node, f"_saved_{name}", None)
@@ -76,15 +97,15 @@ def transform_levels(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def is_transforming() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """None unless the tensor's elements can be read from it by their strides."""
     if not torch._C._has_storage(tensor) or tensor.is_nested or tensor.is_meta or tensor._is_zerotensor():
         return None
     return tensor.untyped_storage()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -101,6 +122,20 @@ def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from plain_tensors(inner)
+
+
+def outside_compiled_graph(function: Callable[[Tensor], None], tensor: Tensor, reason: str) -> None:
+    """Ends Dynamo's graph, or fails with `reason` if it may not, and runs `function` eagerly."""
+    torch._dynamo.graph_break(msg=reason)
+    torch.compiler.disable(function)(tensor)
+
+
+def unseen_by_dynamo(function: Function) -> Function:
+    """For hooks, which Dynamo would compile if `backward()` is called from a compiled function."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def wait_for_collective(tensor: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import is_transforming
+from gradvalve._torch.backward import Node, hold_sources, is_made_since, next_node_number
+from gradvalve._torch.tensors import transforms_active
+from gradvalve.masks.passes import open_gate
 from gradvalve.trees import describe, is_differentiable
 
 
@@ -17,7 +19,8 @@ def branch(
 
     Both functions must be element-wise. Pass everything that is to be differentiated as an operand, shared
     weights included: they are broadcast against the condition and each other. Shapes are static and nothing
-    waits for the device, so it works under `torch.compile(fullgraph=True)`, `vmap` and `jvp`.
+    waits for the device, so it works under `torch.compile(fullgraph=True)`, `vmap` and `jvp`. A weight that a
+    function captures instead is handled as by `gv.where`, in eager mode only.
 
     >>> x = torch.tensor([0.0, 4.0], requires_grad=True)
     >>> gv.branch(x > 0, torch.sqrt, lambda x: x, x).sum().backward()
@@ -38,37 +41,78 @@ def branch(
         )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
-    sides = [_fork(chosen, operand) for operand in operands]
+    widened = [_widen(operand, chosen, tensors) for operand in operands]
+    if torch.compiler.is_compiling() or transforms_active():
+        sides = [_fork_by_where(chosen, operand) for operand in widened]
+        first, second = _evaluate(chosen, if_true, if_false, sides)
+        return torch.where(chosen, first, second)
+
+    sides = [_Fork.apply(chosen, x) if is_differentiable(x) else (x, x) for x in widened]
+    forks, start = {side.grad_fn for side, _ in sides if isinstance(side, Tensor)}, next_node_number()
+    for fork in forks - {None}:
+        hold_sources(fork)
+    values = _evaluate(chosen, if_true, if_false, sides)
+    result = torch.where(chosen, values[0], values[1])
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            sources = _sources(value, start)
+            if sources & forks and value.numel() < chosen.numel():
+                raise _not_elementwise(value, chosen)
+            if sources - forks:
+                open_gate(result)
+    return result
+
+
+def _evaluate(chosen: Tensor, if_true: Callable, if_false: Callable, sides: list[tuple[Any, Any]]) -> tuple:
     values = if_true(*(side for side, _ in sides)), if_false(*(side for _, side in sides))
-    for name, value in zip(("if_true", "if_false"), values, strict=True):
-        if not isinstance(value, (Tensor, int, float, complex)) or not _fits(value, chosen):
-            raise ValueError(
-                f"branch's {name} returned {describe(value)} for operands of shape {list(chosen.shape)}. "
-                "It must be element-wise; for any other function, use gv.where."
-            )
-    return torch.where(chosen, *values)
+    for value in values:
+        if isinstance(value, Tensor):
+            pairs = zip(value.shape[::-1], chosen.shape[::-1], strict=False)
+            if not all(size == other or size == 1 or other == 1 for size, other in pairs):
+                raise _not_elementwise(value, chosen)
+        elif not isinstance(value, (int, float, complex)):
+            raise _not_elementwise(value, chosen)
+    return values
 
 
-def _fits(value: Any, chosen: Tensor) -> bool:
-    return not isinstance(value, Tensor) or value.ndim == 0 or value.shape == chosen.shape
+def _not_elementwise(value: Any, chosen: Tensor) -> ValueError:
+    return ValueError(
+        f"A function given to branch returned {describe(value)} for operands of shape {list(chosen.shape)}. "
+        "It must be element-wise; for any other function, use gv.where."
+    )
 
 
-def _fork(chosen: Tensor, operand: Any) -> tuple[Any, Any]:
+def _sources(value: Tensor, start: int) -> set[Node]:
+    """The nodes from before `start` that the value's own nodes lead to."""
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if is_made_since(node, start):
+                pending += [source for source, _ in hold_sources(node)]
+    return {node for node in seen if not is_made_since(node, start)}
+
+
+def _widen(operand: Any, chosen: Tensor, tensors: list[Tensor]) -> Any:
+    if not isinstance(operand, Tensor) or operand.shape == chosen.shape:
+        return operand
+    if operand.ndim == 0:
+        # A 0-d tensor takes on the precision and device of what it meets, but not once it is expanded.
+        peers = [x.dtype for x in tensors if x.ndim and x.is_floating_point() and operand.is_floating_point()]
+        operand = operand.to(chosen.device, peers[0] if peers else operand.dtype)
+    return operand.expand(chosen.shape)
+
+
+def _fork_by_where(chosen: Tensor, operand: Any) -> tuple[Any, Any]:
     """The operand twice: one takes gradients where `chosen` holds, the other where it does not."""
-    if not isinstance(operand, Tensor):
-        return operand, operand
-    if operand.shape != chosen.shape:
-        operand = operand.expand(chosen.shape)
     if not is_differentiable(operand):
         return operand, operand
-    if torch.compiler.is_compiling() or is_transforming():
-        fixed = operand.detach()
-        return torch.where(chosen, operand, fixed), torch.where(chosen, fixed, operand)
-    return _Fork.apply(chosen, operand)
+    fixed = operand.detach()
+    return torch.where(chosen, operand, fixed), torch.where(chosen, fixed, operand)
 
 
 class _Fork(torch.autograd.Function):
-    """Copies nothing on the way forward, and joins the two gradients in a single pass on the way back."""
+    """The same fork, which copies nothing on the way forward and makes a single pass on the way back."""
 
     @staticmethod
     def forward(ctx: Any, chosen: Tensor, operand: Tensor) -> tuple[Tensor, Tensor]:

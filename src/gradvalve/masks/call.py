@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradvalve._torch.backward import Signature, storage_of
@@ -66,8 +67,8 @@ class Call:
         """The mask of an operand that multiplies, which takes in the zeros of a constant."""
         if not isinstance(operand, Tensor):
             return NOWHERE if operand == 0 and not self.scope.is_custom else None
-        if id(operand) in self.marks:
-            return self.term(operand)
+        if mark := self.marks.get(id(operand)):
+            return self.term(operand) if mark.is_gradient or not self.scope.is_custom else None
         if not self.is_fixed(operand):
             return None
         return fit(self.unless_undecided(operand, simplify(shrink(operand).bool())), operand)
@@ -78,12 +79,17 @@ class Call:
             return False
         if operand.is_floating_point() or operand.is_complex():
             if is_variable(operand, self.scope):
-                return self.scope.selects and getattr(operand, _COMPUTED, None) == "choice"
+                return self.scope.selects and _label(operand, self.scope) == "choice"
             return id(operand) not in self.marks
-        return self.scope.selects or not hasattr(operand, _COMPUTED)
+        label = _label(operand, self.scope)
+        return label is None or (self.scope.selects and label != "of a gradient")
+
+    def is_decided(self, index: Tensor) -> bool:
+        """Whether an index or a boolean mask is fixed, with no tie or NaN behind it."""
+        return self.is_fixed(index) and not (self.scope.undecided and _label(index, self.scope))
 
     def unless_undecided(self, choice: Tensor, used: Used) -> Used:
-        for undecided in self.scope.undecided if hasattr(choice, _COMPUTED) else ():
+        for undecided in self.scope.undecided if _label(choice, self.scope) else ():
             if broadcasts_to(undecided, choice):
                 used = either(used, undecided)
         return used
@@ -146,15 +152,23 @@ def is_floating(value: Any) -> bool:
 
 
 def is_variable(tensor: Tensor, scope: Scope) -> bool:
-    if tensor.requires_grad or hasattr(tensor, _COMPUTED):
+    if tensor.requires_grad or _label(tensor, scope):
         return True
     return not scope.sees_constants and is_floating(tensor)
 
 
-def label_computed(result: Tensor, operands: list[Tensor]) -> None:
+def label_computed(result: Tensor, operands: list[Tensor], scope: Scope, of_gradient: bool = False) -> None:
     """Labels a function of variables: without a graph it would pass for a constant."""
-    is_choice = len(operands) == 1 and not is_floating(operands[0])
-    setattr(result, _COMPUTED, "choice" if is_choice else "value")
+    if of_gradient or any(_label(operand, scope) == "of a gradient" for operand in operands):
+        label = "of a gradient"
+    else:
+        label = "choice" if len(operands) == 1 and operands[0].dtype == torch.bool else "value"
+    setattr(result, _COMPUTED, (scope.serial, label))
+
+
+def _label(tensor: Tensor, scope: Scope) -> str | None:
+    serial, label = getattr(tensor, _COMPUTED, (None, None))
+    return label if serial == scope.serial else None
 
 
 def as_list(results: Any) -> list[Any]:

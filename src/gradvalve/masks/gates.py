@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gradvalve._torch.backward import outside_compiled_graph
 from gradvalve.masks.passes import open_gate
 from gradvalve.trees import describe, flatten, is_differentiable
 
@@ -62,7 +63,7 @@ def _gate(tensor: Any) -> Any:
         _warn_of_export()
     elif torch.compiler.is_compiling():
         reason = "gv.where and gv.respect_masks work in eager mode: use gv.branch inside a compiled region"
-        torch.compiler.disable(open_gate, reason=reason)(tensor)
+        outside_compiled_graph(open_gate, tensor, reason)
     else:
         open_gate(tensor)
     return tensor

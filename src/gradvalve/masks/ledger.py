@@ -30,7 +30,8 @@ class Mark(NamedTuple):
         )
 
 
-GRADIENT = Mark()
+UNKNOWN = Mark()
+"""For a tensor in memory that has held a gradient, and has been written to unseen."""
 
 
 class _Entry(NamedTuple):
@@ -59,7 +60,7 @@ class Ledger:
         entry = memory.get(footprint(window))
         if entry is None or not _is_current(entry, tensor):
             whole = _whole(memory, tensor)
-            return GRADIENT if whole is None else _cut_out(whole, window)
+            return UNKNOWN if whole is None else _cut_out(whole, window)
         mark = entry.mark
         if mark.used is None or entry.window == window:
             return mark

@@ -5,6 +5,7 @@ where a comparison holds, but only `amax` ignores those elements. A node that is
 from the values of variables, so the lists can only be too cautious.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -13,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Node, is_python_node, is_transforming, saved
+from gradvalve._torch.backward import Node, is_python_node, saved
+from gradvalve._torch.tensors import transforms_active
 from gradvalve.masks.usage import Used, simplify
 
 # These choose among their inputs by comparing them. A tie or a NaN is no choice, and counts as used.
-# CopySlices stands for any in-place operation on a view.
-_CLAMPS = {"Clamp", "ClampMin", "ClampMax", "CopySlices"}
+# CopySlices stands for any in-place operation on a view, and "" for any Function that the user wrote.
+_CLAMPS = {"Clamp", "ClampMin", "ClampMax", "CopySlices", ""}
 _COMPARING = {"Maximum", "Minimum", "Max", "Min", "Amax", "Amin", "Aminmax", "Median"} | _CLAMPS
 _COMPARING |= {"ScatterReduce", "IndexReduce", "ForeachMaximum", "ForeachMinimum"}
 # These are there to drop NaNs.
@@ -64,6 +66,8 @@ _SELECTING = _COMPARING | _DROPPING
 _OBSERVED = {*_COMPARING, *_CANCELLING, "Div"}
 _IN_LOG_SPACE = {*_CANCELLING, "LogSoftmax"}
 
+_serials = itertools.count()
+
 
 def kind_of(node: Node) -> str:
     """'Mul' for MulBackward0; nothing for a node that the user wrote, whatever its name."""
@@ -81,10 +85,11 @@ class Scope:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.serial = next(_serials)
         self.kind = kind = kind_of(node)
         self.is_custom = kind in ("", "CppFunction")
         # What a user's Function saved never requires grad, and neither does anything under torch.func.
-        self.sees_constants = not self.is_custom and not is_transforming()
+        self.sees_constants = not self.is_custom and not transforms_active()
         self.selects = kind in _SELECTING or (kind == "LinalgVectorNorm" and math.isinf(saved(node, "ord")))
         self.observes = kind in _OBSERVED
         self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant_addition(node))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradvalve._torch.backward import (
     Node,
+    hold_sources,
     is_compiled_node,
     plain_tensors,
     running_node,
@@ -17,11 +18,12 @@ from gradvalve._torch.backward import (
     stop_intercepting,
     storage_of,
     transform_levels,
+    unseen_by_dynamo,
     version,
     when_pass_ends,
 )
 from gradvalve.masks import replays
-from gradvalve.masks.ledger import GRADIENT, Ledger, Mark
+from gradvalve.masks.ledger import UNKNOWN, Ledger, Mark
 from gradvalve.masks.nodes import only_aliases
 from gradvalve.masks.tracer import Tracer
 from gradvalve.masks.usage import is_finite
@@ -51,6 +53,7 @@ def open_gate(tensor: Tensor, earlier: Ledger | None = None) -> None:
     for level in transform_levels(tensor):
         node: Node = level.grad_fn
         if node is not None:
+            hold_sources(node)
             node.metadata[_GATE] = _Gate(earlier, running_pass())
             _hook_before(node)
     if earlier is None and (outer := running_node()) is not None:
@@ -81,7 +84,7 @@ class Pass:
         self.awaited.clear()
 
     def await_sources(self, node: Node, sender: Tracer | None = None) -> None:
-        for source, _ in node.next_functions:
+        for source, _ in hold_sources(node):
             if source is not None and (self.is_nested or source.next_functions):
                 self.awaited[source] = sender
                 _hook_before(source)
@@ -107,6 +110,7 @@ class Pass:
         tracer = Tracer(node, self)
         self.await_sources(node, tracer)
         marks = [self._receive(gradient, sender) for gradient in _plain(gradients)]
+        tracer.has_masks = any(mark.used is not None for mark in marks)
         unseen = is_compiled_node(node) if tracer.scope.is_custom else replays.is_replayed(node)
         if unseen or tracer.scope.is_custom or torch.is_grad_enabled():
             self._runs[node] = _Run(tracer, gradients, marks)
@@ -144,9 +148,9 @@ class Pass:
 
     def _receive(self, gradient: Tensor, sender: Tracer | None) -> Mark:
         mark = self.ledger.read(gradient)
-        if mark is not None and mark.is_gradient:
-            return mark
-        if mark is not None:
+        if mark is not None and mark is not UNKNOWN:
+            if mark.is_gradient:
+                return mark
             mark = mark._replace(is_gradient=True)
         elif sender is not None and sender.has_masks and not sender.scope.is_custom:
             name = sender.scope.node.name()
@@ -154,7 +158,7 @@ class Pass:
                 lost_at=f"a tensor hook before {name}, or another use of that tensor outside the masks"
             )
         else:
-            mark = GRADIENT
+            mark = Mark()
         self.ledger.note(gradient, mark, version(gradient))
         return mark
 
@@ -167,8 +171,9 @@ class Pass:
             lost_at = lost_at or node.name()
         for result in _plain(results):
             mark = self.ledger.read(result)
-            if mark is None or not mark.is_gradient or is_compiled_node(node):
-                mark = Mark(lost_at=lost_at)
+            if mark is None or mark is UNKNOWN or not mark.is_gradient or is_compiled_node(node):
+                may_mask = not result.all()
+                mark = Mark(lost_at=lost_at or (node.name() if may_mask else None))
             elif mark.used is not None:
                 if not is_finite(result) and not result.masked_fill(mark.used, 0).isfinite().all():
                     self.warn(node.name())
@@ -195,6 +200,7 @@ def _hook_before(node: Node) -> None:
         node.register_prehook(_before)
 
 
+@unseen_by_dynamo
 def _before(gradients: Gradients) -> None:
     node: Node = running_node()
     gate = node.metadata.get(_GATE)
@@ -210,6 +216,7 @@ def _before(gradients: Gradients) -> None:
     this.enter(node, gradients)
 
 
+@unseen_by_dynamo
 def _after(results: Gradients, _: Gradients) -> Gradients | None:
     this = _passes.get(running_pass())
     return this.leave(running_node(), results) if this else None

@@ -12,7 +12,9 @@ from gradvalve._torch.backward import (
     Node,
     Operator,
     Signature,
+    is_fake,
     is_wrapper,
+    unseen_by_dynamo,
     running_node,
     version,
 )
@@ -72,6 +74,7 @@ class Tracer(Interceptor):
         self._records_graph = torch.is_grad_enabled()
         self._inner: Tracer | None = None
 
+    @unseen_by_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         tracer = self
         if self.scope.is_custom and (node := running_node()) is not self.scope.node and node is not None:
@@ -83,6 +86,8 @@ class Tracer(Interceptor):
     def trace(self, operator: Operator, has_subclass: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
         operands = _tensors((*args, *kwargs.values()) if kwargs else args)
         if has_subclass and any(map(is_wrapper, operands)):
+            if any(map(is_fake, operands)):
+                return operator(*args, **kwargs)
             # Its operations on plain tensors come back here, and those never require grad.
             self.scope.sees_constants = False
             return NotImplemented
@@ -91,20 +96,17 @@ class Tracer(Interceptor):
         if name in _ALIASES and not signature.written:
             result = operator(*args, **kwargs)
             if operands and is_variable(operands[0], self.scope):
-                label_computed(result, operands)
+                label_computed(result, operands, self.scope)
             return result
+        if name == "lift_fresh":
+            return self._literal(operator(*args))
         if name in _FILLED or name in _SHAPED_LIKE:
             return self._create(signature, operator(*args, **kwargs), args)
         marks = {id(operand): mark for operand in operands if (mark := self.ledger.read(operand))}
         is_gradient = any(mark.is_gradient for mark in marks.values())
-        if (
-            not is_gradient
-            and torch.is_grad_enabled()
-            and not self._records_graph
-            and not self.scope.is_custom
-        ):
+        if not is_gradient and torch.is_grad_enabled() and not self._records_graph:
             return operator(*args, **kwargs)  # A checkpoint is running its forward pass again.
-        if self.scope.observes:
+        if self.scope.observes and not is_gradient:
             self.scope.observe(name, args)
         call = Call(signature, args, kwargs, marks, self.scope)
         if is_gradient and signature.namespace != "aten" and is_collective(signature):
@@ -122,7 +124,7 @@ class Tracer(Interceptor):
         if marks or any(is_variable(operand, self.scope) for operand in operands):
             for tensor in _tensors((result,)):
                 if not (is_gradient and is_floating(tensor)):
-                    label_computed(tensor, operands)
+                    label_computed(tensor, operands, self.scope, is_gradient)
         return result
 
     def _create(self, signature: Signature, result: Tensor, args: tuple) -> Tensor:
@@ -130,6 +132,11 @@ class Tracer(Interceptor):
             position = _FILLED[signature.name]
             if position is None or args[position] == 0:
                 self.ledger.note(result, _ZEROS, 0)
+        return result
+
+    def _literal(self, result: Tensor) -> Tensor:
+        if is_floating(result) and result.ndim == 0 and not result.is_meta and result == 0:
+            self.ledger.note(result, _ZEROS, 0)
         return result
 
     def _follow(

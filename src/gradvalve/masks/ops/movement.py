@@ -133,7 +133,7 @@ def _probed(call: Call) -> Used | list[Used]:
     for name in call.signature.names:
         operand = call[name]
         for item in as_list(operand):
-            if isinstance(item, Tensor) and not is_floating(item) and not call.is_fixed(item):
+            if isinstance(item, Tensor) and not is_floating(item) and not call.is_decided(item):
                 raise UnsupportedError
         if name in call.signature.outs or (name == "self" and "backward" in call.name):
             continue
