@@ -77,7 +77,13 @@ def tutorial_relu(gradient, x):
 
 
 @pytest.mark.parametrize(
-    "backward", [tutorial_relu, lambda g, x: g * (x > 0), lambda g, x: g * (x > 0).float(), lambda g, x: g.masked_fill(x < 0, 0)]
+    "backward",
+    [
+        tutorial_relu,
+        lambda g, x: g * (x > 0),
+        lambda g, x: g * (x > 0).float(),
+        lambda g, x: g.masked_fill(x < 0, 0),
+    ],
 )
 def test_a_flat_region_of_a_function_is_a_mask(backward):
     relu = function(torch.relu, backward)
@@ -91,7 +97,15 @@ def test_a_choice_made_by_the_size_of_the_gradient_is_not_a_mask():
 
 @pytest.mark.parametrize(
     "rule",
-    [gv.ClipValue(0.5), gv.ClipNorm(0.5), gv.ClipNorm(0.5, dim=-1), gv.Normalize(0.5), gv.Scale(0.5), gv.ClipRMS(0.125**0.5), [gv.NanToNum(), gv.Scale(0.5)]],
+    [
+        gv.ClipValue(0.5),
+        gv.ClipNorm(0.5),
+        gv.ClipNorm(0.5, dim=-1),
+        gv.Normalize(0.5),
+        gv.Scale(0.5),
+        gv.ClipRMS(0.125**0.5),
+        [gv.NanToNum(), gv.Scale(0.5)],
+    ],
     ids=str,
 )
 def test_masks_pass_through_hooks(rule):
@@ -99,7 +113,16 @@ def test_masks_pass_through_hooks(rule):
     assert gradient_of(lambda x: gv.hook(rule, x.sqrt()).square().sum())[0].isnan()
 
 
-@pytest.mark.parametrize("surrogate", [gv.round, gv.sign, lambda y: gv.clamp(y, 1, 3), lambda y: gv.clamp(y, 1, 3, grad="inward"), lambda y: gv.clamp(y, 1, 3, grad=0.1)])
+@pytest.mark.parametrize(
+    "surrogate",
+    [
+        gv.round,
+        gv.sign,
+        lambda y: gv.clamp(y, 1, 3),
+        lambda y: gv.clamp(y, 1, 3, grad="inward"),
+        lambda y: gv.clamp(y, 1, 3, grad=0.1),
+    ],
+)
 def test_a_surrogate_passes_masks_on_and_makes_none(surrogate):
     assert gradient_of(lambda x: -surrogate(x.sqrt())[1]).tolist() == [0, -0.25]
     assert gradient_of(lambda x: -surrogate(x.sqrt()).sum())[0] == -torch.inf

@@ -70,7 +70,9 @@ BY_POSITION = {name: getattr(nn, name) for name in ACTIVATIONS.split()} | {
     "clipped RNN": lambda: first(gv.nn.RNN(4, 3, 2, batch_first=True, gate_grad=gv.ClipValue(0.1))),
     "clipped GRU": lambda: first(gv.nn.GRU(4, 3, 2, batch_first=True, state_grad=gv.ClipNorm(0.1, dim=-1))),
     "clipped LSTM": lambda: first(gv.nn.LSTM(4, 3, 2, batch_first=True, gate_grad=gv.ClipValue(0.1))),
-    "clipped LSTM with projection": lambda: first(gv.nn.LSTM(4, 3, proj_size=2, batch_first=True, state_grad=gv.ClipNorm(0.1))),
+    "clipped LSTM with projection": lambda: first(
+        gv.nn.LSTM(4, 3, proj_size=2, batch_first=True, state_grad=gv.ClipNorm(0.1))
+    ),
     "unclipped LSTM": lambda: first(gv.nn.LSTM(4, 3, batch_first=True)),
     "LSTM without bias": lambda: first(nn.LSTM(4, 3, bias=False, batch_first=True)),
     "LSTM with projection": lambda: first(nn.LSTM(4, 3, proj_size=2, batch_first=True)),
@@ -84,8 +86,14 @@ BY_SAMPLE = {
         lambda: Wrapped(nn.LSTM(4, 3, batch_first=True), lambda f, x: f(x)[1][1][0]),
         SEQUENCE,
     ),
-    "clipped bidirectional LSTM": (lambda: first(gv.nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True, gate_grad=gv.ClipNorm(0.1))), SEQUENCE),
-    "clipped LSTMCell": (lambda: Wrapped(gv.nn.LSTMCell(4, 4, gate_grad=gv.ClipValue(0.1)), lambda f, x: f(x, (x, x))[0]), (3, 4)),
+    "clipped bidirectional LSTM": (
+        lambda: first(gv.nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True, gate_grad=gv.ClipNorm(0.1))),
+        SEQUENCE,
+    ),
+    "clipped LSTMCell": (
+        lambda: Wrapped(gv.nn.LSTMCell(4, 4, gate_grad=gv.ClipValue(0.1)), lambda f, x: f(x, (x, x))[0]),
+        (3, 4),
+    ),
     "RNNCell": (lambda: Wrapped(nn.RNNCell(4, 4), lambda f, x: f(x, x)), (3, 4)),
     "GRUCell": (lambda: Wrapped(nn.GRUCell(4, 4), lambda f, x: f(x, x)), (3, 4)),
     "LSTMCell": (lambda: Wrapped(nn.LSTMCell(4, 4), lambda f, x: f(x, (x, x))[0]), (3, 4)),
@@ -186,7 +194,9 @@ def check(make_layer, shape, padded, dtype):
     expected = run(make_layer, shape, padded, 0.3, lambda loss: loss, dtype)
     torch.testing.assert_close(run(make_layer, shape, padded, torch.nan, gv.respect_masks, dtype), expected)
     untouched = run(make_layer, shape, padded, 0.3, gv.respect_masks, dtype)
-    torch.testing.assert_close(untouched, expected, rtol=0, atol=0)
+    # Our recurrent layers leave their native kernel for PyTorch's operations, which round differently.
+    is_ours = any(type(module).__module__.startswith("gradvalve") for module in make_layer().modules())
+    torch.testing.assert_close(untouched, expected, **({} if is_ours else {"rtol": 0, "atol": 0}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

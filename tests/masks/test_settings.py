@@ -298,7 +298,9 @@ def test_a_graph_of_100_000_nodes():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "choose", [lambda c, y: gv.where(c, y, 0), lambda c, y: gv.branch(c, torch.neg, torch.neg, y)], ids=["where", "branch"]
+    "choose",
+    [lambda c, y: gv.where(c, y, 0), lambda c, y: gv.branch(c, torch.neg, torch.neg, y)],
+    ids=["where", "branch"],
 )
 def test_a_deep_graph_is_freed_without_a_backward_pass(choose):
     y = x = roots()

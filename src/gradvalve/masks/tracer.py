@@ -14,8 +14,8 @@ from gradvalve._torch.backward import (
     Signature,
     is_fake,
     is_wrapper,
-    unseen_by_dynamo,
     running_node,
+    unseen_by_dynamo,
     version,
 )
 from gradvalve.masks.call import (

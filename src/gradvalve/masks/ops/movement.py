@@ -62,6 +62,12 @@ def _reduction(call: Call) -> Used:
     return used if used is None or call["keepdim"] or used.ndim == 0 else used.squeeze(dims)
 
 
+@handles("amax amin max min aminmax linalg_vector_norm norm var std")
+def _statistic(call: Call) -> Used:
+    """A rule scales a gradient by such a number, and the product has the gradient's own mask."""
+    return None
+
+
 @handles("_fft_c2c _fft_r2c _fft_c2r")
 def _fourier(call: Call) -> Used:
     return along(call.term(call[0]), call["dim"])
