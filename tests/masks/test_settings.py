@@ -181,6 +181,27 @@ def test_a_real_overflow_reaches_the_scaler(padded, scale, overflows, device):
     assert torch.equal(padded.layers[0].weight, before) == overflows
 
 
+def test_a_second_derivative_at_a_kink_is_not_made_up():
+    x = torch.zeros(2, requires_grad=True)
+    (slope,) = torch.autograd.grad(gv.respect_masks(x.norm().square()), x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0].isnan().all()
+
+
+def test_a_mask_inside_a_checkpoint_holds_for_second_derivatives():
+    x = roots()
+    y = checkpoint(lambda x: torch.where(x > 0, x.sqrt(), x).exp(), x, use_reentrant=False)
+    (slope,) = torch.autograd.grad(gv.respect_masks(y.sum()), x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0][0] == 1
+
+
+def test_kernels_that_conjugate_on_the_way_are_unchanged():
+    a = torch.randn(5, 3, dtype=torch.complex128, requires_grad=True)
+    loss = torch.linalg.lstsq(a, torch.ones_like(a), driver="gels").solution[0].abs().sum()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, a, retain_graph=True) for x in (loss, gv.respect_masks(loss)))
+    )
+
+
 def test_gradient_penalty(padded):
     def penalty_gradients(x, rows, wrap):
         x = x.clone().requires_grad_()
@@ -341,6 +362,15 @@ def test_where_inside_a_compiled_function_is_right_or_warns(backend, calls_backw
             loss.backward()
     warned = any("gradvalve cannot" in str(warning.message) for warning in caught)
     assert x.grad.tolist() == [1, 0.25] or (warned and x.grad[0].isnan())
+
+
+@pytest.mark.heavy
+def test_compiled_autograd_says_that_it_cannot_be_followed():
+    x = roots()
+    loss = gv.where(x > 0, x.sqrt(), x).sum()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.warns(RuntimeWarning, match="compiled autograd"):
+        torch.compile(lambda: loss.backward(), backend="eager")()
 
 
 @pytest.mark.heavy

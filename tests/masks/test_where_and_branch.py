@@ -98,6 +98,12 @@ def test_jacobians(function, transform):
 
 
 @both
+def test_batched_gradients(function):
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(function, inputs(), vectorize=True), jacobian(by_loop, inputs()))
+
+
+@both
 def test_vmap(function):
     x, weight = inputs()
     expected = torch.autograd.grad(by_loop(x, weight).sum(), (x, weight))

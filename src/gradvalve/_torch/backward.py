@@ -1,6 +1,7 @@
 """The autograd engine and the dispatcher, as seen from inside a backward pass."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +44,19 @@ def stop_intercepting() -> Interceptor | None:
         return None
     torch._C._pop_torch_dispatch_stack(None)
     return mode
+
+
+@contextmanager
+def lazy_conjugates() -> Iterator[None]:
+    """A mode runs with these turned off, which spoils kernels that conjugate on the way, like `pinv`."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        yield
+
+
+def saving_hooks() -> object:
+    """The innermost hooks for saved tensors; a checkpoint has its own while it recomputes."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def when_pass_ends(callback: Callable[[], None]) -> None:
@@ -116,6 +130,9 @@ def is_wrapper(tensor: Tensor) -> bool:
 def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
     """The ordinary tensors that hold the values of a possibly wrapped one."""
     *_, tensor = transform_levels(tensor)
+    level = 0
+    while torch._C._functorch.is_legacy_batchedtensor(tensor):  # From is_grads_batched.
+        tensor = torch._remove_batch_dim(tensor, level := level + 1, 1, 0)
     if not is_wrapper(tensor):
         yield tensor
     elif hasattr(tensor, "__tensor_flatten__"):

@@ -14,7 +14,7 @@ from gradvalve.masks.usage import NOWHERE, Used, both, broadcasts_to, either, fi
 _COMPUTED = "_gradvalve_computed"
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(RuntimeError):
     """The masks of an operation's results cannot be told."""
 
 
@@ -82,7 +82,7 @@ class Call:
                 return self.scope.selects and _label(operand, self.scope) == "choice"
             return id(operand) not in self.marks
         label = _label(operand, self.scope)
-        return label is None or (self.scope.selects and label != "of a gradient")
+        return label is None or (self.scope.selects and label in ("value", "choice"))
 
     def is_decided(self, index: Tensor) -> bool:
         """Whether an index or a boolean mask is fixed, with no tie or NaN behind it."""
@@ -163,12 +163,15 @@ def label_computed(result: Tensor, operands: list[Tensor], scope: Scope, of_grad
         label = "of a gradient"
     else:
         label = "choice" if len(operands) == 1 and operands[0].dtype == torch.bool else "value"
-    setattr(result, _COMPUTED, (scope.serial, label))
+    # Under create_graph a condition is saved, and must not pass for the user's mask in the next pass:
+    # `norm` zeroes its slope where it is 0, and the second derivative there is not 0 for all that.
+    is_lasting = result.dtype == torch.bool and (not scope.selects or bool(scope.undecided))
+    setattr(result, _COMPUTED, (scope.serial, label, "from an earlier pass" if is_lasting else None))
 
 
 def _label(tensor: Tensor, scope: Scope) -> str | None:
-    serial, label = getattr(tensor, _COMPUTED, (None, None))
-    return label if serial == scope.serial else None
+    serial, label, afterwards = getattr(tensor, _COMPUTED, (None, None, None))
+    return label if serial == scope.serial else afterwards
 
 
 def as_list(results: Any) -> list[Any]:

@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
 
 
 # Once a view has been written to, a storage has a flat mask of all its elements under this key.
-_Memory = dict[Footprint | None, _Entry]
+_Memory = dict[tuple[torch.dtype, Footprint] | None, _Entry]
 
 
 class Ledger:
@@ -57,7 +57,7 @@ class Ledger:
         if memory is None:
             return None
         window = window_of(tensor)
-        entry = memory.get(footprint(window))
+        entry = memory.get((tensor.dtype, footprint(window)))
         if entry is None or not _is_current(entry, tensor):
             whole = _whole(memory, tensor)
             return UNKNOWN if whole is None else _cut_out(whole, window)
@@ -76,7 +76,7 @@ class Ledger:
             entry = _Entry(
                 mark if mark.used is None else _fitted(mark, tensor), window, tensor.dtype, at_version
             )
-            self._memories.setdefault(storage, {})[footprint(window)] = entry
+            self._memories.setdefault(storage, {})[tensor.dtype, footprint(window)] = entry
 
     def overwrite(self, tensor: Tensor, mark: Mark) -> None:
         """Notes a write that is under way: PyTorch counts it once the operation has returned."""

@@ -90,7 +90,7 @@ class Scope:
         self.is_custom = kind in ("", "CppFunction")
         # What a user's Function saved never requires grad, and neither does anything under torch.func.
         self.sees_constants = not self.is_custom and not transforms_active()
-        self.selects = kind in _SELECTING or (kind == "LinalgVectorNorm" and math.isinf(saved(node, "ord")))
+        self.selects = _selects(node, kind)
         self.observes = kind in _OBSERVED
         self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant_addition(node))
         self.undecided: list[Tensor] = []
@@ -115,6 +115,14 @@ class Scope:
         if self.kind == "Pow":
             return type(self.node).__name__ != "PowBackward0" or saved(self.node, "exponent").real <= 0
         return self.kind not in _WITHOUT_POLES or any(torch.as_tensor(x == 0).any() for x in self._divisors)
+
+
+def _selects(node: Node, kind: str) -> bool:
+    if kind == "LinalgVectorNorm":
+        return math.isinf(saved(node, "ord"))
+    if kind in ("ScatterReduce", "IndexReduce"):
+        return saved(node, "reduce") in ("amax", "amin")
+    return kind in _SELECTING
 
 
 def only_aliases(node: Node, gradients: Sequence[Tensor | None]) -> bool:

@@ -202,7 +202,15 @@ def _hook_before(node: Node) -> None:
 
 @unseen_by_dynamo
 def _before(gradients: Gradients) -> None:
-    node: Node = running_node()
+    node = running_node()
+    if node is None:
+        warnings.warn(
+            "gradvalve cannot follow masks under compiled autograd, so the gradients are PyTorch's own. "
+            "Use gv.branch, or run the backward pass eagerly.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return
     gate = node.metadata.get(_GATE)
     this = _passes.get(running_pass())
     if gate is None and (this is None or node not in this.awaited):
@@ -213,6 +221,7 @@ def _before(gradients: Gradients) -> None:
         this = Pass.running(outer)
     if gate is not None:
         this.adopt(gate.earlier)
+        this.awaited.pop(node, None)  # A gate expects gradients from outside.
     this.enter(node, gradients)
 
 

@@ -14,7 +14,9 @@ from gradvalve._torch.backward import (
     Signature,
     is_fake,
     is_wrapper,
+    lazy_conjugates,
     running_node,
+    saving_hooks,
     unseen_by_dynamo,
     version,
 )
@@ -34,18 +36,12 @@ from gradvalve.masks.ops.collectives import exchange, is_collective
 from gradvalve.masks.usage import NOWHERE, Used, is_finite, keep, simplify
 
 _ZEROS = Mark(NOWHERE, NOWHERE, is_gradient=False)
-_SHAPED_LIKE = {
-    "empty_like",
-    "ones_like",
-    "new_empty",
-    "new_empty_strided",
-    "new_ones",
-    "rand_like",
-    "randn_like",
-}
+_SHAPED_LIKE = {"empty_like", "ones_like", "rand_like", "randn_like"}
+_SHAPED_LIKE |= {"new_empty", "new_empty_strided", "new_ones"}
 # The ledger knows the masks of these from their strides.
 _ALIASES = {"t", "transpose", "permute", "view", "_reshape_alias", "squeeze", "unsqueeze", "expand"}
 _ALIASES |= {"detach", "alias", "_conj", "_neg_view"}
+# Each with the position of its fill value.
 _FILLED = {"zeros": None, "zeros_like": None, "new_zeros": None, "scalar_tensor": 0}
 _FILLED |= {"full": 1, "full_like": 1, "new_full": 2}
 
@@ -72,6 +68,7 @@ class Tracer(Interceptor):
         self.owner, self.ledger = owner, owner.ledger
         self.has_masks = False
         self._records_graph = torch.is_grad_enabled()
+        self._saving_hooks = saving_hooks() if self._records_graph else None
         self._inner: Tracer | None = None
 
     @unseen_by_dynamo
@@ -81,16 +78,20 @@ class Tracer(Interceptor):
             if self._inner is None or self._inner.scope.node is not node:
                 self._inner = self.owner.descend(node)
             tracer = self._inner
-        return tracer.trace(operator, bool(types), args, kwargs or {})
-
-    def trace(self, operator: Operator, has_subclass: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
         operands = _tensors((*args, *kwargs.values()) if kwargs else args)
-        if has_subclass and any(map(is_wrapper, operands)):
+        if types and any(map(is_wrapper, operands)):
             if any(map(is_fake, operands)):
-                return operator(*args, **kwargs)
+                return operator(*args, **kwargs or {})
             # Its operations on plain tensors come back here, and those never require grad.
-            self.scope.sees_constants = False
+            tracer.scope.sees_constants = False
             return NotImplemented
+        for operand in operands:
+            if operand.dtype.is_complex:
+                with lazy_conjugates():
+                    return tracer._trace(operator, args, kwargs or {}, operands)
+        return tracer._trace(operator, args, kwargs or {}, operands)
+
+    def _trace(self, operator: Operator, args: tuple, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         signature, handler = _look_up(operator)
         name = signature.name
         if name in _ALIASES and not signature.written:
@@ -98,21 +99,22 @@ class Tracer(Interceptor):
             if operands and is_variable(operands[0], self.scope):
                 label_computed(result, operands, self.scope)
             return result
-        if name == "lift_fresh":
-            return self._literal(operator(*args))
-        if name in _FILLED or name in _SHAPED_LIKE:
-            return self._create(signature, operator(*args, **kwargs), args)
+        if name in _FILLED or name in _SHAPED_LIKE or name == "lift_fresh":
+            result = operator(*args, **kwargs)
+            if not signature.written and _is_blank(name, args, result):
+                self.ledger.note(result, _ZEROS, version(result))
+            return result
         marks = {id(operand): mark for operand in operands if (mark := self.ledger.read(operand))}
         is_gradient = any(mark.is_gradient for mark in marks.values())
-        if not is_gradient and torch.is_grad_enabled() and not self._records_graph:
-            return operator(*args, **kwargs)  # A checkpoint is running its forward pass again.
+        if not is_gradient and self._is_recomputing():
+            return operator(*args, **kwargs)
         if self.scope.observes and not is_gradient:
             self.scope.observe(name, args)
         call = Call(signature, args, kwargs, marks, self.scope)
         if is_gradient and signature.namespace != "aten" and is_collective(signature):
             with suppress(UnsupportedError):
                 result, used = exchange(call)
-                self.ledger.note(result, Mark(used, used), 0)
+                self.ledger.note(result, Mark(used, used), version(result))
                 return result
         if signature.namespace == "c10d":  # These write to their operands without saying so.
             for operand in operands:
@@ -127,17 +129,9 @@ class Tracer(Interceptor):
                     label_computed(tensor, operands, self.scope, is_gradient)
         return result
 
-    def _create(self, signature: Signature, result: Tensor, args: tuple) -> Tensor:
-        if signature.name in _FILLED and is_floating(result) and not signature.written:
-            position = _FILLED[signature.name]
-            if position is None or args[position] == 0:
-                self.ledger.note(result, _ZEROS, 0)
-        return result
-
-    def _literal(self, result: Tensor) -> Tensor:
-        if is_floating(result) and result.ndim == 0 and not result.is_meta and result == 0:
-            self.ledger.note(result, _ZEROS, 0)
-        return result
+    def _is_recomputing(self) -> bool:
+        """Whether a checkpoint is running its forward pass again."""
+        return saving_hooks() != self._saving_hooks if self._records_graph else torch.is_grad_enabled()
 
     def _follow(
         self,
@@ -159,7 +153,7 @@ class Tracer(Interceptor):
             if self.scope.cancels or any(mark.strict is not mark.used for mark in marks):
                 call.strict = True
                 strict = handler.masks(call)
-        except UnsupportedError:
+        except RuntimeError:  # A kernel may also refuse a probe; the gradient is then PyTorch's own.
             handler = used = strict = None
             if masked and is_gradient:
                 lost_at = lost_at or f"{operator} in {self.scope.node.name()}"
@@ -179,7 +173,7 @@ class Tracer(Interceptor):
             used = strict if call.strict else used
             try:
                 _mend(call, handler, results, used)
-            except UnsupportedError:
+            except RuntimeError:
                 lost_at = lost_at or f"{operator} in {self.scope.node.name()}"
         if lost_at and is_gradient and not signature.is_view and _spoiled(results):
             self.owner.warn(lost_at)
@@ -191,7 +185,7 @@ class Tracer(Interceptor):
                 elif signature.written:
                     self.ledger.overwrite(result, mark)
                 else:
-                    self.ledger.note(result, mark, version(args[0]) if signature.is_view else 0)
+                    self.ledger.note(result, mark, version(args[0] if signature.is_view else result))
         return returned
 
 
@@ -203,6 +197,15 @@ def _mend(call: Call, handler: Handler, results: list[Any], used: list[Used]) ->
         for result, mask, again in zip(results, used, handler.redo(call, results), strict=True):
             if is_floating(result) and again is not result:
                 keep(result.copy_(again), mask, inplace=True)
+
+
+def _is_blank(name: str, args: tuple, result: Tensor) -> bool:
+    if name in _SHAPED_LIKE or not is_floating(result):
+        return False
+    if name == "lift_fresh":  # The number in `gradient[mask] = 0`.
+        return result.ndim == 0 and not result.is_meta and bool(result == 0)
+    position = _FILLED[name]
+    return position is None or args[position] == 0
 
 
 def _is_constant_with_zeros(call: Call, operand: Tensor) -> bool:
