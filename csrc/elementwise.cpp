@@ -18,10 +18,9 @@ using Wide = Vec<double>;
 
 constexpr Index width = lanes<float>;
 // Short enough that the hardware keeps prefetching every buffer of the program at once.
-constexpr Index tile = 256;
+constexpr Index tile = 8 * width;
 // Results are summed chunk by chunk, in order, so that they do not depend on the number of threads.
-constexpr Index chunk = 64 * tile;
-constexpr Index parallel_above = 2 * chunk;
+constexpr Index chunk = 65536;
 
 GV_INLINE V rounded_to_bfloat16(V v) {
     Bits bits = (Bits)v;
@@ -30,9 +29,30 @@ GV_INLINE V rounded_to_bfloat16(V v) {
 }
 
 GV_INLINE bool any(Flags flags) {
-    int seen = 0;
-    for (int i = 0; i < width; ++i) seen |= flags[i];
-    return seen;
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)flags, (__m512i)flags);
+#elif defined(__AVX2__)
+    return !_mm256_testz_si256((__m256i)flags, (__m256i)flags);
+#else
+    return flags[0] | flags[1] | flags[2] | flags[3];
+#endif
+}
+
+// A store to an aligned address that goes past the cache, and so need not read the line first.
+GV_INLINE void stream(float* to, V v) {
+#if defined(__AVX512F__)
+    _mm512_stream_ps(to, (__m512)v);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(to, (__m256)v);
+#else
+    store(to, v);
+#endif
+}
+
+GV_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+    _mm_sfence();
+#endif
 }
 
 struct Buffer {
@@ -46,6 +66,7 @@ struct Step {
     int buffer_count;
     Buffer buffers[3];
     double scalars[5];
+    float narrow[5], rests[5];  // Each scalar, and one minus it.
     // What it has seen so far.
     Flags flags, counts;
     Bits peak;
@@ -63,6 +84,11 @@ struct Tile {
 
     template <class Body>
     GV_INLINE void each(Body body) {
+        if constexpr (whole) {
+#pragma GCC unroll 8
+            for (Index i = 0; i < tile; i += width) body(x[i / width], i);
+            return;
+        }
         for (Index i = 0; i < size(); i += width) body(x[i / width], i);
     }
 
@@ -74,10 +100,7 @@ struct Tile {
 
     GV_INLINE V get(Buffer from, Index i) const {
         const float* floats = reinterpret_cast<const float*>(from.data);
-        if (whole) {
-            __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(floats + start + i) + 8 * tile));
-            return load(floats + start + i);
-        }
+        if (whole) return load(floats + start + i);
         if (!from.half) return load(floats + start + i, size() - i);
         HalfBits bits{};
         const char* halves = from.data + 2 * (start + i);
@@ -117,8 +140,8 @@ struct Tile {
     GV_INLINE void run(Step& step) {
         const Buffer a = step.buffers[0], b = step.buffers[1], c = step.buffers[2];
         const double* s = step.scalars;
-        const V s0 = splat(float(s[0])), s1 = splat(float(s[1])), s2 = splat(float(s[2]));
-        const V rest0 = splat(float(1 - s[0])), rest1 = splat(float(1 - s[1]));
+        const V s0 = splat(step.narrow[0]), s1 = splat(step.narrow[1]), s2 = splat(step.narrow[2]);
+        const V rest0 = splat(step.rests[0]), rest1 = splat(step.rests[1]);
         switch (step.code) {
             case Load:
                 return each([&](V& v, Index i) { v = get(a, i); });
@@ -155,7 +178,7 @@ struct Tile {
                 });
             }
             case Adam: {
-                const float mean_corrector = s[3], root_corrector = s[4];
+                const float mean_corrector = step.narrow[3], root_corrector = step.narrow[4];
                 const bool amsgrad = step.buffer_count == 3;
                 return each([&](V& v, Index i) {
                     V mean = s0 * get(a, i) + rest0 * v, square = s1 * get(b, i) + rest1 * v * v;
@@ -189,6 +212,8 @@ struct Tile {
                     v = blend > 0 ? splat(1.f) : blend < 0 ? splat(-1.f) : blend;
                 });
             case Store:
+                if (whole && !rehearse && s[0] != 0 && std::uintptr_t(a.data) % vector_bytes == 0)
+                    return each([&](V& v, Index i) { stream(reinterpret_cast<float*>(a.data) + start + i, v); });
                 return each([&](V& v, Index i) { put(a, i, v); });
             case Subtract:
                 if (s[0] != 0) return each([&](V& v, Index i) { put(a, i, stepped_inward(a, get(a, i), v)); });
@@ -202,20 +227,20 @@ struct Tile {
 
     GV_INLINE void restore(Step& step) {
         const Buffer olds = step.buffers[0], news = step.buffers[1];
-        Flags changed[tile / width], some{}, stuck = step.flags, moved = step.counts;
+        Bits changes[tile / width], some{};
+        Flags stuck = step.flags, meant = step.counts;
         each([&](V& v, Index i) {
-            V before = difference(get(olds, i), get(news, i));
-            some |= changed[i / width] = (v != before) & ((v == v) | (before == before)) & inside(i);
+            some |= changes[i / width] = ((Bits)v ^ (Bits)difference(get(olds, i), get(news, i))) & (Bits)inside(i);
         });
-        if (!any(some)) return;
+        if (!any((Flags)some)) return;
         each([&](V& v, Index i) {
             V old = get(olds, i), now = stepped_inward(news, old, v);
-            put(news, i, changed[i / width] ? now : get(news, i));
-            Flags meant = changed[i / width] & (v != 0);
-            stuck -= meant & (now == old);
-            moved -= meant & (now != old);
+            put(news, i, changes[i / width] != 0 ? now : get(news, i));
+            V wanted = changes[i / width] != 0 ? v : V{}, lost = now == old ? wanted : V{};
+            meant = wanted != 0 ? meant + 1 : meant;
+            stuck = lost != 0 ? stuck + 1 : stuck;
         });
-        step.flags = stuck, step.counts = moved;
+        step.flags = stuck, step.counts = meant;
     }
 
     GV_INLINE void measure(Step& step) {
@@ -251,26 +276,26 @@ struct Tile {
 
 struct Result {
     double first, second;
+    bool second_is_a_peak = false;
 };
 
-GV_INLINE bool keeps_peak(Code code, double scalar) { return code == Clamp || code == NanToNum || (code == Norm && scalar > 2); }
-
 Result result_of(const Step& step) {
-    if (step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts)};
-    if (!keeps_peak(step.code, step.scalars[0])) return {0, step.code == Norm ? lane_sum(step.sums[0] + step.sums[1]) : 0};
+    if (step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts - step.flags)};
+    if (step.code == Norm && step.scalars[0] <= 2) return {0, lane_sum(step.sums[0] + step.sums[1])};
     std::uint32_t bits = lane_max(step.peak);
     float peak;
     std::memcpy(&peak, &bits, sizeof peak);
-    return {double(any(step.flags)), peak};
+    return {double(any(step.flags)), peak, true};
 }
 
 // `words`: threads, rehearse, operations, tensors, each tensor's size; then per operation its code, its
-// numbers of buffers and of scalars, and per buffer each tensor's address, then each tensor's dtype.
-// `numbers`: per operation and scalar, each tensor's value.
+// numbers of buffers and of scalars, per buffer each tensor's address and then each tensor's dtype, and per
+// scalar whether each tensor has its own. `numbers`: the scalars in the same order.
 struct Program {
     const Index* words;
     const double* numbers;
 
+    bool rehearses() const { return words[1]; }
     Index length() const { return words[2]; }
     Index tensors() const { return words[3]; }
     Index size(Index tensor) const { return words[4 + tensor]; }
@@ -289,7 +314,11 @@ struct Program {
                 step->buffers[b] = {reinterpret_cast<char*>(word[tensor]), word[count + tensor] != 0};
                 single &= !step->buffers[b].half;
             }
-            for (Index k = 0; k < scalar_count; ++k, number += count) step->scalars[k] = number[tensor];
+            for (Index k = 0; k < scalar_count; ++k, number += *word++ ? count : 1) {
+                const double value = step->scalars[k] = number[*word ? tensor : 0];
+                step->narrow[k] = float(value);
+                step->rests[k] = float(1 - value);
+            }
         }
         return single;
     }
@@ -297,7 +326,7 @@ struct Program {
     template <bool whole>
     void run_tiles(Step* steps, Index start, Index end) const {
         Tile<whole> values;
-        values.rehearse = words[1];
+        values.rehearse = rehearses();
         for (; start < end; start += tile) {
             values.start = start;
             values.given_size = end - start < tile ? end - start : tile;
@@ -311,15 +340,10 @@ struct Program {
         run_tiles<false>(steps, whole_end, end);
         for (Index k = 0; k < length(); ++k) results[k] = result_of(steps[k]);
     }
+};
 
-    // Calls `visit(tensor, start, end, chunk number, elements before it)` for every chunk.
-    template <class Visit>
-    void each_chunk(Visit visit) const {
-        Index number = 0, before = 0;
-        for (Index tensor = 0; tensor < tensors(); before += size(tensor++))
-            for (Index start = 0; start < size(tensor); start += chunk)
-                visit(tensor, start, size(tensor) - start < chunk ? size(tensor) : start + chunk, number++, before + start);
-    }
+struct Chunk {
+    Index tensor, start, end;
 };
 
 }  // namespace
@@ -329,33 +353,37 @@ struct Program {
 GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, double* found) {
     const Program program{words, numbers};
     const Index length = program.length(), tensors = program.tensors();
-    Index chunks = 0, elements = 0;
-    program.each_chunk([&](Index, Index start, Index end, Index, Index) { ++chunks, elements += end - start; });
-    const int threads = elements > parallel_above ? int(words[0]) : 1;
+    Index count = 0, elements = 0;
+    for (Index t = 0; t < tensors; ++t) count += (program.size(t) + chunk - 1) / chunk, elements += program.size(t);
+    const int threads = elements > chunk ? int(words[0]) : 1;
 
     void* memory = nullptr;
-    if (posix_memalign(&memory, 64, length * (threads * sizeof(Step) + chunks * sizeof(Result)))) return 1;
+    if (posix_memalign(&memory, 64, length * (threads * sizeof(Step) + count * sizeof(Result)) + count * sizeof(Chunk))) return 1;
     Step* steps = static_cast<Step*>(memory);
     Result* results = reinterpret_cast<Result*>(steps + length * threads);
+    Chunk* chunks = reinterpret_cast<Chunk*>(results + length * count);
+    for (Index t = 0, n = 0; t < tensors; ++t)
+        for (Index start = 0, size = program.size(t); start < size; start += chunk)
+            chunks[n++] = {t, start, size - start < chunk ? size : start + chunk};
 
+    Index taken = 0;
     in_parallel(threads, [&](Team team) {
-        const Index first = team.begin(elements), last = team.end(elements);
-        program.each_chunk([&](Index tensor, Index start, Index end, Index number, Index before) {
-            if (first <= before && before < last)
-                program.run_chunk(tensor, start, end, steps + length * team.rank, results + length * number);
-        });
+        for (Index turn; (turn = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < count;) {
+            // A rehearsal goes backward, so that the real pass starts on what is still in the cache.
+            const Index n = program.rehearses() ? count - 1 - turn : turn;
+            program.run_chunk(chunks[n].tensor, chunks[n].start, chunks[n].end, steps + length * team.rank, results + length * n);
+        }
+        finish_streaming();
     });
 
-    program.each_chunk([&](Index tensor, Index start, Index, Index number, Index) {
-        if (start == 0) program.read(tensor, steps);
+    for (Index n = 0; n < count; ++n)
         for (Index k = 0; k < length; ++k) {
-            const Result part = results[length * number + k];
-            double& second = found[(2 * k + 1) * tensors + tensor];
-            found[2 * k * tensors + tensor] += part.first;
-            if (!keeps_peak(steps[k].code, steps[k].scalars[0])) second += part.second;
+            const Result part = results[length * n + k];
+            double& second = found[(2 * k + 1) * tensors + chunks[n].tensor];
+            found[2 * k * tensors + chunks[n].tensor] += part.first;
+            if (!part.second_is_a_peak) second += part.second;
             else if (second == second && !(part.second <= second)) second = part.second;
         }
-    });
     std::free(memory);
     return 0;
 }

@@ -26,6 +26,8 @@ _RANGES: dict[str, Callable[[Any], Any]] = {
 
 def real(name: str, value: Any, must_be: str, example: str) -> float:
     """`value` as a float, if it is a Python or NumPy number in the named range."""
+    if type(value) is float and _RANGES[must_be](value):
+        return value
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}. Write, say, {example}.")
     if not _RANGES[must_be](value):

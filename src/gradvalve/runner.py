@@ -9,8 +9,9 @@ from torch import Tensor
 from gradvalve import scaling, trees
 from gradvalve._torch.operators import applier, is_traced, leave_graph, never_compiled, operator
 from gradvalve._torch.tensors import requires_grad_at_any_level
+from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import moved, working_dtype
-from gradvalve.rules import Context, Rule, encoding, shards, storage
+from gradvalve.rules import ClipValue, Context, Rule, encoding, shards, storage
 from gradvalve.rules.direct import refuse_without_optimizer
 from gradvalve.rules.flow import Flow
 from gradvalve.rules.functions import Function
@@ -42,6 +43,8 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
 
 def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
+    if type(tree) is Tensor and tree.requires_grad and encoding.can_encode(rules) and not is_traced(tree):
+        return _gate([tree], rules, scale, None)[0]
     leaves, rebuild = trees.flatten(tree)
     tensors: list[Tensor] = []
     # A tensor that is listed twice has one gradient, and counts once in a norm.
@@ -116,7 +119,10 @@ def _gate(tensors: list[Tensor], rules: Rules, scale: Any, outline: Any) -> list
     if not live or not torch.is_grad_enabled():
         return [tensor.clone() for tensor in tensors]
     tree = outline and _UsersTree(outline, tensors)
-    gated = dict(zip(live, _apply_gate(_Passage(rules, scale, live, tree), *members), strict=True))
+    outputs = _apply_gate(_Passage(rules, scale, live, tree), *members)
+    if len(live) == len(tensors):
+        return list(outputs)
+    gated = dict(zip(live, outputs, strict=True))
     return [gated[slot] if slot in gated else tensor.clone() for slot, tensor in enumerate(tensors)]
 
 
@@ -163,6 +169,10 @@ class _Passage:
         self.rules, self.scale, self.live, self.tree = rules, scale, live, tree
 
     def __call__(self, gradients: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+        if self.scale is None and len(gradients) == len(self.rules) == 1:
+            clipped = _clipped_at_once(self.rules[0], gradients[0])
+            if clipped is not None:
+                return iter((clipped,))
         given = [gradient for gradient in gradients if gradient is not None]
         present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
         results = iter(self._true_gradients(given, present) if given else ())
@@ -194,6 +204,17 @@ class _Passage:
                 rule = _OnUsersTree(rule.function, self.tree, present)
             rule._run(flow, context)
         return flow.results()
+
+
+def _clipped_at_once(rule: Rule, gradient: Tensor | None) -> Tensor | None:
+    """One tensor and one ClipValue is the usual hook, and a flow would cost more than its clamp."""
+    if type(rule) is not ClipValue or type(rule.limit) is not float or gradient is None:
+        return None
+    if (outcome := elementwise.clamp(gradient, -rule.limit, rule.limit)) is None:
+        return None
+    if rule._tally is not None:
+        rule._tally.add(1, outcome[1], outcome[2])
+    return outcome[0]
 
 
 def _unscaled(gradient: Tensor, factor: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def test_norms(isa, ord):
     tensors[2][-1], tensors[3][0], tensors[-1][20_000] = math.nan, -math.inf, math.nan
     tensors.append(torch.randn(50_000).bfloat16())
     with kernels.forced("cpu", isa=isa):
-        found = elementwise.norms([Op("load", (tensors,))], ord)
+        found = elementwise.norms(tensors, ord)
     expected = torch.stack([tensor.double().norm(ord) for tensor in tensors])
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
 
@@ -43,13 +43,13 @@ def test_the_number_of_threads_changes_no_bit():
     tensors, before, norms = [torch.randn(200_001), torch.randn(70_000)], torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        norms.append(elementwise.norms([Op("load", (tensors,))], 2.0))
+        norms.append(elementwise.norms(tensors, 2.0))
     torch.set_num_threads(before)
     assert torch.equal(*norms)
 
 
 def test_only_plain_matching_memory_reaches_the_kernel():
-    good, freed = torch.ones(4, 4), torch.ones(4, 4)
+    good, freed = torch.ones(4, 4), torch.ones(5, 4)[1:]
     freed.untyped_storage().resize_(0)
     odd = [
         good.T,
@@ -60,8 +60,8 @@ def test_only_plain_matching_memory_reaches_the_kernel():
         good.to("meta"),
     ]
     odd += [torch.complex(good, good).conj().imag, good.to_sparse(), freed, good.clone().requires_grad_()]
-    program = [Op("load", ([good] * (len(odd) + 1),)), Op("store", ([*odd, good.clone()],))]
-    assert cpu.refused(program) == set(range(len(odd)))
+    bound = [cpu.bind([Op("load", ([good],)), Op("store", ([target],))]) for target in [good.clone(), *odd]]
+    assert [launch is not None for launch in bound] == [True] + [False] * len(odd)
 
 
 def test_tensors_for_both_kernels_share_one_report():

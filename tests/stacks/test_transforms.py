@@ -145,10 +145,10 @@ def test_limits_scales_and_rules_change_without_a_recompile_and_stats_are_kept(b
     function = compiled(backend)(lambda rule, x: 10 * gv.hook(rule, x))
     for step in range(1, 4):
         rule, x = gv.ClipNorm(limit.fill_(step)), torch.ones(1, requires_grad=True)
-        with torch.compiler.set_stance("default" if step == 1 else "fail_on_recompile"):
-            with gv.loss_scale(scaler), gv.loss_scale(step):
-                scaler.update(new_scale=2.0**step)
-                scaler.scale(step * function(rule, x)).backward()
+        stance = torch.compiler.set_stance("default" if step == 1 else "fail_on_recompile")
+        with stance, gv.loss_scale(scaler), gv.loss_scale(step):
+            scaler.update(new_scale=2.0**step)
+            scaler.scale(step * function(rule, x)).backward()
         assert x.grad.item() / 2**step / step == pytest.approx(step)
         assert (rule.stats.calls, rule.stats.acted, rule.stats.norm) == (1, 1, 10)
 

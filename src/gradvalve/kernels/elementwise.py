@@ -12,74 +12,98 @@ from .reference import elementwise as reference
 from .reference.norms import norm, stacked
 from .selection import backend
 
+# The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
+_REFERENCE_BATCH = 2**24
+
 
 def run(program: list[Op]) -> None:
     """Runs a program for what it writes."""
-    _run_parts(program, None)
+    _run(program, None)
 
 
 def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
-    """Runs a program and returns its values. Those that it does not change may be the sources themselves."""
-    return _run_parts(program, dtypes)
+    """Runs a program and returns its values."""
+    return _run(program, dtypes)
 
 
-def can_rehearse(program: list[Op], ord: float) -> bool:
-    """Whether `norms` takes this program, though it does more than load."""
-    kernel, fast, slow = _parts(program)
-    return bool(fast) and not slow and ord in kernel.NORM_ORDERS
+def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float] | None:
+    """A shortcut for one tensor and one clamp: the result and the report, or None to run it as a program."""
+    return cpu.clamp(source, low, high) if _fast_kernel(source) is cpu else None
 
 
-def norms(program: list[Op], ord: float) -> Tensor:
-    """Each tensor's norm after the program, as a float64 vector. Nothing is written or reported."""
-    kernel, fast, slow = _parts(program)
-    if not fast or ord not in kernel.NORM_ORDERS:
-        return stacked([norm(tensor, ord) for tensor in program[0].buffers[0]])
-    if not slow:
-        return kernel.norms(program, ord)
-    values = dict(zip(fast, kernel.norms([op.narrowed(fast, None) for op in program], ord), strict=True))
+def rehearsed_norms(program: list[Op], ord: float) -> Tensor | None:
+    """Each tensor's norm after the program, which writes and reports nothing; None if no kernel can do that."""
+    kernel = _fast_kernel(program[0].buffers[0][0])
+    launch = kernel and ord in kernel.NORM_ORDERS and kernel.bind(program)
+    return launch.norms(ord) if launch else None
+
+
+def norms(tensors: list[Tensor], ord: float) -> Tensor:
+    """Each tensor's norm, as a float64 vector."""
+    if (together := rehearsed_norms([Op("load", (tensors,))], ord)) is not None:
+        return together
+    alone = [rehearsed_norms([Op("load", ([tensor],))], ord) for tensor in tensors]
+    return stacked(
+        [norm(t, ord) if value is None else value[0] for t, value in zip(tensors, alone, strict=True)]
+    )
+
+
+def _fast_kernel(first: Tensor) -> Any:
+    if operations_are_watched() or torch.compiler.is_compiling():
+        return None
+    return cpu if backend(first.device) == "cpu" else None
+
+
+def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
     sources = program[0].buffers[0]
-    return stacked([values[i] if i in values else norm(source, ord) for i, source in enumerate(sources)])
-
-
-def _parts(program: list[Op]) -> tuple[Any, list[int], list[int]]:
-    """A fast kernel, the positions that it takes, and the rest."""
-    sources = program[0].buffers[0]
-    positions = list(range(len(sources)))
-    if operations_are_watched() or torch.compiler.is_compiling() or backend(sources[0].device) != "cpu":
-        return None, [], positions
-    refused = cpu.refused(program)
-    return cpu, [i for i in positions if i not in refused] if refused else positions, sorted(refused)
-
-
-def _run_parts(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
-    kernel, fast, slow = _parts(program)
-    if not fast:
+    kernel = _fast_kernel(sources[0])
+    if kernel and (launch := kernel.bind(program)):
+        return _launch(launch, sources, dtypes)
+    batches = _batches(program, kernel)
+    if len(batches) == 1:
         return _on_reference(program, dtypes)
-    if not slow:
-        return _on_fast_kernel(kernel, program, dtypes)
     heard: list[list[Any]] = [[] for _ in program]
     results: dict[int, Tensor] = {}
-    for indices in (slow, fast):
+    for positions in batches:
         part = [
-            op.narrowed(indices, op.report and (lambda *found, into=into: into.append(found)))
+            op.narrowed(positions, op.report and (lambda *found, into=into: into.append(found)))
             for op, into in zip(program, heard, strict=True)
         ]
-        wanted = dtypes and [dtypes[i] for i in indices]
-        values = _on_reference(part, wanted) if indices is slow else _on_fast_kernel(kernel, part, wanted)
-        results.update(zip(indices, values, strict=False))
+        wanted, launch = dtypes and [dtypes[i] for i in positions], kernel and kernel.bind(part)
+        values = _launch(launch, part[0].buffers[0], wanted) if launch else _on_reference(part, wanted)
+        results.update(zip(positions, values, strict=False))
     for op, reports in zip(program, heard, strict=True):
         if op.report is not None:
-            op.report(*(_larger(*pair) for pair in zip(*reports, strict=True)))
+            acted, norms = zip(*reports, strict=True)
+            op.report(_largest(acted) > 0, None if norms[0] is None else _largest(norms))
     return [results[i] for i in sorted(results)]
 
 
-def _larger(first: Tensor | None, second: Any) -> Any:
-    if first is None:
-        return None
-    dtype = torch.bool if first.dtype == torch.bool else widest_dtype(first.device)
-    if not isinstance(second, Tensor):
-        second = torch.tensor(second, dtype=dtype, device="cpu")
-    return torch.maximum(first, moved(second, first.device, dtype))
+def _batches(program: list[Op], kernel: Any) -> list[list[int]]:
+    """The positions of the tensors, grouped for the reference kernel, then all those for the fast one."""
+    sources = program[0].buffers[0]
+    if torch.compiler.is_compiling():
+        return [list(range(len(sources)))]
+    slow: list[list[int]] = []
+    fast, room = [], 0
+    for i, source in enumerate(sources):
+        if kernel and kernel.bind([op.narrowed([i], None) for op in program]):
+            fast.append(i)
+            continue
+        if room <= 0:
+            slow.append([])
+            room = _REFERENCE_BATCH
+        slow[-1].append(i)
+        room -= source.numel()
+    return [*slow, fast] if fast else slow
+
+
+def _largest(values: tuple[Any, ...]) -> Tensor:
+    tensors = [
+        v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64, device="cpu") for v in values
+    ]
+    device = tensors[0].device
+    return torch.stack([moved(tensor, device, widest_dtype(device)) for tensor in tensors]).amax()
 
 
 def _on_reference(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
@@ -87,10 +111,7 @@ def _on_reference(program: list[Op], dtypes: list[torch.dtype] | None) -> list[T
     return [value.to(dtype) for value, dtype in zip(values, dtypes, strict=True)] if dtypes else []
 
 
-def _on_fast_kernel(kernel: Any, program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
-    if dtypes is None:
-        kernel.run(program)
-        return []
-    targets = [torch.empty_like(t, dtype=d) for t, d in zip(program[0].buffers[0], dtypes, strict=True)]
-    kernel.run([*program, Op("store", (targets,))])
+def _launch(launch: Any, sources: list[Tensor], dtypes: list[torch.dtype] | None) -> list[Tensor]:
+    targets = [torch.empty_like(t, dtype=dtype) for t, dtype in zip(sources, dtypes or (), strict=False)]
+    launch.run(targets)
     return targets

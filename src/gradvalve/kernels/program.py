@@ -14,7 +14,7 @@ A value x passes through the operations in turn, in float32 or wider.
 | adam       | mean, square[, peak]   | β₁, β₂, ε, both bias correctors |                                    |
 | rmsprop    | square[, mean]         | α, ε inside, ε outside the root |                                    |
 | lion       | mean                   | β₁, β₂                          |                                    |
-| store      | target                 |                                 |                                    |
+| store      | target                 | [not read again soon]           |                                    |
 | subtract   | weights                | inward                          | weights −= x                       |
 | restore    | old, new               | tolerance                       | new = old − x where x was changed  |
 

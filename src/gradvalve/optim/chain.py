@@ -1,5 +1,6 @@
 """An optimizer made of steps and rules."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -93,11 +94,15 @@ class Chain(Optimizer):
         self._check_rules(weights)
         flow = Flow([shards.placed_like(weight, weight.grad) for weight in weights], widen=True)
         flow.densify()
-        keys = iter(self._keys)
+        keys, groups = iter(self._keys), [member.group for member in stepping]
+        # Asking for a parameter's state creates it, which a skipped or stateless step must not do.
+        states = functools.cache(
+            lambda: [self.state[weight] for weight in weights] if self._state_keys() else []
+        )
         try:
             for step, names in zip(self.steps, self._names, strict=True):
                 if isinstance(step, Step):
-                    flow.add(step._op(Slice(stepping, self.state, names)))
+                    flow.add(step._op(Slice(weights, groups, states(), names)))
                 else:
                     step._run(flow, histories.context_for(self, next(keys), stepping))
         except SkipStep:
@@ -130,6 +135,9 @@ class Chain(Optimizer):
             for step, names in zip(self.steps, self._names, strict=True)
             if isinstance(step, Step)
         ]
+
+    def _state_keys(self) -> set[str]:
+        return {names[key] for step, names in self._parts() for key in step._state_keys()}
 
     def _outline(self) -> tuple[str, ...]:
         """What gives the state its meaning. Rules and decay may come and go between runs."""
@@ -174,7 +182,7 @@ class Chain(Optimizer):
     def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, dict[str, Any]]) -> None:
         record = groups[0].get(histories.KEY) if groups else None
         outline = tuple(record.get("steps", self._outline())) if isinstance(record, dict) else self._outline()
-        wanted = {names[key] for step, names in self._parts() for key in step._state_keys()}
+        wanted = self._state_keys()
         held = [{key for key, value in entry.items() if value is not None} for entry in state.values()]
         odd = next((keys for keys in held if keys and keys != wanted), None)
         decoupled = self._decay_is_decoupled()

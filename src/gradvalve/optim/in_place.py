@@ -31,6 +31,9 @@ def write_back(
         return
     shared = _sharing_memory([*tensors, *others])
     tracked = torch.is_grad_enabled()
+    if not shared and not tracked and storage.all_ordinary(tensors):
+        flow.finish(Op("store", (tensors,)))
+        return
     writable = [storage.is_writable(t) and i not in shared and not tracked for i, t in enumerate(tensors)]
     if all(writable):
         flow.finish(Op("store", ([storage.values(tensor) for tensor in tensors],)))

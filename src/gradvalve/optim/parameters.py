@@ -63,7 +63,7 @@ def name_of(optimizer: Optimizer, number: int) -> str:
 
 def writable_values(weights: list[Tensor]) -> list[Tensor]:
     """Views through which a kernel changes the weights."""
-    if all(map(storage.is_ordinary, weights)):
+    if storage.all_ordinary(weights):
         return weights
     if not all(map(storage.is_writable, weights)):
         raise ValueError(

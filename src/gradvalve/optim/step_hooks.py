@@ -128,7 +128,7 @@ class StepHooks:
             )
             self._before[member.number] = copy if copy is not None and fits else torch.empty_like(source)
         if sources:
-            elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),))])
+            elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),), (1.0,))])
 
     @contextlib.contextmanager
     def _weights_put_back_on_error(self, step: _Step) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The parts of an optimizer that are not rules. A `Chain` runs them."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from gradvalve import checks
 from gradvalve._torch.tensors import foreach_add_
 from gradvalve.checks import Number
 from gradvalve.kernels.program import Op, moved
-from gradvalve.optim.parameters import Member, writable_values
+from gradvalve.optim.parameters import writable_values
 
 _FRACTION = "at least 0 and below 1"
 _SIZE = "finite and zero or more"
@@ -35,41 +36,42 @@ def checked_setting(name: str, value: Any) -> Any:
 
 
 class Slice:
-    """One step's view of the chain: the stepping parameters, with the settings and state under its names."""
+    """One step's view of the stepping parameters, with their settings and state under its own names."""
 
-    def __init__(self, members: list[Member], state: dict[Tensor, Any], names: dict[str, str]) -> None:
-        self.members, self._state, self._names = members, state, names
+    def __init__(
+        self,
+        weights: list[Tensor],
+        groups: list[dict[str, Any]],
+        states: list[dict[str, Any]],
+        names: dict[str, str],
+    ) -> None:
+        self.weights, self._groups, self._states, self._names = weights, groups, states, names
 
     def setting(self, name: str) -> list[Any]:
-        key = self._names[name]
-        return [member.group[key] for member in self.members]
+        return list(map(operator.itemgetter(self._names[name]), self._groups))
 
     def has(self, name: str) -> list[bool]:
-        return [self._state[member.weight].get(self._names[name]) is not None for member in self.members]
+        return [state.get(self._names[name]) is not None for state in self._states]
 
     def buffer(self, name: str) -> list[Tensor]:
-        key, buffers = self._names[name], []
-        for member in self.members:
-            state = self._state[member.weight]
+        key = self._names[name]
+        for state, weight in zip(self._states, self.weights, strict=True):
             if state.get(key) is None:
-                state[key] = torch.zeros_like(member.weight)
-            buffers.append(state[key])
-        return writable_values(buffers)
+                state[key] = torch.zeros_like(weight)
+        return writable_values([state[key] for state in self._states])
 
     def count_step(self) -> list[float]:
-        key, counters = self._names["step"], []
-        for member in self.members:
-            state = self._state[member.weight]
-            counter = state.get(key, 0)
-            # Loading a checkpoint casts every state but "step" to the weight's dtype, and moves it.
-            if key != "step":
-                state[key] = counter + 1
-            elif not (isinstance(counter, Tensor) and counter.is_cpu):
-                state[key] = torch.tensor(float(counter), dtype=torch.float32, device="cpu")
-            counters.append(state[key])
-        if key == "step":
-            foreach_add_(counters, 1)
-        return [float(counter) for counter in counters]
+        key = self._names["step"]
+        if key != "step":  # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
+            for state in self._states:
+                state[key] = state.get(key, 0.0) + 1
+            return [state[key] for state in self._states]
+        for state in self._states:
+            if not getattr(state.get(key), "is_cpu", False):
+                state[key] = torch.tensor(float(state.get(key, 0)), dtype=torch.float32, device="cpu")
+        counters = [state[key] for state in self._states]
+        foreach_add_(counters, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1.0)
+        return list(map(Tensor.tolist, counters))  # type: ignore[arg-type]
 
 
 class Step:
@@ -215,8 +217,7 @@ class WeightDecay(Step):
         super().__init__(weight_decay=weight_decay)
 
     def _op(self, chain: Slice) -> Op:
-        weights = writable_values([member.weight for member in chain.members])
-        return Op("decay", (weights,), (chain.setting("weight_decay"),))
+        return Op("decay", (writable_values(chain.weights),), (chain.setting("weight_decay"),))
 
 
 class LR(Step):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
+from gradvalve._torch.tensors import has_values, operations_are_watched
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op, working_dtype
 from gradvalve.rules import shards, storage
@@ -28,7 +28,7 @@ class Flow:
 
     def restart(self, tensors: list[Tensor]) -> None:
         """Goes on from these tensors."""
-        self._ordinary = all(map(storage.is_ordinary, tensors))
+        self._ordinary = storage.all_ordinary(tensors)
         self.templates = tensors if self._ordinary else [storage.settled(tensor) for tensor in tensors]
         stored = tensors if self._ordinary else [storage.values(tensor) for tensor in self.templates]
         self.program = [Op("load", (stored,))]
@@ -46,22 +46,29 @@ class Flow:
 
     def scale(self, factors: Tensor) -> None:
         """Multiplies by one factor, or by one per tensor."""
-        readable = not operations_are_watched() and is_plain_memory(factors) and not factors.requires_grad
+        readable = (
+            not operations_are_watched()
+            and factors.is_cpu
+            and has_values(factors)
+            and not factors.requires_grad
+        )
         if not (readable and bool((factors == 1).all())):
             self.add(Op("scale", (), (factors,)))
 
     def densify(self) -> None:
         """For work that may change a zero, or that needs to know where each element lies."""
-        if any(template.is_sparse for template in self.templates):
+        if not self._ordinary and any(template.is_sparse for template in self.templates):
             self.restart([tensor.to_dense() if tensor.is_sparse else tensor for tensor in self.tensors()])
 
     def norms(self, ord: float) -> Tensor:
         """Each whole tensor's norm at this point, as a float64 vector."""
         if ord != 2 and any(template.is_complex() for template in self.templates):
             return Flow([_moduli(tensor) for tensor in self.tensors()]).norms(ord)
-        if not self.is_idle and not elementwise.can_rehearse(self.program, ord):
-            self.tensors()
-        norms = elementwise.norms(self.program, ord)
+        norms = None if self.is_idle else elementwise.rehearsed_norms(self.program, ord)
+        if norms is None:
+            if not self.is_idle:
+                self.tensors()
+            norms = elementwise.norms(self.program[0].buffers[0], ord)
         return norms if self._ordinary else shards.across_ranks(norms, self.templates, ord)
 
     def tensors(self) -> list[Tensor]:

@@ -13,7 +13,7 @@ from gradvalve.kernels.reference.norms import joint, stacked
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor. Importing that class would add a second to `import gradvalve`."""
-    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+    return type(tensor) not in (Tensor, torch.nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
 def is_pending_sum(tensor: Any) -> bool:

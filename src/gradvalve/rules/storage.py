@@ -1,13 +1,25 @@
 """The dense real values inside a sparse, complex or sharded tensor, and the way back."""
 
+import operator
+
 import torch
 from torch import Tensor
 
 from gradvalve.rules import shards
 
+_layout_of = operator.attrgetter("layout")
 
-def is_ordinary(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_complex() and not shards.is_sharded(tensor)
+
+def all_ordinary(tensors: list[Tensor]) -> bool:
+    """Whether each tensor is its own `values`. It runs at every step, so its loops stay in C."""
+    return (
+        set(map(_layout_of, tensors)) <= {torch.strided}
+        and not any(map(Tensor.is_complex, tensors))
+        and (
+            set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+            or not any(map(shards.is_sharded, tensors))
+        )
+    )
 
 
 def is_writable(tensor: Tensor) -> bool:

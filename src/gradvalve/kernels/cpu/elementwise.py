@@ -2,12 +2,12 @@
 
 import ctypes
 import math
+import operator
 from array import array
 
 import torch
 from torch import Tensor
 
-from ..._torch.tensors import is_plain_memory
 from ..program import Op
 from ..selection import native_function
 
@@ -30,94 +30,137 @@ _WRITES = {
 }
 _CODES = {name: code for code, name in enumerate(_WRITES)}
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 NORM_ORDERS = (1.0, 2.0, math.inf)
+_dtype_of, _is_cpu, _requires_grad = map(operator.attrgetter, ("dtype", "is_cpu", "requires_grad"))
 
 
-def refused(program: list[Op]) -> set[int]:
-    """The positions of the tensors that must not be handed to the C++ kernel."""
-    tracking = torch.is_grad_enabled()
-    sources = program[0].buffers[0]
-    columns = {}
+class Launch:
+    """A program whose every tensor has been checked, in the layout that `Program` in the C++ source reads."""
+
+    def __init__(self, program: list[Op], sizes: list[int], columns: dict[int, list[int]]) -> None:
+        self._program, self._count = program, len(sizes)
+        self._words = list(sizes)
+        self._numbers: list[float] = []
+        for op in program:
+            self._words += (_CODES[op.name], len(op.buffers), len(op.scalars))
+            for column in op.buffers:
+                self._words += columns[id(column)]
+            for scalar in op.scalars:
+                value = scalar.tolist() if isinstance(scalar, Tensor) else scalar
+                if isinstance(value, list) and len(value) != len(sizes):
+                    raise ValueError(f"{op.name} has {len(value)} scalars for {len(sizes)} tensors")
+                self._words.append(isinstance(value, list))
+                self._numbers += value if isinstance(value, list) else [value]
+
+    def run(self, targets: list[Tensor]) -> None:
+        """`targets`, if any, made with `empty_like` from the sources, receive the final values."""
+        last = [_CODES["store"], 1, 0, *_described(targets)] if targets else []
+        found, count = self._call(last, [], rehearse=False), self._count
+        for k, op in enumerate(self._program):
+            for b in _WRITES[op.name]:
+                if b < len(op.buffers):
+                    torch.autograd.graph.increment_version(op.buffers[b])
+            if op.report is None:
+                continue
+            start = 2 * k * count
+            first, second = found[start : start + count], found[start + count : start + 2 * count]
+            if op.name == "restore":
+                triples = zip(first, second, op.scalars[0], strict=True)  # type: ignore[arg-type]
+                op.report(any(stuck > tolerance * moved for stuck, moved, tolerance in triples), None)
+            else:
+                op.report(any(first), math.nan if math.isnan(sum(second)) else max(second))
+
+    def norms(self, ord: float) -> Tensor:
+        """Each tensor's norm after the program, which is only rehearsed: it writes and reports nothing."""
+        values = self._call([_CODES["norm"], 0, 1, False], [ord], rehearse=True)[-self._count :]
+        return torch.frombuffer(
+            array("d", map(math.sqrt, values)) if ord == 2 else values, dtype=torch.float64
+        )
+
+    def _call(self, last_op: list[int], its_numbers: list[float], *, rehearse: bool) -> "array[float]":
+        length = len(self._program) + bool(last_op)
+        words = [torch.get_num_threads(), rehearse, length, self._count, *self._words, *last_op]
+        return _call(words, self._numbers + its_numbers, 2 * self._count * length)
+
+
+def bind(program: list[Op]) -> Launch | None:
+    """None if the kernel must not be given one of the tensors."""
+    sources, columns = program[0].buffers[0], {}
+    sizes, contiguous = list(map(Tensor.numel, sources)), None
     for op in program:
-        for column in op.buffers:
-            columns[id(column)] = column
         for scalar in op.scalars:
-            if isinstance(scalar, Tensor) and (not scalar.is_cpu or (tracking and scalar.requires_grad)):
-                return set(range(len(sources)))
-    positions = set()
-    for column in columns.values():
-        for i, (tensor, source) in enumerate(zip(column, sources, strict=True)):
-            if not (
-                tensor.dtype in _DTYPES
-                and is_plain_memory(tensor)
-                and not (tracking and tensor.requires_grad)
-                and (tensor is source or tensor.shape == source.shape)
-                and (source.is_contiguous() if tensor.is_contiguous() else _dense_like(tensor, source))
-                and tensor.untyped_storage().nbytes()
-                >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
-            ):
-                positions.add(i)
-    return positions
+            if isinstance(scalar, Tensor) and not (scalar.is_cpu and _untracked([scalar])):
+                return None
+        for column in op.buffers:
+            if id(column) in columns:
+                continue
+            if (described := _described_if_plain(column)) is None:
+                return None
+            in_order = all(map(Tensor.is_contiguous, column))
+            contiguous = in_order if contiguous is None else contiguous
+            if column is not sources and list(map(Tensor.numel, column)) != sizes:
+                return None
+            if not (in_order and contiguous) and not all(map(_in_same_order, column, sources)):
+                return None
+            columns[id(column)] = described
+    return Launch(program, sizes, columns)
 
 
-def run(program: list[Op]) -> None:
-    found = _call(program, rehearse=False)
-    count = len(program[0].buffers[0])
-    for k, op in enumerate(program):
-        for b in _WRITES[op.name]:
-            if b < len(op.buffers):
-                torch.autograd.graph.increment_version(op.buffers[b])
-        if op.report is None:
-            continue
-        start = 2 * k * count
-        first, second = found[start : start + count], found[start + count : start + 2 * count]
-        if op.name == "restore":
-            (tolerances,) = op.scalars
-            assert isinstance(tolerances, list)
-            op.report(any(s > t * m for s, m, t in zip(first, second, tolerances, strict=True)), None)
-        else:
-            op.report(any(first), math.nan if math.isnan(sum(second)) else max(second))
+def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float] | None:
+    """The commonest program, without the cost of building it: the result, and the clamp's report."""
+    if (described := _described_if_plain([source])) is None or not source.is_contiguous():
+        return None
+    target = torch.empty_like(source)
+    words = [torch.get_num_threads(), False, 3, 1, source.numel(), _CODES["load"], 1, 0, *described]
+    words += (_CODES["clamp"], 0, 2, False, False, _CODES["store"], 1, 0, target.data_ptr(), described[1])
+    found = _call(words, [low, high], 6)
+    return target, bool(found[2]), found[3]
 
 
-def norms(program: list[Op], ord: float) -> Tensor:
-    """Each tensor's norm after the program, which is only rehearsed: it writes and reports nothing."""
-    found = _call([*program, Op("norm", (), (ord,))], rehearse=True)
-    values = found[-len(program[0].buffers[0]) :]
-    return torch.tensor(
-        [math.sqrt(v) for v in values] if ord == 2 else values, dtype=torch.float64, device="cpu"
+def _call(words: list[int], numbers: list[float], results: int) -> "array[float]":
+    found = array("d", bytes(8 * results))
+    address = ctypes.c_void_p(found.buffer_info()[0])
+    if native_function("elementwise")(array("q", words).tobytes(), array("d", numbers).tobytes(), address):
+        raise MemoryError("The element-wise kernel could not allocate its table.")
+    return found
+
+
+def _untracked(tensors: list[Tensor]) -> bool:
+    return not (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
+
+
+def _described(tensors: list[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, tensors), *map(_DTYPES.__getitem__, map(_dtype_of, tensors))]
+
+
+def _described_if_plain(tensors: list[Tensor]) -> list[int] | None:
+    """Addresses and dtypes. It runs for every tensor at every step, so its loops stay in C."""
+    if not (
+        _PLAIN_TYPES.issuperset(map(type, tensors)) and all(map(_is_cpu, tensors)) and _untracked(tensors)
+    ):
+        return None
+    try:
+        described = _described(tensors)
+    except (
+        KeyError,
+        RuntimeError,
+    ):  # Another dtype; or sparse, batched or otherwise without memory of its own.
+        return None
+    # Storage that was freed, as FSDP does, leaves an address that is only the tensor's offset.
+    freed = min(described[: len(tensors)]) <= 4 * max(map(Tensor.storage_offset, tensors)) and any(
+        tensor.numel() and not tensor.untyped_storage().data_ptr() for tensor in tensors
     )
+    return None if freed or any(map(Tensor.is_neg, tensors)) else described
 
 
-def _dense_like(tensor: Tensor, source: Tensor) -> bool:
+def _in_same_order(tensor: Tensor, source: Tensor) -> bool:
     """Whether both fill their memory without gaps or overlap, in the same order."""
+    if tensor.is_contiguous():
+        return source.is_contiguous()
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and stride != expected:
             return False
         expected *= size
-    return tensor.stride() == source.stride()
-
-
-def _call(program: list[Op], *, rehearse: bool) -> "array[float]":
-    """Two results per operation and tensor. `Program` in the C++ source reads this layout."""
-    sources = program[0].buffers[0]
-    count = len(sources)
-    words = [torch.get_num_threads(), rehearse, len(program), count, *[t.numel() for t in sources]]
-    numbers: list[float] = []
-    for op in program:
-        words += (_CODES[op.name], len(op.buffers), len(op.scalars))
-        for column in op.buffers:
-            words += [tensor.data_ptr() for tensor in column]
-            words += [_DTYPES[tensor.dtype] for tensor in column]
-        for scalar in op.scalars:
-            value = scalar.tolist() if isinstance(scalar, Tensor) else scalar
-            if not isinstance(value, list):
-                value = [value] * count
-            elif len(value) != count:
-                raise ValueError(f"{op.name} has {len(value)} scalars for {count} tensors")
-            numbers += value
-    found = array("d", bytes(16 * count * len(program)))
-    packed = array("q", words), array("d", numbers), found
-    if native_function("elementwise")(*[ctypes.c_void_p(part.buffer_info()[0]) for part in packed]):
-        raise MemoryError("The element-wise kernel could not allocate its table.")
-    return found
+    return (tensor.stride(), tensor.shape) == (source.stride(), source.shape)
