@@ -44,7 +44,9 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
 def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
     if type(tree) is Tensor and tree.requires_grad and encoding.can_encode(rules) and not is_traced(tree):
-        return _gate([tree], rules, scale, None)[0]
+        for rule in rules:
+            rule._check([tree])
+        return _apply_gate(_Passage(rules, scale, [0], None), tree)[0]
     leaves, rebuild = trees.flatten(tree)
     tensors: list[Tensor] = []
     # A tensor that is listed twice has one gradient, and counts once in a norm.
@@ -119,10 +121,7 @@ def _gate(tensors: list[Tensor], rules: Rules, scale: Any, outline: Any) -> list
     if not live or not torch.is_grad_enabled():
         return [tensor.clone() for tensor in tensors]
     tree = outline and _UsersTree(outline, tensors)
-    outputs = _apply_gate(_Passage(rules, scale, live, tree), *members)
-    if len(live) == len(tensors):
-        return list(outputs)
-    gated = dict(zip(live, outputs, strict=True))
+    gated = dict(zip(live, _apply_gate(_Passage(rules, scale, live, tree), *members), strict=True))
     return [gated[slot] if slot in gated else tensor.clone() for slot, tensor in enumerate(tensors)]
 
 
@@ -238,7 +237,8 @@ class Hook(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.passage = inputs[0]
-        ctx.zeros = [_zeros_maker(tensor) for tensor in inputs[1:]]
+        if len(inputs) > 2:  # Only then can a tangent be missing.
+            ctx.zeros = [_zeros_maker(tensor) for tensor in inputs[1:]]
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -247,8 +247,9 @@ class Hook(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        pairs = zip(tangents, ctx.zeros, strict=True)
-        return tuple(zeros() if tangent is None else tangent.clone() for tangent, zeros in pairs)
+        return tuple(
+            ctx.zeros[i]() if tangent is None else tangent.clone() for i, tangent in enumerate(tangents)
+        )
 
 
 _apply_gate = applier(Hook)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks, trees
-from gradvalve._torch.operators import applier, operator
+from gradvalve._torch.operators import applier, is_traced, operator
 from gradvalve._torch.tensors import transforms_active
 from gradvalve.checks import Number
 from gradvalve.kernels.program import working_dtype
@@ -14,6 +14,7 @@ from gradvalve.kernels.program import working_dtype
 Tree = TypeVar("Tree")
 
 _SLOPES = {"identity": 1.0, "zero": 0.0, "inward": 1.0}
+_NUMBERS = (int, float)
 # Beyond this many units of softness, exp underflows in float64.
 _FAR = 750.0
 
@@ -40,6 +41,9 @@ def clamp(
     >>> y.item(), torch.autograd.grad(y, x)
     (4.0, (tensor(1.),))
     """
+    plain = type(x) is Tensor and type(min) in _NUMBERS and type(max) in _NUMBERS and grad == "identity"
+    if plain and not is_traced(x) and min <= max:  # type: ignore[operator]
+        return _apply_straight_through(x, torch.clamp, min, max)
     _check_tensor("clamp", x)
     if min is None and max is None:
         raise ValueError("clamp needs a bound. Write, say, clamp(x, 0, 1) or clamp(x, max=1).")
@@ -171,6 +175,8 @@ def _clamp(x: Tensor, low: Any, min: Any, high: Any, max: Any, slope: float, inw
         high = _number_like(max, x, low)
     ordered = (high if low is None else low) <= (low if high is None else high)
     checks.require(ordered, "clamp's min is above its max, or a bound is NaN. Write the lower bound first.")
+    if slope == 1 and not (inward or isinstance(low, Tensor) or isinstance(high, Tensor)):
+        return _apply_straight_through(x, torch.clamp, low, high)
     return _apply_clamp(x, low, high, slope, inward)
 
 
@@ -183,7 +189,7 @@ def _number_like(number: float, x: Tensor, other_bound: Tensor) -> Tensor:
 
 @operator("stepwise", "Tensor x, str name", "Tensor")
 def _stepwise(x: Tensor, name: str) -> Tensor:
-    return _apply_straight_through(x, getattr(torch, name), x.detach())
+    return _apply_straight_through(x, getattr(torch, name))
 
 
 @operator("straight_through", "Tensor value, Tensor surrogate", "Tensor")
@@ -201,23 +207,29 @@ def _straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     if transforms_active():
         # Under vmap the value must be batched wherever the surrogate is, or the samples' gradients would mix.
         value = torch.where(torch.ones_like(surrogate, dtype=torch.bool), value, value)
-    return _apply_straight_through(surrogate, torch.clone, value)
+    return _apply_straight_through(surrogate, _copy_of_second, value)
+
+
+def _copy_of_second(surrogate: Tensor, value: Tensor) -> Tensor:
+    return value.clone()
 
 
 class StraightThrough(torch.autograd.Function):
+    """`operation(x, *arguments)`, with the derivatives of `x`."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(surrogate: Tensor, operation: Any, source: Tensor) -> Tensor:
-        return operation(source)
+    def forward(x: Tensor, operation: Any, *arguments: Any) -> Tensor:
+        return operation(x, *arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.dtype = output.dtype
+        ctx.dtype, ctx.others = output.dtype, (None,) * (len(inputs) - 1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *ctx.others
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
@@ -236,16 +248,12 @@ class Clamp(torch.autograd.Function):
         x, low, high, ctx.slope, ctx.inward = inputs
         ctx.dtype = output.dtype
         ctx.numbers = None if isinstance(low, Tensor) or isinstance(high, Tensor) else (low, high)
-        ctx.is_identity = ctx.numbers is not None and ctx.slope == 1 and not ctx.inward
-        if not ctx.is_identity:
-            saved = (x, low, high) if ctx.numbers is None else (x,)
-            ctx.save_for_backward(*saved)
-            ctx.save_for_forward(*saved)
+        saved = (x, low, high) if ctx.numbers is None else (x,)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.is_identity:
-            return gradient, None, None, None, None
         below, above = _beyond_bounds(ctx)
         if ctx.inward:
             passed = torch.where((below & (gradient > 0)) | (above & (gradient < 0)), 0.0, gradient)
@@ -266,8 +274,6 @@ class Clamp(torch.autograd.Function):
                 "clamp(grad='inward') looks at the sign of the gradient, so it has no forward-mode derivative. "
                 "Use reverse mode, or grad='identity'."
             )
-        if ctx.is_identity:
-            return tangent.clone()
         below, above = _beyond_bounds(ctx)
         result = _leaked(tangent, below | above, ctx.slope)
         for side, bound in ((below, low), (above, high)):

@@ -59,6 +59,15 @@ def has_values(tensor: Tensor) -> bool:
     )
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values can become Python numbers without a wait, and with no graph or trace losing them."""
+    return (
+        tensor.is_cpu
+        and not (tensor.requires_grad or operations_are_watched() or torch.compiler.is_compiling())
+        and has_values(tensor)
+    )
+
+
 def _is_wrapper(tensor: Tensor) -> bool:
     return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
 

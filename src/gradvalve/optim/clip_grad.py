@@ -34,7 +34,9 @@ def clip_grad_norm_(
     limit = checks.number("max_norm", max_norm, "zero or more", "clip_grad_norm_(model, 1.0)")
     ord = checks.real("norm_type", float(norm_type), "positive", "norm_type=2 or norm_type=math.inf")
     weights = _with_gradients(parameters, "clip_grad_norm_")
-    total = torch.zeros(())
+    if not weights:
+        return torch.zeros(())
+    total: Tensor
 
     def clip(flow: Flow) -> None:
         nonlocal total
@@ -46,9 +48,8 @@ def clip_grad_norm_(
             )
         flow.scale(clip_factors(total, limit))
 
-    if weights:
-        transform_gradients(weights, clip)
-    double = any(weight.dtype in (torch.float64, torch.complex128) for weight in weights)
+    transform_gradients(weights, clip)
+    double = {weight.dtype for weight in weights} & {torch.float64, torch.complex128}
     return total if double else total.float()
 
 

@@ -1,6 +1,7 @@
 """Puts the outcome of a flow back where its tensors came from: `.grad`, or an optimizer's state."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,10 +12,10 @@ from gradvalve.rules.flow import Flow
 
 
 def transform_gradients(
-    weights: list[Tensor], work: Callable[[Flow], None], neighbours: list[Tensor] | None = None
+    weights: list[Tensor], work: Callable[[Flow], object], neighbours: list[Tensor] | None = None
 ) -> None:
     """Replaces each `.grad`, after all of `work` has succeeded. Those of `neighbours` are left as they are."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    gradients = [cast(Tensor, weight.grad) for weight in weights]
     others = [weight.grad for weight in neighbours or () if weight.grad is not None]
     # A gradient made with create_graph=True keeps its graph, and the rule becomes part of it.
     with torch.set_grad_enabled(any(gradient.requires_grad for gradient in gradients)):

@@ -32,10 +32,10 @@ def listed(parameters: Parameters, place: str) -> list[Tensor]:
             f"{place} was given no parameters. An iterator such as model.parameters() can be read only once: "
             "pass the model itself, or a list."
         )
-    for tensor in tensors:
-        if not isinstance(tensor, Tensor):
+    for kind in set(map(type, tensors)):
+        if not issubclass(kind, Tensor):
             raise TypeError(
-                f"{place} takes parameters, but was given a {type(tensor).__name__} among them. "
+                f"{place} takes parameters, but was given a {kind.__name__} among them. "
                 "Pass the model, or model.parameters()."
             )
     return list({id(tensor): tensor for tensor in tensors}.values())

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks
+from gradvalve._torch.tensors import is_readable
 from gradvalve.checks import Number
 from gradvalve.kernels.program import Report, detached, moved
 from gradvalve.kernels.reference.elementwise import times
-from gradvalve.kernels.reference.norms import joint, norm, stacked
+from gradvalve.kernels.reference.norms import joint, norm, scalar, stacked
 from gradvalve.rules import shards
 from gradvalve.rules.base import BuiltIn
 from gradvalve.rules.context import Context
@@ -31,13 +32,15 @@ def ratio_where(acts: Tensor, target: Number, norms: Tensor) -> Tensor:
 
 def clip_factors(norms: Tensor, limit: Number) -> Tensor:
     """What brings each finite norm down to the limit."""
+    if isinstance(limit, float) and norms.ndim == 0 and is_readable(norms):
+        total = norms.item()
+        return scalar(limit / total if limit < total < math.inf else 1.0)
     limit = beside(limit, norms)
     return ratio_where((norms > limit) & (norms < math.inf), limit, norms)
 
 
 def rescale(flow: Flow, factors: Tensor, norms: Tensor, report: Report) -> None:
-    flow.scale(factors)
-    report((factors != 1).any(), norms.amax())
+    report(flow.scale(factors), norms.amax() if norms.ndim else norms)
 
 
 def rescale_slices(

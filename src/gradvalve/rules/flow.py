@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import has_values, operations_are_watched
+from gradvalve._torch.tensors import is_readable
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op, working_dtype
 from gradvalve.rules import shards, storage
@@ -44,16 +44,16 @@ class Flow:
     def add(self, op: Op) -> None:
         self.program.append(op)
 
-    def scale(self, factors: Tensor) -> None:
-        """Multiplies by one factor, or by one per tensor."""
-        readable = (
-            not operations_are_watched()
-            and factors.is_cpu
-            and has_values(factors)
-            and not factors.requires_grad
-        )
-        if not (readable and bool((factors == 1).all())):
+    def scale(self, factors: Tensor) -> bool | Tensor:
+        """Multiplies by one factor, or by one per tensor, and says whether any differs from 1."""
+        acts: bool | Tensor
+        if is_readable(factors):
+            acts = factors.tolist() != ([1.0] * len(factors) if factors.ndim else 1.0)
+        else:
+            acts = (factors != 1).any()
+        if acts is not False:
             self.add(Op("scale", (), (factors,)))
+        return acts
 
     def densify(self) -> None:
         """For work that may change a zero, or that needs to know where each element lies."""

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..._torch.tensors import is_readable
 from ..program import detached, moved, widest_dtype
 
 
@@ -25,6 +26,10 @@ def norm(tensor: Tensor, ord: float, dim: tuple[int, ...] | None = None) -> Tens
     return torch.linalg.vector_norm(tensor, ord, dim, keepdim, dtype=wide)
 
 
+def scalar(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
 def stacked(values: list[Tensor]) -> Tensor:
     """Stacked on the device of the first."""
     return torch.stack([moved(value, values[0].device) for value in values])
@@ -32,4 +37,8 @@ def stacked(values: list[Tensor]) -> Tensor:
 
 def joint(norms: Tensor, ord: float) -> Tensor:
     """The norm of several tensors together, from their own norms along dimension 0."""
+    if ord == 2 and norms.ndim == 1 and is_readable(norms):
+        # After a pass over a model, the caches are cold and every small tensor operation is slow.
+        values = norms.tolist()
+        return scalar(math.nan if math.isnan(sum(values)) else math.hypot(*values))
     return norms[0] if norms.shape[0] == 1 else norm(norms, ord, (0,))[0]
