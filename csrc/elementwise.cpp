@@ -3,6 +3,10 @@
 
 #include <cstdlib>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "simd.h"
 
 namespace {
@@ -274,6 +278,10 @@ struct Tile {
     }
 };
 
+struct Chunk {
+    Index tensor, start, end;
+};
+
 struct Result {
     double first, second;
     bool second_is_a_peak = false;
@@ -334,7 +342,8 @@ struct Program {
         }
     }
 
-    void run_chunk(Index tensor, Index start, Index end, Step* steps, Result* results) const {
+    void run_chunk(Chunk part, Step* steps, Result* results) const {
+        const auto [tensor, start, end] = part;
         const Index whole_end = read(tensor, steps) ? end - (end - start) % tile : start;
         run_tiles<true>(steps, start, whole_end);
         run_tiles<false>(steps, whole_end, end);
@@ -342,8 +351,8 @@ struct Program {
     }
 };
 
-struct Chunk {
-    Index tensor, start, end;
+struct alignas(64) Share {
+    Index first, count, taken;
 };
 
 }  // namespace
@@ -358,20 +367,29 @@ GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, do
     const int threads = elements > chunk ? int(words[0]) : 1;
 
     void* memory = nullptr;
-    if (posix_memalign(&memory, 64, length * (threads * sizeof(Step) + count * sizeof(Result)) + count * sizeof(Chunk))) return 1;
-    Step* steps = static_cast<Step*>(memory);
+    const Index bytes = threads * (length * sizeof(Step) + sizeof(Share)) + count * (length * sizeof(Result) + sizeof(Chunk));
+    if (posix_memalign(&memory, 64, bytes)) return 1;
+    Share* shares = static_cast<Share*>(memory);
+    Step* steps = reinterpret_cast<Step*>(shares + threads);
     Result* results = reinterpret_cast<Result*>(steps + length * threads);
     Chunk* chunks = reinterpret_cast<Chunk*>(results + length * count);
-    for (Index t = 0, n = 0; t < tensors; ++t)
-        for (Index start = 0, size = program.size(t); start < size; start += chunk)
-            chunks[n++] = {t, start, size - start < chunk ? size : start + chunk};
+    std::memset(shares, 0, threads * sizeof(Share));
+    for (Index t = 0, n = 0, before = 0; t < tensors; before += program.size(t++))
+        for (Index start = 0, size = program.size(t); start < size; start += chunk, ++n) {
+            chunks[n] = {t, start, size - start < chunk ? size : start + chunk};
+            Share& share = shares[(before + start) * threads / elements];
+            if (!share.count++) share.first = n;
+        }
 
-    Index taken = 0;
+    // A thread starts on its own share, which its cache may still hold, and then helps the others.
     in_parallel(threads, [&](Team team) {
-        for (Index turn; (turn = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < count;) {
-            // A rehearsal goes backward, so that the real pass starts on what is still in the cache.
-            const Index n = program.rehearses() ? count - 1 - turn : turn;
-            program.run_chunk(chunks[n].tensor, chunks[n].start, chunks[n].end, steps + length * team.rank, results + length * n);
+        for (int offset = 0; offset < threads; ++offset) {
+            Share& share = shares[(team.rank + offset) % threads];
+            for (Index turn; (turn = __atomic_fetch_add(&share.taken, 1, __ATOMIC_RELAXED)) < share.count;) {
+                // A rehearsal goes backward, so that the real pass starts on what it read last.
+                const Index n = share.first + (program.rehearses() ? share.count - 1 - turn : turn);
+                program.run_chunk(chunks[n], steps + length * team.rank, results + length * n);
+            }
         }
         finish_streaming();
     });
@@ -386,4 +404,13 @@ GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, do
         }
     std::free(memory);
     return 0;
+}
+
+// Asks that untouched memory be backed by huge pages, which spare a pass over it most of its TLB misses.
+GV_EXPORT void GV_NAME(prefer_huge_pages)([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+    constexpr std::uintptr_t page = 2 << 20;
+    const std::uintptr_t first = (std::uintptr_t(data) + page - 1) / page * page, last = (std::uintptr_t(data) + bytes) / page * page;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }

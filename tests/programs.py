@@ -25,7 +25,7 @@ PROGRAMS = {
     ],
     "rmsprop": lambda new, n, report: [Op("rmsprop", (new(True),), (0.9, 0.0, 0.1))],
     "centered": lambda new, n, report: [Op("rmsprop", (new(True), new()), (0.9, 0.5, 0.0))],
-    "lion": lambda new, n, report: [Op("lion", (new(),), (0.9, 0.99))],
+    "lion": lambda new, n, report: [Op("lion", (new(),), (0.75, 0.99))],
     "subtract": lambda new, n, report: [Op("subtract", (new(),), (0.0,))],
     "inward": lambda new, n, report: [Op("clamp", (), (-0.01, 0.01)), Op("subtract", (new(),), (1.0,))],
     "restore": lambda new, n, report: restoring(new(), new(), 0.7, report),

@@ -14,10 +14,11 @@ from gradvalve.kernels.program import Op
 from tests.programs import PROGRAMS, assert_same_outcome, outcome
 
 pytestmark = pytest.mark.cpu_only
-SIZES = [0, 1, 15, 17, 256, 257, 16_384 * 3 + 5]
+BUILDS = getattr(library.load(), "instruction_sets", ["baseline"])
+SIZES = [0, 1, 15, 17, 256, 257, 65_536 + 5]
 
 
-@pytest.mark.parametrize("isa", library.load().instruction_sets)
+@pytest.mark.parametrize("isa", BUILDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_build_matches_the_reference(isa, dtype, name):
@@ -27,7 +28,7 @@ def test_every_build_matches_the_reference(isa, dtype, name):
         assert_same_outcome(outcome(name, SIZES, dtype), expected)
 
 
-@pytest.mark.parametrize("isa", library.load().instruction_sets)
+@pytest.mark.parametrize("isa", BUILDS)
 @pytest.mark.parametrize("ord", [1.0, 2.0, math.inf])
 def test_norms(isa, ord):
     tensors = [torch.randn(size) for size in SIZES[1:]]
