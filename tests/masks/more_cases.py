@@ -268,6 +268,7 @@ GENUINE = {
     "cancelling_terms": lambda x: (lambda y: (y.exp() - y).sum())(x.sqrt()),
     "saturated_tanh": lambda x: (x.sqrt() + 50).tanh().sum(),
     "underflowing_exp": lambda x: (-1000 * x.sqrt().exp()).exp().sum(),
+    "underflowing_softmax": lambda x: F.linear(const([[-1e3]]), x.sqrt()[:, None] - 1, x).neg().softmax(1)[0, 1],
     "clamp_on_its_bound": lambda x: x.sqrt().clamp(min=0).square().sum(),
     "in_place_clamp_on_its_bound": lambda x: (x.sqrt() + 0)[None].clamp_(min=0).square().sum(),
     "hardtanh_on_its_bound": lambda x: F.hardtanh(x.sqrt(), 0, 10).square().sum(),

@@ -369,7 +369,10 @@ def test_compiled_autograd_says_that_it_cannot_be_followed():
     x = roots()
     loss = gv.where(x > 0, x.sqrt(), x).sum()
     torch.compiler.reset()
-    with torch._dynamo.config.patch(compiled_autograd=True), pytest.warns(RuntimeWarning, match="compiled autograd"):
+    with (
+        torch._dynamo.config.patch(compiled_autograd=True),
+        pytest.warns(RuntimeWarning, match="compiled autograd"),
+    ):
         torch.compile(lambda: loss.backward(), backend="eager")()
 
 

@@ -30,7 +30,8 @@ _DROPPING = {"Nansum", "Nanmedian", "NanToNum", "Fmax", "Fmin"}
 _CANCELLING = {"Logsumexp": -torch.inf, "Logaddexp": torch.inf, "Logaddexp2": torch.inf}
 # These keep only their result, where a zero may as well be an underflow: a constant must have been added.
 _EXPONENTIALS = {"Exp", "Exp2", "Softmax", "SafeSoftmax"}
-_ADDITIONS = {"Add", "Sub", "Rsub", "Baddbmm", "Addmm"}
+# Each addition comes with the number of its leading inputs that are terms.
+_ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1}
 _RESHAPES = {
     "View",
     "UnsafeView",
@@ -137,7 +138,7 @@ def _follows_constant_addition(node: Node) -> bool:
     for _ in range(_LOOK_BACK):
         node = next((source for source, _ in node.next_functions if source is not None), None)
         kind = kind_of(node)
-        if kind in _ADDITIONS and any(source is None for source, _ in node.next_functions):
+        if kind in _ADDITIONS and any(source is None for source, _ in node.next_functions[: _ADDITIONS[kind]]):
             return True
         if kind not in _BETWEEN:
             break

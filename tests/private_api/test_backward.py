@@ -1,0 +1,113 @@
+"""What gradvalve._torch.backward assumes of the autograd engine and the dispatcher."""
+
+import weakref
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
+
+from gradvalve._torch import backward
+
+aten = torch.ops.aten
+
+
+class Recorder(backward.Interceptor):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append((backward.running_node(), operator))
+        return operator(*args, **kwargs or {})
+
+
+def test_a_mode_started_in_a_hook_lasts_for_that_node_and_the_sum_after_it():
+    recorder, x = Recorder(), torch.ones(2, requires_grad=True)
+    inner = x.sin()
+    middle = inner * inner
+    middle.grad_fn.register_prehook(lambda _: recorder.start())
+    middle.cos().sum().backward()
+    assert {node for node, _ in recorder.seen} == {middle.grad_fn}
+    assert [operator for _, operator in recorder.seen] == [aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor]
+    assert backward.stop_intercepting() is None
+
+
+def test_stop_intercepting_returns_the_mode():
+    recorder = Recorder()
+    recorder.start()
+    assert backward.stop_intercepting() is recorder
+    torch.ones(1)
+    assert not recorder.seen
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_pass_has_a_number_and_drops_its_callbacks(fails):
+    def hook(_):
+        def callback():
+            events.append("ended")
+
+        backward.when_pass_ends(callback)
+        events.extend([backward.running_pass(), weakref.ref(callback)])
+        if fails:
+            raise KeyError
+
+    events, y = [], torch.ones((), requires_grad=True).sin()
+    y.register_hook(hook)
+    with pytest.raises(KeyError) if fails else torch.enable_grad():
+        y.backward()
+    assert events[0] > backward.running_pass() == -1
+    assert events[2:] == ([] if fails else ["ended"])
+    assert fails or events[1]() is None
+
+
+def test_nodes():
+    class Mine(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+    x = torch.ones(2, requires_grad=True)
+    old, start = x.sin(), backward.next_node_number()
+    new, mine = old.cumprod(0), Mine.apply(x)
+    assert [backward.is_made_since(y.grad_fn, start) for y in (old, new)] == [False, True]
+    assert not backward.is_made_since(old.grad_fn.next_functions[0][0], start)
+    assert [backward.is_python_node(y.grad_fn) for y in (new, mine)] == [False, True]
+    assert not backward.is_compiled_node(mine.grad_fn)
+    assert backward.saved(new.grad_fn, "self") is old
+    assert backward.hold_sources(new.grad_fn) == ((old.grad_fn, 0),)
+
+
+@pytest.mark.heavy
+def test_a_compiled_region_is_recognised():
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")
+    assert backward.is_compiled_node(compiled(torch.ones(2, requires_grad=True)).grad_fn)
+
+
+def test_views_share_a_storage_object_and_a_version():
+    x = torch.ones(4)
+    x[1:].add_(1)
+    assert backward.version(x) == 1
+    assert weakref.ref(backward.storage_of(x))() is backward.storage_of(x[2:])
+    assert backward.storage_of(x.to_sparse()) is None
+
+
+def test_wrappers_are_opened():
+    x, found = torch.ones(2, 3), []
+    torch.vmap(lambda row: found.extend(backward.plain_tensors(row)) or row)(x)
+    pair = TwoTensor(x, x.clone())
+    assert found[0].shape == x.shape
+    assert [backward.is_wrapper(y) for y in (x, torch.nn.Parameter(x), pair)] == [False, False, True]
+    assert [id(y) for y in backward.plain_tensors(pair)] == [id(pair.a), id(pair.b)]
+    assert backward.is_fake(FakeTensorMode().from_tensor(x))
+
+
+def test_saving_hooks_are_the_innermost():
+    assert backward.saving_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        assert backward.saving_hooks() == (torch.clone, torch.detach)
+
+
+def test_signatures():
+    inplace, out, view = map(backward.Signature, (aten.add_.Tensor, aten.mm.out, aten.slice.Tensor))
+    assert (inplace.name, inplace.written, inplace.defaults["alpha"]) == ("add", ["self"], 1)
+    assert (inplace.is_pointwise, inplace.functional) == (True, aten.add)
+    assert (out.outs, out.is_view, view.is_view) == (["out"], False, True)
+    assert backward.Signature(aten.t_.default).is_inplace_view
