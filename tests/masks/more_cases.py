@@ -140,6 +140,12 @@ MASKED["forward_algorithm"] = (
     viterbi_like,
     viterbi_by_paths,
 )
+for name, mask in {"added": lambda z: z + BIAS, "filled": lambda z: z.masked_fill(~KEEP, -INF)}.items():
+    MASKED[f"entropy_of_softmax_with_{name}_mask"] = (
+        ZERO_FIRST,
+        lambda z, mask=mask: torch.special.entr(mask(z).softmax(0)).sum(),
+        lambda z, mask=mask: torch.special.entr(mask(z)[1:].softmax(0)).sum(),
+    )
 MASKED["xlogy_with_constant_zero"] = (
     ZERO_FIRST,
     lambda p: torch.xlogy(KEEP.double(), p).sum(),
@@ -268,7 +274,11 @@ GENUINE = {
     "cancelling_terms": lambda x: (lambda y: (y.exp() - y).sum())(x.sqrt()),
     "saturated_tanh": lambda x: (x.sqrt() + 50).tanh().sum(),
     "underflowing_exp": lambda x: (-1000 * x.sqrt().exp()).exp().sum(),
-    "underflowing_softmax": lambda x: F.linear(const([[-1e3]]), x.sqrt()[:, None] - 1, x).neg().softmax(1)[0, 1],
+    "underflowing_softmax": lambda x: (
+        F.linear(const([[-1e3]]), x.sqrt()[:, None] - 1, x).neg().softmax(1)[0, 1]
+    ),
+    "log_of_an_underflowing_softmax": lambda x: (x * 200 + const([1.0, 2.0, 3.0])).softmax(0)[0].log() + x[0],
+    "root_of_softmax_of_log_zero": lambda x: (x.log() + const([1.0, 2.0, 3.0])).softmax(0).sqrt().sum(),
     "clamp_on_its_bound": lambda x: x.sqrt().clamp(min=0).square().sum(),
     "in_place_clamp_on_its_bound": lambda x: (x.sqrt() + 0)[None].clamp_(min=0).square().sum(),
     "hardtanh_on_its_bound": lambda x: F.hardtanh(x.sqrt(), 0, 10).square().sum(),

@@ -46,7 +46,9 @@ def respect_masks(tree: Tree) -> Tree:
             f"respect_masks takes a floating tensor or a tree of them, but got {describe(tree)}. "
             "Write gv.respect_masks(loss).backward()."
         )
-    return rebuild([_gate(leaf.clone()) if is_differentiable(leaf) else leaf for leaf in leaves])
+    return rebuild(
+        [_gate(leaf.clone(), is_loss=True) if is_differentiable(leaf) else leaf for leaf in leaves]
+    )
 
 
 def _warn_of_export() -> None:
@@ -58,12 +60,12 @@ def _warn_of_export() -> None:
     )
 
 
-def _gate(tensor: Any) -> Any:
+def _gate(tensor: Any, *, is_loss: bool = False) -> Any:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         _warn_of_export()
     elif torch.compiler.is_compiling():
         reason = "gv.where and gv.respect_masks work in eager mode: use gv.branch inside a compiled region"
         outside_compiled_graph(open_gate, tensor, reason)
     else:
-        open_gate(tensor)
+        open_gate(tensor, is_loss=is_loss)
     return tensor

@@ -84,8 +84,8 @@ def _kind(class_name: str) -> str:
 class Scope:
     """One run of one node."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, losses: list[Tensor]) -> None:
+        self.node, self._losses = node, losses
         self.serial = next(_serials)
         self.kind = kind = kind_of(node)
         self.is_custom = kind in ("", "CppFunction")
@@ -93,7 +93,7 @@ class Scope:
         self.sees_constants = not self.is_custom and not transforms_active()
         self.selects = _selects(node, kind)
         self.observes = kind in _OBSERVED
-        self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant_addition(node))
+        self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant(node))
         self.undecided: list[Tensor] = []
         self.weighted: Used = None
         self._divisors: list[Tensor | float] = []
@@ -111,6 +111,15 @@ class Scope:
             self.weighted = simplify(args[-1] != _CANCELLING[self.kind])
         elif self.kind == "Div" and name == "div":
             self._divisors.append(args[1])
+
+    def may_ignore_zero_weights(self) -> bool:
+        """Whether a masked softmax may drop a bad gradient that arrives at a weight of exactly 0.
+
+        The weight may have underflowed instead. If the loss is finite all the same, as with an entropy, the
+        weight times its slope tends to 0; if not, as with a logarithm, dropping it would be wrong.
+        """
+        is_masked = _follows_constant(self.node, ("MaskedFill", "Where"))
+        return is_masked and bool(self._losses) and all(loss.isfinite() for loss in self._losses)
 
     def may_make_infinity(self) -> bool:
         if self.kind == "Pow":
@@ -134,11 +143,15 @@ def only_aliases(node: Node, gradients: Sequence[Tensor | None]) -> bool:
     return kind in _PERMUTING
 
 
-def _follows_constant_addition(node: Node) -> bool:
+def _follows_constant(node: Node, fills: tuple[str, ...] = ()) -> bool:
     for _ in range(_LOOK_BACK):
         node = next((source for source, _ in node.next_functions if source is not None), None)
         kind = kind_of(node)
-        if kind in _ADDITIONS and any(source is None for source, _ in node.next_functions[: _ADDITIONS[kind]]):
+        if kind in _ADDITIONS and any(
+            source is None for source, _ in node.next_functions[: _ADDITIONS[kind]]
+        ):
+            return True
+        if kind in fills:
             return True
         if kind not in _BETWEEN:
             break

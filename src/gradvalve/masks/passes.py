@@ -37,6 +37,7 @@ _passes: "WeakValueDictionary[int, Pass]" = WeakValueDictionary()
 class _Gate(NamedTuple):
     earlier: Ledger | None
     made_in_pass: int
+    loss: Tensor | None
 
 
 class _Run(NamedTuple):
@@ -45,16 +46,17 @@ class _Run(NamedTuple):
     marks: list[Mark]
 
 
-def open_gate(tensor: Tensor, earlier: Ledger | None = None) -> None:
+def open_gate(tensor: Tensor, earlier: Ledger | None = None, *, is_loss: bool = False) -> None:
     """Makes every backward pass through `tensor` respect the masks in its node and upstream of it.
 
     `earlier` has the masks of the gradients that this part of the graph was built from.
     """
+    loss = tensor.detach() if is_loss and tensor.numel() == 1 and storage_of(tensor) is not None else None
     for level in transform_levels(tensor):
         node: Node = level.grad_fn
         if node is not None:
             hold_sources(node)
-            node.metadata[_GATE] = _Gate(earlier, running_pass())
+            node.metadata[_GATE] = _Gate(earlier, running_pass(), loss)
             _hook_before(node)
     if earlier is None and (outer := running_node()) is not None:
         # A reentrant checkpoint will run a pass of its own through the gate, and hand on the result.
@@ -67,6 +69,7 @@ class Pass:
     def __init__(self, outer: "Pass | None") -> None:
         self.is_nested = outer is not None
         self.ledger: Ledger = outer.ledger if outer else Ledger()
+        self.losses: list[Tensor] = outer.losses if outer else []
         self._warned: set[str] = outer._warned if outer else set()
         self._adopted: set[Ledger] = outer._adopted if outer else {self.ledger}
         self.awaited: dict[Node, Tracer | None] = {}
@@ -221,6 +224,8 @@ def _before(gradients: Gradients) -> None:
         this = Pass.running(outer)
     if gate is not None:
         this.adopt(gate.earlier)
+        if gate.loss is not None:
+            this.losses.append(gate.loss)
         this.awaited.pop(node, None)  # A gate expects gradients from outside.
     this.enter(node, gradients)
 

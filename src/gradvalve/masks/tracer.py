@@ -56,6 +56,7 @@ class Owner(Protocol):
     """The backward pass that a tracer works for."""
 
     ledger: Ledger
+    losses: list[Tensor]
 
     def warn(self, lost_at: str) -> None: ...
 
@@ -64,7 +65,7 @@ class Owner(Protocol):
 
 class Tracer(Interceptor):
     def __init__(self, node: Node, owner: Owner) -> None:
-        self.scope = Scope(node)
+        self.scope = Scope(node, owner.losses)
         self.owner, self.ledger = owner, owner.ledger
         self.has_masks = False
         self._records_graph = torch.is_grad_enabled()

@@ -24,7 +24,13 @@ from gradvalve.masks.usage import (
 )
 
 
-@handles("_softmax_backward_data", multiplies=True)
+def _redo_softmax(call: Call, results: list[Any]) -> list[Any]:
+    if not call.scope.may_ignore_zero_weights():
+        return results
+    return [call.rerun({"grad_output": keep(call[0], call["output"].bool())})]
+
+
+@handles("_softmax_backward_data", redo=_redo_softmax)
 def _softmax(call: Call) -> Used:
     rows = along(call.term(call[0]), [call["dim"]])
     return both(rows, simplify(call["output"].bool())) if call.cancels else rows
