@@ -1,6 +1,7 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
 from gradvalve import nn, optim
+from gradvalve.examination import doctor
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
 from gradvalve.optim.attach import attach
@@ -44,6 +45,7 @@ __all__ = [
     "clamp",
     "clip_grad_norm_",
     "clip_grad_value_",
+    "doctor",
     "each",
     "floor",
     "hook",

@@ -4,6 +4,7 @@ import argparse
 import platform
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,10 +26,54 @@ def info() -> int:
     return 0
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps. Write, say, --steps 100.")
+    return int(text)
+
+
+def _add_doctor(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="run a script, and name the lines that break its gradients",
+        usage="gradvalve doctor [--json FILE] [--html FILE] [--steps N] (script.py | -m module) [args ...]",
+        description="Runs a training script as it is, and names the lines that break its gradients.",
+        epilog="Exit status: 0 if clean, 1 if there are findings, 2 if the script failed or ran no backward pass.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", metavar="FILE", help="write the findings as JSON")
+    parser.add_argument("--html", metavar="FILE", help="write one page with the findings and charts")
+    parser.add_argument("--steps", metavar="N", type=_positive, help="stop after N optimizer steps")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("target", metavar="script.py", help="all that follows it is the script's own")
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words, up to the script's name, and the script's, which argparse must not see."""
+    position = 1
+    while position < len(words) and words[position].startswith("-"):
+        position += 2 if words[position] in ("--json", "--html", "--steps") else 1
+    return words[: position + 1], words[position + 1 :]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gradvalve", description=gradvalve.__doc__)
     parser.add_argument("--version", action="version", version=f"gradvalve {gradvalve.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="say which kernels are in use, and why")
-    parser.parse_args(argv)
-    return info()
+    _add_doctor(commands)
+    words = list(sys.argv[1:] if argv is None else argv)
+    ours, theirs = _split(words) if words[:1] == ["doctor"] else (words, [])
+    options = parser.parse_args(ours)
+    if options.command == "info":
+        return info()
+    from gradvalve.diagnosis.command import examine
+
+    return examine(
+        options.target,
+        theirs,
+        is_module=options.is_module,
+        json=options.json,
+        html=options.html,
+        steps=options.steps,
+    )

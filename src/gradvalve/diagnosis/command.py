@@ -1,0 +1,156 @@
+"""`gradvalve doctor`: runs the script under watch, and reports however it ends."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from gradvalve._torch.watching import replaced
+from gradvalve.diagnosis import script, terminal
+from gradvalve.diagnosis.findings import counted
+from gradvalve.diagnosis.report import Report
+from gradvalve.diagnosis.session import Enough, Session
+
+CLEAN, FINDINGS, FAILED = 0, 1, 2
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def examine(
+    target: str,
+    arguments: list[str],
+    *,
+    is_module: bool,
+    json: str | None,
+    html: str | None,
+    steps: int | None,
+) -> int:
+    session = Session(steps)
+    report = Report(session)
+    rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+    report._title = f"{target}, rank {rank}" if rank else target
+    # Now, because the script may change the working folder or replace the streams.
+    stream = sys.stdout
+    wanted = [(json, report.to_json), (html, report.to_html)]
+    outputs = [
+        (_for_rank(Path(name).absolute(), rank), render) for name, render in wanted if name is not None
+    ]
+    if problem := _problem_with([path for path, _ in outputs], target):
+        return _refuse(problem)
+
+    def finish(has_failed: bool) -> int:
+        with _signal(signal.SIGTERM, signal.SIG_IGN):
+            has_failed |= not _deliver(report, outputs, stream)
+        return FAILED if has_failed else FINDINGS if report.findings else CLEAN if report.clean else FAILED
+
+    try:
+        with session.watching(), _signal(signal.SIGTERM, _terminate), _before_hard_exit(finish):
+            (script.run_module if is_module else script.run_file)(target, arguments, session.sites)
+            _join_threads()
+    except script.CannotRunError as error:
+        return _refuse(str(error))
+    except Enough:
+        report._remarks.append(f"The script was stopped after {counted(session.step, 'step')}, as asked.")
+    except SystemExit as error:
+        if error.code not in (None, 0):
+            if not isinstance(error.code, int):
+                print(error.code, file=sys.stderr)
+            report._remarks.append(
+                f"The script exited with status {error.code if isinstance(error.code, int) else 1}."
+            )
+            return finish(True)
+    except BaseException as error:
+        was_interrupted = isinstance(error, (KeyboardInterrupt, _Terminated))
+        if not isinstance(error, _Terminated):
+            script.show_traceback(error)
+        ending = "was interrupted" if was_interrupted else f"raised {type(error).__name__}"
+        report._remarks.append(f"The script {ending}. This report covers what ran until then.")
+        return finish(True)
+    return finish(False)
+
+
+def _for_rank(path: Path, rank: str | None) -> Path:
+    return path if rank is None or not path.name else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+
+
+def _problem_with(paths: list[Path], target: str) -> str | None:
+    """Found before the run, not after it."""
+    if len(paths) == 2 and paths[0].resolve() == paths[1].resolve():
+        return "--json and --html name the same file. Give each its own."
+    for path in paths:
+        if path.suffix == ".py" or path.resolve() == Path(target).resolve():
+            return (
+                f"the report would overwrite {path}. Name its file first, as in --json report.json train.py."
+            )
+        if (
+            path.is_dir()
+            or not path.parent.is_dir()
+            or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            return f"cannot write the report to {path}. Name a file in a folder that exists and is writable."
+    return None
+
+
+def _refuse(problem: str) -> int:
+    print(f"gradvalve doctor: {terminal.printable(problem)}", file=sys.stderr)
+    return FAILED
+
+
+def _deliver(report: Report, outputs: list[tuple[Path, Callable[[], str]]], stream: TextIO) -> bool:
+    is_written = True
+    for path, render in outputs:
+        try:
+            path.write_text(render(), encoding="utf-8", errors="replace")
+        except OSError as error:
+            _refuse(f"cannot write {path}: {error.strerror}.")
+            is_written = False
+    # The script may have closed the stream, and so may the reader of a pipe.
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        text, encoding = report._text(terminal.wants_colour(stream)), stream.encoding or "utf-8"
+        stream.write(f"\n{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    return is_written
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def _signal(number: int, handler: Any) -> Iterator[None]:
+    """torchrun ends the other ranks with SIGTERM as soon as one has exited with findings."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before or signal.SIG_DFL)
+
+
+def _before_hard_exit(finish: Callable[[bool], int]) -> contextlib.AbstractContextManager[None]:
+    leave, process = os._exit, os.getpid()
+    return replaced(
+        os, "_exit", lambda status: leave(finish(status != 0) if os.getpid() == process else status)
+    )
+
+
+def _join_threads() -> None:
+    """Python waits for these too. An executor's idle workers are woken only at exit."""
+    for thread in threading.enumerate():
+        is_pool = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__) or ""
+        if (
+            not thread.daemon
+            and thread is not threading.current_thread()
+            and not is_pool.startswith("concurrent.")
+        ):
+            thread.join()

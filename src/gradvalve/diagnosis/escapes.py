@@ -1,0 +1,73 @@
+"""Whether a value that left PyTorch as a number or an array finds its way back into the loss.
+
+No tensor carries it, so the source is read: the value is followed from name to name, in any order, through
+the function that took it out and then through the callers that it is returned to.
+"""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+
+from gradvalve.diagnosis.sites import Line, Stack
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
+
+
+def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
+    """`in_graph` has the lines, callers included, that built the graph of the loss."""
+    for depth, line in enumerate(stack):
+        statements = _statements_around(line)
+        reached = [statement for statement in statements if line.number in _span(statement)]
+        for statement in reached:
+            names = set(_written(statement))
+            reached += [other for other in statements if other not in reached and names & _read(other)]
+        # A caller's own line is in the graph whatever the call does with the value.
+        used = (
+            reached[1:] if depth and not isinstance(reached[0] if reached else None, ast.Assign) else reached
+        )
+        if any(Line(line.file, number) in in_graph for statement in used for number in _span(statement)):
+            return True
+        if not any(isinstance(statement, ast.Return) for statement in reached):
+            break
+    return False
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _statements_around(line: Line) -> list[ast.stmt]:
+    tree = _parsed("".join(linecache.getlines(line.file)))
+    scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and line.number in _span(node)]
+    return list(_statements(scopes[-1] if scopes else tree))
+
+
+def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(scope):
+        if isinstance(child, _SIMPLE):
+            yield child
+        elif not isinstance(child, _SCOPES):
+            yield from _statements(child)
+
+
+def _span(statement: ast.stmt) -> range:
+    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+
+
+def _read(statement: ast.stmt) -> set[str]:
+    named = (node for node in ast.walk(statement) if isinstance(node, (ast.Name, ast.Attribute)))
+    return {ast.unparse(node) for node in named if isinstance(node.ctx, ast.Load)}
+
+
+def _written(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, (ast.Tuple, ast.List)):
+            yield ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend", "insert"):
+            yield ast.unparse(node.func).rpartition(".")[0]

@@ -1,0 +1,133 @@
+"""Looks at tensors of any dtype and layout, quickly, and without being seen by autograd."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.backward import plain_tensors, storage_of
+from gradvalve._torch.tensors import has_values
+from gradvalve._torch.watching import is_dispatching, undispatched
+from gradvalve.masks import usage
+
+Value = TypeVar("Value")
+
+_MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def values(tensor: Tensor) -> Tensor | None:
+    """The real numbers that this process holds of a tensor, or None if there are none to read."""
+    if type(tensor) not in _PLAIN:
+        inner = next(plain_tensors(tensor), None)
+        if inner is None or hasattr(inner, "fake_mode") or torch.nn.parameter.is_lazy(inner):
+            return None
+        tensor = inner.as_subclass(Tensor)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.layout is torch.sparse_coo:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    readable = tensor.dtype in _MEASURABLE and tensor.layout is torch.strided
+    return (
+        tensor
+        if readable and has_values(tensor) and storage_of(tensor) is not None and tensor.numel()
+        else None
+    )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if (data := values(tensor)) is None:
+        return True
+    if is_dispatching():
+        with undispatched():
+            return usage.is_finite(data)
+    return usage.is_finite(data)
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return (data := values(tensor)) is not None and math.isnan(data.amax().item())
+
+
+def norm(tensor: Tensor) -> float | None:
+    """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
+    if (data := values(tensor)) is None:
+        return None
+    if is_dispatching():
+        with undispatched():
+            return _norm(data)
+    return _norm(data)
+
+
+def _norm(data: Tensor) -> float:
+    if data.dtype.itemsize == 2:
+        data = data.float()
+    if not data.is_contiguous():
+        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+    if data.is_contiguous():
+        flat = data.view(-1)
+        result = math.sqrt(flat.dot(flat).item())
+    else:
+        result = torch.linalg.vector_norm(data).item()
+    if 1e-15 < result < math.inf:
+        return result
+    largest = data.abs().amax().item()
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    return min(largest * torch.linalg.vector_norm(data.double() / largest).item(), 1e308)
+
+
+def is_bad(size: float | None) -> bool:
+    return size is not None and not math.isfinite(size)
+
+
+def count_bad(tensor: Tensor) -> tuple[int, int]:
+    """How many elements are not finite, and how many there are."""
+    data = values(tensor)
+    return (0, 0) if data is None else (int((~data.isfinite()).sum()), data.numel())
+
+
+def share_of_zeros(tensor: Tensor) -> float:
+    data = values(tensor)
+    return 0.0 if data is None else 1 - int(data.count_nonzero()) / data.numel()
+
+
+def tensors_in(items: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples. A long list of numbers is data, and is not searched."""
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (list, tuple)) and item and (len(item) <= 64 or isinstance(item[0], Tensor)):
+            yield from tensors_in(item)
+
+
+class ByIdentity(Generic[Value]):
+    """Facts about objects that last as long as they do, and leave no mark on them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def get(self, key: object) -> Value | None:
+        entry = self._entries.get(id(key))
+        return None if entry is None else entry[1]
+
+    def set(self, key: object, value: Value) -> None:
+        number, entries = id(key), self._entries
+        entries[number] = weakref.ref(key, lambda _: entries.pop(number, None)), value
+
+    def discard(self, key: object) -> None:
+        self._entries.pop(id(key), None)
+
+    def items(self) -> list[tuple[Any, Value]]:
+        pairs = [(reference(), value) for reference, value in list(self._entries.values())]
+        return [(key, value) for key, value in pairs if key is not None]
+
+    def clear(self) -> None:
+        self._entries.clear()

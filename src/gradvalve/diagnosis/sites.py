@@ -1,0 +1,73 @@
+"""Where in the user's own code something happens."""
+
+import os
+import site
+import sys
+import sysconfig
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+from gradvalve._torch.watching import is_compile_wrapper
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def seen_from(self, other: "Line") -> str:
+        return f"line {self.number}" if self.file == other.file else str(self)
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+# The user's frames, innermost first. It is never empty.
+Stack = tuple[Line, ...]
+UNKNOWN: Stack = (Line("<unknown>", 0),)
+
+
+class Sites:
+    """Tells the user's frames from those of Python and of installed packages."""
+
+    def __init__(self) -> None:
+        paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        paths += [*site.getsitepackages(), os.path.dirname(torch.__file__), _OURS]
+        self._libraries = tuple({os.path.join(os.path.realpath(path), "") for path in paths})
+        self._claimed: tuple[str, ...] = ()
+        self._files: dict[str, str | None] = {}
+        self.saw_compiled = False
+
+    def claim(self, path: str) -> None:
+        """Counts this file or folder as the user's, even if it is installed."""
+        self._claimed += (os.path.realpath(path),)
+        self._files.clear()
+
+    def own_file(self, code: CodeType) -> str | None:
+        name = code.co_filename
+        if name not in self._files:
+            self._files[name] = self._classify(name)
+        return self._files[name]
+
+    def here(self) -> Stack:
+        lines = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if (file := self.own_file(code)) is not None:
+                lines.append(Line(file, frame.f_lineno or code.co_firstlineno))
+            elif is_compile_wrapper(code):
+                self.saw_compiled = True
+            frame = frame.f_back
+        return tuple(lines) or UNKNOWN
+
+    def _classify(self, name: str) -> str | None:
+        if name.startswith("<"):
+            generated = name.startswith(("<frozen", "<eval_with_key", "<@", "<decorator", "<attrs"))
+            return None if generated else name
+        path = os.path.realpath(name)
+        installed = path.startswith(self._libraries) or "site-packages" in path or "dist-packages" in path
+        return os.path.abspath(name) if not installed or path.startswith(self._claimed) else None
