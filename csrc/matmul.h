@@ -16,7 +16,7 @@ constexpr int tile_vectors = 4;
 #else
 constexpr int tile_vectors = 2;
 #endif
-constexpr Index cache_line = 64;
+constexpr Index cache_line = 64, rows_ahead = 3;
 // A block of the left operand and a panel of the right one share the second-level cache.
 constexpr Index block_rows = 336, block_depth = 448;
 
@@ -49,7 +49,14 @@ GV_INLINE void add(T* to, const T* a, const T* b, Index count) {
 
 template <class T>
 void copy(Matrix<T> to, Matrix<T> from) {
-    for (Index row = 0; row < from.rows; ++row) copy(to[row], from[row], from.columns);
+    for (Index row = 0; row < std::min(to.rows, from.rows); ++row) copy(to[row], from[row], from.columns);
+}
+
+// A hint, so the address need not be valid.
+template <class T>
+GV_INLINE void prefetch(const T* from, Index count, Index bytes_further = 0) {
+    for (Index byte = 0; byte < count * Index(sizeof(T)); byte += cache_line)
+        __builtin_prefetch(reinterpret_cast<const char*>(std::uintptr_t(from) + bytes_further + byte));
 }
 
 template <int half, class V, int... lane>
@@ -114,6 +121,7 @@ struct Packed {
     void pack_rows(Source row) const {
         for (Index k = 0; k < rows; ++k) {
             const T* from = row(k);
+            if (columns <= 512 && k + rows_ahead < rows) prefetch(row(k + rows_ahead), columns);
             for (Index first = 0; first < columns; first += panel_width<T>) {
                 const Matrix<T> to = panel(first);
                 for (Index j = 0; j < to.columns; j += lanes<T>)

@@ -8,7 +8,7 @@ namespace {
 constexpr Index page = 4096;
 
 template <class Pass>
-Index bytes_per_thread(const Scan& scan) {
+Index bytes_per_thread(Scan& scan) {
     Shared nowhere;
     Index most = 0;
     for (int rank = 0; rank < scan.threads(); ++rank)
@@ -17,7 +17,7 @@ Index bytes_per_thread(const Scan& scan) {
 }
 
 template <class Pass>
-int run(const Scan& scan) {
+int run(Scan& scan) {
     Shared shared;
     shared.workspace = round_up(reinterpret_cast<std::uintptr_t>(scan.workspace), page);
     shared.bytes_per_thread = bytes_per_thread<Pass>(scan);
@@ -32,20 +32,20 @@ int run(const Scan& scan) {
 }
 
 template <class Visit>
-Index with_pass(const Scan& scan, Visit visit) {
+Index with_pass(Scan& scan, Visit visit) {
     if (scan.is_backward) return scan.is_double ? visit((Backward<double>*)nullptr) : visit((Backward<float>*)nullptr);
     return scan.is_double ? visit((Forward<double>*)nullptr) : visit((Forward<float>*)nullptr);
 }
 
 }  // namespace
 
-GV_EXPORT Index GV_NAME(recurrent_workspace)(const Scan* scan) {
+GV_EXPORT Index GV_NAME(recurrent_workspace)(Scan* scan) {
     return with_pass(*scan, [&](auto* pass) {
         return page + scan->threads() * bytes_per_thread<std::remove_pointer_t<decltype(pass)>>(*scan);
     });
 }
 
 // Returns the number of threads that OpenMP granted. If the grid needs more, nothing has been done.
-GV_EXPORT Index GV_NAME(recurrent_run)(const Scan* scan) {
+GV_EXPORT Index GV_NAME(recurrent_run)(Scan* scan) {
     return with_pass(*scan, [&](auto* pass) { return run<std::remove_pointer_t<decltype(pass)>>(*scan); });
 }

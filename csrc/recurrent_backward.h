@@ -16,10 +16,17 @@ class Backward : public Worker<T> {
     using Base::scan, Base::units, Base::outputs, Base::batch, Base::capacity, Base::gate_columns;
     using Base::state_column, Base::take_matrix, Base::take_packed, Base::rows_of, Base::state_of, Base::whole;
 
-    const bool projected = scan.weight_hr;
-    const bool observed = scan.trace;
+    const bool projected = scan.weight_hr, has_c = scan.cell == Cell::lstm;
+    const bool observed = scan.trace || scan.gate_clip.kind || scan.state_clip.kind;
     const Index most_rows = this->largest_share(scan.batch);
     const Index work_columns = gate_columns + state_column + (scan.peephole ? 3 * units.count : 0);
+
+    enum Weight { ih, hh, bias_ih, bias_hh, hr, peepholes, weight_count };
+    const Index height = scan.gates() * scan.hidden;
+    const std::array<Matrix<T>, weight_count> results{
+        whole(scan.grad_weight_ih, height, scan.inputs), whole(scan.grad_weight_hh, height, scan.outputs),
+        whole(scan.grad_bias_ih, 1, height), whole(scan.grad_bias_hh, 1, height),
+        whole(scan.grad_weight_hr, scan.outputs, scan.hidden), whole(scan.grad_peephole, 3, scan.hidden)};
 
     // Read by other threads. What is written at every step has two halves, used in turn, so that a thread
     // can go on while another still reads.
@@ -28,6 +35,7 @@ class Backward : public Worker<T> {
     const Matrix<T> gathered = take_matrix(projected ? most_rows : 0, scan.outputs);
     Norm* const partial_norms = this->template take<Norm>(4 * (most_rows + 1));
     Observation* const observations = this->template take<Observation>(observed ? 2 * scan.steps : 0);
+    const std::array<T*, weight_count> copies = take_copies();
 
     const Packed<T> weight_ih = take_packed(scan.grad_input ? gate_columns : 0, scan.inputs);
     const Packed<T> weight_hh = take_packed(gate_columns, scan.outputs);
@@ -35,7 +43,7 @@ class Backward : public Worker<T> {
     const Matrix<T> work = take_matrix(capacity, work_columns);
     const Matrix<T> sums = take_matrix(2, work_columns);
     // dh and dc side by side.
-    const Matrix<T> carried = take_matrix(batch, outputs.count + (scan.c ? units.count : 0));
+    const Matrix<T> carried = take_matrix(batch, outputs.count + (has_c ? units.count : 0));
     // The gradient of each cell's output, which an LSTM replaces by that output.
     const Matrix<T> cell_output = take_matrix(projected ? capacity : batch, units.count);
     const Matrix<T> projected_dh = take_matrix(projected ? capacity : 0, scan.outputs);
@@ -45,26 +53,26 @@ class Backward : public Worker<T> {
     Chunk chunk = this->take_chunk();
 
   public:
-    Backward(const Scan& call, Shared& shared, int rank) : Base(call, shared, rank) {}
+    Backward(Scan& call, Shared& shared, int rank) : Base(call, shared, rank) {}
 
     void run() {
         pack_weights();
         std::fill_n(sums.data, work_columns, T(0));
         if (observed) std::fill_n(observations, 2 * scan.steps, Observation{});
-        const auto for_each_state = [&](auto visit) {
-            if (!batch) return;
-            visit(dh(batch), state_of(scan.h, scan.outputs).column_range(outputs.first, outputs.count));
-            if (scan.c) visit(dc(batch), state_of(scan.c, scan.hidden).column_range(units.first, units.count));
-        };
-        for_each_state([](Matrix<T> own, Matrix<T> outer) { copy(own, outer); });
+        std::fill_n(carried.data, batch * carried.stride, T(0));
+        copy(dh(batch), state_of(scan.h_in, scan.outputs, outputs));
+        copy(dc(batch), state_of(scan.c_in, scan.hidden, units));
         for (bool first = true; this->advance(chunk); first = false) {
             for (Index i = 0; i < chunk.step_count; ++i) run_step(chunk.steps[i]);
             if (scan.grad_input) input_gradient();
             weight_gradients(first);
         }
-        for_each_state([](Matrix<T> own, Matrix<T> outer) { copy(outer, own); });
+        copy(state_of(scan.h_out, scan.outputs, outputs), dh(batch));
+        copy(state_of(scan.c_out, scan.hidden, units), dc(batch));
         write_sums();
-        if (observed) write_trace();
+        this->meet_all();
+        if (scan.row_groups > 1) add_row_groups();
+        if (observed && this->rank == 0) report();
     }
 
   private:
@@ -74,13 +82,9 @@ class Backward : public Worker<T> {
     }
 
     void pack_weights() {
-        const Index height = scan.gates() * scan.hidden;
-        const Matrix<T> ih = whole(scan.weight_ih, height, scan.inputs);
-        const Matrix<T> hh = whole(scan.weight_hh, height, scan.outputs);
-        const Matrix<T> hr = whole(scan.weight_hr, scan.outputs, scan.hidden);
-        weight_ih.pack_rows([&](Index k) { return ih[this->input_weight_row(k)]; });
-        weight_hh.pack_rows([&](Index k) { return hh[this->state_weight_row(k)]; });
-        weight_hr.pack_rows([&](Index k) { return hr[k] + units.first; });
+        weight_ih.pack_rows([&](Index k) { return (T*)scan.weight_ih + this->input_weight_row(k) * scan.inputs; });
+        weight_hh.pack_rows([&](Index k) { return (T*)scan.weight_hh + this->state_weight_row(k) * scan.outputs; });
+        weight_hr.pack_rows([&](Index k) { return (T*)scan.weight_hr + k * scan.hidden + units.first; });
     }
 
     void run_step(const Step& step) {
@@ -117,9 +121,12 @@ class Backward : public Worker<T> {
     Matrix<T> output_gradient(const Step& step) {
         const Matrix<T> above = rows_of(scan.output, scan.outputs, scan.output_stride, step);
         const Matrix<T> all = this->of_unit_group(0, gathered).row_range(0, step.rows);
-        for (Index i = 0; i < step.rows; ++i)
-            add(projected ? all[i] + outputs.first : cell_output[i], carried[i], above[i] + outputs.first,
-                outputs.count);
+        for (Index turn = 0; turn < step.rows; ++turn) {
+            const Index i = this->row_at(turn, step);
+            const T* const from_above = above[i] + outputs.first;
+            add(projected ? all[i] + outputs.first : cell_output[i], carried[i], from_above, outputs.count);
+            prefetch(from_above, outputs.count, this->bytes_ahead(above));
+        }
         if (!projected) return cell_output;
         this->meet_unit_groups();
         const Matrix<T> kept = projected_dh.row_range(step.offset, step.rows);
@@ -137,13 +144,13 @@ class Backward : public Worker<T> {
     }
 
     void observe(Matrix<T> block, const Clip& clip, Observation& observation) const {
-        if (scan.record) observation.raw = measure(block, 2);
+        if (scan.trace) observation.raw = measure(block, 2);
         if (clip.kind == Clip::value) clip_values<T>(block, clip.low, clip.high, clip.keep_nonfinite, observation);
     }
 
     void clip_state_norm(const Step& step) {
         const Clip& clip = scan.state_clip;
-        const Index tensors = clip.per_tensor && scan.c ? 2 : 1;
+        const Index tensors = clip.per_tensor && has_c ? 2 : 1;
         const Index count = (clip.per_sample ? step.rows : 1) * tensors;
         const auto part = [&](Index index) {
             const Matrix<T> block =
@@ -173,13 +180,35 @@ class Backward : public Worker<T> {
             add_partials(dx[chunk.source_rows[i]], partial_dx, i, {0, scan.inputs}, false);
     }
 
-    // This row group's copy of a weight's gradient.
-    Matrix<T> gradient(void* data, Index rows, Index columns) const {
-        return whole(data, rows, columns).row_range(this->row_group * rows, rows);
+    // Where this row group adds up a gradient: the first in the result, the others in a copy.
+    Matrix<T> gradient(Weight weight, Index row_group) const {
+        Matrix<T> matrix = results[weight];
+        if (row_group) matrix.data = this->of_thread(row_group * scan.unit_groups, copies[weight]);
+        return matrix;
+    }
+    Matrix<T> gradient(Weight weight) const { return gradient(weight, this->row_group); }
+
+    std::array<T*, weight_count> take_copies() {
+        std::array<T*, weight_count> taken;
+        for (int i = 0; i < weight_count; ++i) {
+            const bool needed = scan.row_groups > 1 && results[i].data;
+            taken[i] = this->template take<T>(needed ? results[i].rows * results[i].columns : 0);
+        }
+        return taken;
+    }
+
+    void add_row_groups() {
+        const Team team{this->rank, scan.threads()};
+        for (int i = 0; i < weight_count; ++i) {
+            const Index size = results[i].rows * results[i].columns, first = team.begin(size);
+            for (Index group = 1; group < scan.row_groups && results[i].data; ++group) {
+                T* const to = results[i].data + first;
+                add(to, to, gradient(Weight(i), group).data + first, team.end(size) - first);
+            }
+        }
     }
 
     void weight_gradients(bool first) {
-        const Index height = scan.gates() * scan.hidden;
         const Matrix<T> input = whole(scan.input, scan.rows, scan.inputs);
         const Matrix<T> saved = whole(scan.saved, scan.rows, scan.saved_width());
         const Packed<T> x{packed_input, chunk.rows, scan.inputs}, h{packed_h, chunk.rows, scan.outputs};
@@ -198,17 +227,14 @@ class Backward : public Worker<T> {
              j += units.count) {
             const Matrix<T> slot = transposition(work.column_range(j, units.count));
             if (scan.grad_weight_ih && j < gate_columns)
-                accumulate(gradient(scan.grad_weight_ih, height, scan.inputs)
-                               .row_range(this->input_weight_row(j), units.count), slot, x);
+                accumulate(gradient(ih).row_range(this->input_weight_row(j), units.count), slot, x);
             if (scan.grad_weight_hh && j >= state_column)
-                accumulate(gradient(scan.grad_weight_hh, height, scan.outputs)
-                               .row_range(this->state_weight_row(j - state_column), units.count), slot, h);
+                accumulate(gradient(hh).row_range(this->state_weight_row(j - state_column), units.count), slot, h);
         }
         if (scan.grad_weight_hr) {
             const Packed<T> unprojected{packed_h, chunk.rows, units.count};
             unprojected.pack_rows([&](Index k) { return cell_output[k]; });
-            accumulate(gradient(scan.grad_weight_hr, scan.outputs, scan.hidden).column_range(units.first, units.count),
-                       transposition(projected_dh), unprojected);
+            accumulate(gradient(hr).column_range(units.first, units.count), transposition(projected_dh), unprojected);
         }
         // A sum per chunk first, so that rounding errors do not grow with the length of the sequence.
         std::fill_n(sums[1], work_columns, T(0));
@@ -217,24 +243,21 @@ class Backward : public Worker<T> {
     }
 
     void write_sums() {
-        const auto write = [&](void* to, Index size, Index at, Index column) {
-            if (to) copy(gradient(to, 1, size).data + at, sums.data + column, units.count);
+        const auto write = [&](Weight weight, Index at, Index column) {
+            if (results[weight].data) copy(gradient(weight).data + at, sums.data + column, units.count);
         };
-        const Index height = scan.gates() * scan.hidden;
         for (Index j = 0; j < gate_columns; j += units.count) {
-            write(scan.grad_bias_ih, height, this->input_weight_row(j), j);
-            write(scan.grad_bias_hh, height, this->state_weight_row(j), state_column + j);
+            write(bias_ih, this->input_weight_row(j), j);
+            write(bias_hh, this->state_weight_row(j), state_column + j);
         }
         for (Index j = 0; j < 3 * units.count; j += units.count)
-            write(scan.grad_peephole, 3 * scan.hidden, this->state_weight_row(j), gate_columns + j);
+            write(peepholes, this->state_weight_row(j), gate_columns + j);
     }
 
-    // For each step, for the gates and then the state: raw norm, share changed, what the clip compared.
-    void write_trace() {
-        this->meet_all();
-        if (this->rank) return;
-        const Index widths[] = {scan.gates() * scan.hidden, scan.outputs + (scan.c ? scan.hidden : 0)};
+    void report() {
+        const Index widths[] = {scan.gates() * scan.hidden, scan.outputs + (has_c ? scan.hidden : 0)};
         for (Index i = 0; i < 2 * scan.steps; ++i) {
+            const Index time = i / 2, place = i % 2;
             Observation all;
             for (int thread = 0; thread < scan.threads(); ++thread) {
                 const Observation& one = this->of_thread(thread, observations)[i];
@@ -242,9 +265,11 @@ class Backward : public Worker<T> {
                 all.compared.include(one.compared, 1);
                 all.changed += one.changed;
             }
-            scan.trace[3 * i] = all.raw.value(2);
-            scan.trace[3 * i + 1] = double(all.changed) / std::max<Index>(1, this->live_rows(i / 2) * widths[i % 2]);
-            scan.trace[3 * i + 2] = all.compared.largest;
+            scan.acted[place] += all.changed > 0;
+            if (time == (scan.reverse ? scan.steps - 1 : 0)) scan.compared[place] = all.compared.largest;
+            if (!scan.trace) continue;
+            scan.trace[2 * i] = all.raw.value(2);
+            scan.trace[2 * i + 1] = double(all.changed) / std::max<Index>(1, this->live_rows(time) * widths[place]);
         }
     }
 };

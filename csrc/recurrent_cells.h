@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "matmul.h"
 
 namespace {
 
@@ -32,7 +33,7 @@ struct CellRow {
         const auto at = [&](Index j, Index count) __attribute__((always_inline)) {
             const auto slots = [&](T* data, Index stride) { return Slots<T>{data ? data + j : data, stride, count}; };
             for (int slot = 0; slot < slots_to_prefetch && row.saved; ++slot)
-                __builtin_prefetch((char*)(std::uintptr_t(row.saved + slot * row.hidden + j) + row.ahead));
+                prefetch(row.saved + slot * row.hidden + j, 1, row.ahead);
             body(Slots<T>{row.work + j, row.units, count}, slots(row.saved, row.hidden),
                  slots(row.peephole, row.hidden), slots(row.h, 0), slots(row.c, 0), slots(row.output, 0));
         };

@@ -25,30 +25,26 @@ class Forward : public Worker<T> {
     Chunk chunk = this->take_chunk();
 
   public:
-    Forward(const Scan& call, Shared& shared, int rank) : Base(call, shared, rank) {}
+    Forward(Scan& call, Shared& shared, int rank) : Base(call, shared, rank) {}
 
     void run() {
         pack_weights();
-        const Matrix<T> outer_h = state_of(scan.h, scan.outputs), outer_c = state_of(scan.c, scan.hidden);
-        copy(h, outer_h);
-        if (outer_c.data) copy(c, outer_c.column_range(units.first, units.count));
+        copy(h, state_of(scan.h_in, scan.outputs, {0, scan.outputs}));
+        copy(c, state_of(scan.c_in, scan.hidden, units));
         while (this->advance(chunk)) {
             project_input();
             for (Index i = 0; i < chunk.step_count; ++i) run_step(chunk.steps[i]);
         }
-        if (this->unit_group == 0) copy(outer_h, h);
-        if (outer_c.data) copy(outer_c.column_range(units.first, units.count), c);
+        copy(state_of(scan.h_out, scan.outputs, outputs), h.column_range(outputs.first, outputs.count));
+        copy(state_of(scan.c_out, scan.hidden, units), c);
     }
 
   private:
     void pack_weights() {
-        const Index height = scan.gates() * scan.hidden;
-        const Matrix<T> ih = whole(scan.weight_ih, height, scan.inputs);
-        const Matrix<T> hh = whole(scan.weight_hh, height, scan.outputs);
-        const Matrix<T> hr = whole(scan.weight_hr, scan.outputs, scan.hidden);
-        weight_ih.pack_columns([&](Index j) { return ih[this->input_weight_row(j)]; });
-        weight_hh.pack_columns([&](Index j) { return hh[this->state_weight_row(j)]; });
-        if (projected) weight_hr.pack_columns([&](Index j) { return hr[outputs.first + j]; });
+        const T *ih = (T*)scan.weight_ih, *hh = (T*)scan.weight_hh, *hr = (T*)scan.weight_hr;
+        weight_ih.pack_columns([&](Index j) { return ih + this->input_weight_row(j) * scan.inputs; });
+        weight_hh.pack_columns([&](Index j) { return hh + this->state_weight_row(j) * scan.outputs; });
+        if (projected) weight_hr.pack_columns([&](Index j) { return hr + (outputs.first + j) * scan.hidden; });
         std::fill_n(bias.data, bias.columns, T(0));
         for (Index j = 0; j < gate_columns; j += units.count) {
             T *for_input = bias.data + j, *for_state = for_input + state_column;
@@ -60,6 +56,7 @@ class Forward : public Worker<T> {
     void project_input() {
         const Matrix<T> source = whole(scan.input, scan.rows, scan.inputs);
         for (Index i = 0; i < chunk.rows; ++i) {
+            prefetch(source[chunk.source_rows[std::min(i + rows_ahead, chunk.rows - 1)]], scan.inputs);
             copy(input[i], source[chunk.source_rows[i]], scan.inputs);
             copy(work[i] + gate_columns, bias.data + gate_columns, state_column);
         }
@@ -79,6 +76,7 @@ class Forward : public Worker<T> {
         multiply(from_state, h.row_range(0, step.rows), weight_hh, from_state, step.time % 2);
         for (Index turn = 0; turn < step.rows; ++turn) {
             const Index i = this->row_at(turn, step);
+            prefetch(output[i] + outputs.first, outputs.count, this->bytes_ahead(output));
             T* const own_h = h[i] + outputs.first;
             if (saved.data) copy(saved[i] + scan.saved_slots() * scan.hidden + outputs.first, own_h, outputs.count);
             cells[Index(scan.cell)]({units.count, scan.hidden, gates[i], saved.data ? saved[i] + units.first : nullptr,

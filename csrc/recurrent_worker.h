@@ -28,20 +28,23 @@ struct Clip {
 
 struct Scan {
     Cell cell;
-    Index is_double, is_backward, reverse, record;
+    Index is_double, is_backward, reverse;
     Index steps, batch, rows, inputs, hidden, outputs;
     Index unit_groups, row_groups, output_stride;
     Clip gate_clip, state_clip;
     const Index* batch_sizes;  // null when every sequence is full length
     void *input, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *peephole;
-    // Forward: the state, updated in place, and the output. Backward: their gradients.
-    void *h, *c, *output;
+    // Forward: the first state, the last state and the output. Backward: the gradients of the last state
+    // (null for zeros), of the first state (null if not wanted) and of the output.
+    void *h_in, *c_in, *h_out, *c_out, *output;
     void* saved;  // null in inference
-    // Null where not wanted. Those of the weights have one copy per row group.
+    // Null where not wanted.
     void *grad_input, *grad_weight_ih, *grad_weight_hh, *grad_bias_ih, *grad_bias_hh, *grad_weight_hr;
     void* grad_peephole;
-    double* trace;
+    double* trace;  // null unless recording: for each step and place, the raw norm and the share changed
     void* workspace;
+    Index acted[2];      // results, for the gates and the state: in how many steps the clip changed something,
+    double compared[2];  // and the largest value that it compared with its limit in the last of all steps
 
     int threads() const { return unit_groups * row_groups; }
     Index gates() const { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
@@ -108,7 +111,7 @@ class Worker {
   protected:
     static constexpr Index chunk_rows = 256;
 
-    const Scan& scan;
+    Scan& scan;
     const int rank, unit_group, row_group;
     const Range units, outputs;
     const Index batch;     // this thread's sequences
@@ -118,7 +121,7 @@ class Worker {
     const Index gate_columns, state_column;
     const bool descending = scan.reverse != scan.is_backward;
 
-    Worker(const Scan& scan, Shared& shared, int rank)
+    Worker(Scan& scan, Shared& shared, int rank)
         : scan(scan), rank(rank), unit_group(rank % scan.unit_groups), row_group(rank / scan.unit_groups),
           units(share(scan.hidden)), outputs(share(scan.outputs)), batch(own_rows(scan.batch)),
           capacity(std::max<Index>({1, largest_share(scan.batch), balanced_chunk()})),
@@ -146,8 +149,9 @@ class Worker {
         if (!data || !step.rows) return {};
         return {static_cast<T*>(data) + step.first_row * stride, step.rows, columns, stride * scan.row_groups};
     }
-    Matrix<T> state_of(void* data, Index columns) const {
-        return rows_of(data, columns, columns, {0, row_group, batch, 0});
+    Matrix<T> state_of(void* data, Index width, Range columns) const {
+        const Matrix<T> rows = rows_of(data, width, width, {0, row_group, batch, 0});
+        return rows.data ? rows.column_range(columns.first, columns.count) : rows;
     }
 
     template <class Item>
@@ -185,10 +189,10 @@ class Worker {
     Index own_rows(Index live) const { return own_rows(live, row_group); }
     Index live_rows(Index time) const { return scan.batch_sizes ? scan.batch_sizes[time] : scan.batch; }
 
-    // Rows go the same way as time, so that the saved ones are visited in one sweep.
+    // Rows go the same way as time, so that the long buffers are visited in one sweep.
     Index row_at(Index turn, const Step& step) const { return descending ? step.rows - 1 - turn : turn; }
-    Index bytes_ahead(Matrix<T> saved) const {
-        return (descending ? -1 : 1) * (units.count < 128 ? 2 : 1) * saved.stride * Index(sizeof(T));
+    Index bytes_ahead(Matrix<T> rows) const {
+        return (descending ? -1 : 1) * (units.count < 128 ? 2 : 1) * rows.stride * Index(sizeof(T));
     }
 
     void meet_all() {

@@ -62,14 +62,14 @@ def test_sizes_beyond_one_block_or_chunk(isa, inputs, hidden, steps, batch):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dim", [None, -1])
 def test_every_arrangement_of_threads(monkeypatch, grid, kind, dim):
-    monkeypatch.setattr(recurrent._Call, "grid", lambda call, threads: grid if threads > 1 else (1, 1))
+    monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
     with kernels.forced("cpu"), threads(2):
         check(kind, 3, 19, dim, {"lengths": [1, 9, 4, 4, 7]}, bidirectional=True)
 
 
 @pytest.mark.parametrize("grid", [(2, 1), (2, 2)])
 def test_threads_agree_across_chunks(monkeypatch, grid):
-    monkeypatch.setattr(recurrent._Call, "grid", lambda call, threads: grid if threads > 1 else (1, 1))
+    monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
     with kernels.forced("cpu"), threads(2):
         check("projected", 3, 7, None, {"lengths": list(range(1, 46))}, bidirectional=True)
 
@@ -95,10 +95,10 @@ def test_activations_are_accurate_from_tiny_to_infinite(isa, dtype):
     )
     x = torch.cat([sizes, -sizes]).to(dtype)[:, None]
     one, zero = torch.ones(1, 1, dtype=dtype), torch.zeros_like(x)
-    tanh = recurrent.forward(Scan("RNN_TANH", 1), x, (zero,), Weights(one, 0 * one), False)[0]
+    tanh = recurrent.forward(Scan("RNN_TANH", 1), x, (zero,), Weights(one, 0 * one), False)[0][0]
     # With a candidate of 0 and a state of 1, a GRU returns its update gate.
     weights = Weights(torch.tensor([[1.0], [1.0], [0.0]], dtype=dtype), torch.zeros(3, 1, dtype=dtype))
-    sigmoid = recurrent.forward(Scan("GRU", 1), x.clamp(-1e38, 1e38), (zero + 1,), weights, False)[0]
+    sigmoid = recurrent.forward(Scan("GRU", 1), x.clamp(-1e38, 1e38), (zero + 1,), weights, False)[0][0]
     close = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 4 * torch.finfo(dtype).tiny, "equal_nan": True}
     torch.testing.assert_close(tanh.double(), x.double().tanh(), **close)
     torch.testing.assert_close(sigmoid.double(), x.double().sigmoid(), **close)
@@ -136,13 +136,11 @@ def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept(isa, callers_
 
 
 def test_inference_saves_nothing(monkeypatch):
-    sizes, borrow = [], buffers.borrow
-    monkeypatch.setattr(
-        buffers, "borrow", lambda shape, dtype: sizes.append(math.prod(shape)) or borrow(shape, dtype)
-    )
+    sizes, take = [], buffers.take
+    monkeypatch.setattr(buffers, "take", lambda size: sizes.append(size) or take(size))
     with kernels.forced("cpu"), threads(1), torch.no_grad():
         output, _ = gv.nn.LSTM(4, 32, gate_grad=gv.each(torch.tanh))(torch.ones(3000, 4, 4))
-    assert 0 < sum(sizes) < output.numel() / 4
+    assert 0 < sum(sizes) < output.nbytes / 4
 
 
 def test_a_buffer_is_lent_again_only_after_its_last_view_has_died(monkeypatch):

@@ -1,5 +1,6 @@
 """What the recurrent kernels are given: one direction of one layer, over rows in packed order."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,6 +36,14 @@ class Clip(NamedTuple):
     per_sample: bool = False
     per_tensor: bool = False
     keep_nonfinite: bool = False
+
+
+class Report(NamedTuple):
+    """What the fused clips did, for the gates and for the state."""
+
+    acted: Sequence[int]  # in how many steps they changed something
+    compared: Sequence[float]  # the largest value that met the limit in the last step of the pass
+    trace: Tensor | None  # (steps, place, [raw norm, share changed])
 
 
 def live_rows(scan: Scan, rows: int, batch: int) -> list[int]:

@@ -54,7 +54,7 @@ class Valved:
             for result in results:
                 if result.requires_grad and self._valves.has_rules:
                     result.register_hook(lambda _: scaling.warn_of_undeclared_float16())
-        return [result.to(dtype) for result in results]
+        return [result if result.dtype == dtype else result.to(dtype) for result in results]
 
 
 def autocast_is_on(tensor: Tensor) -> bool:
@@ -81,7 +81,8 @@ def agree(weight: Tensor, tensors: tuple[Tensor, ...]) -> bool:
 def initial_state(input: Tensor, hx: Any, shapes: list[tuple[Any, ...]]) -> State | None:
     """`hx` as a tuple, or zeros. None if it does not have these shapes."""
     if hx is None:
-        return tuple(input.new_zeros(shape) for shape in shapes)
+        zeros = input.new_zeros(shapes[0])
+        return tuple(zeros if shape == shapes[0] else input.new_zeros(shape) for shape in shapes)
     state = (hx,) if len(shapes) == 1 else hx
     if not isinstance(state, (tuple, list)) or len(state) != len(shapes):
         return None

@@ -73,9 +73,8 @@ class Direction(NamedTuple):
             output, state = reference.forward(self.scan, input, state, weights, *hooks)
         return [output, *state]
 
-    def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor]:
-        output, state, saved = cpu.forward(self.scan, *split(operands), save)
-        return [output, *state], saved
+    def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
+        return cpu.forward(self.scan, *split(operands), save)
 
     def backward(
         self, operands: Operands, saved: Tensor | None, arriving: Gradients, wanted: Sequence[bool]
@@ -111,30 +110,18 @@ class Direction(NamedTuple):
     def _native_backward(
         self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        input, state, weights = split(operands)
-        shapes = [(len(input), state[0].shape[1]), *(part.shape for part in state)]
-        grad_output, *grad_state = (
-            input.new_zeros(()).expand(shape) if gradient is None else gradient
-            for gradient, shape in zip(arriving, shapes, strict=True)
-        )
         factor = 1.0 if self.scale is None else float(self.scale.value())
         places = self.gate_rules, self.state_rules
         clips = [self._clip(rules[0], factor) if rules else None for rules in places]
-        grad_input, grad_first, grad_weights, trace = cpu.backward(
-            self.scan,
-            input,
-            weights,
-            saved,
-            grad_output,
-            tuple(grad_state),
-            [wanted[0], *wanted[-6:]],
-            clips[GATES],
-            clips[STATE],
-            self.recorder is not None,
-        )
-        if trace is not None:
-            self._report(trace, factor)
-        return [grad_input, *grad_first, *grad_weights]
+        record = self.recorder is not None
+        gradients, report = cpu.backward(self.scan, *split(operands), saved, arriving, wanted, clips, record)
+        for place, rules in enumerate(places):
+            if rules and rules[0]._tally is not None:
+                rules[0]._tally.add(self.scan.steps, report.acted[place], report.compared[place] / factor)
+        if self.recorder is not None and report.trace is not None:
+            report.trace[:, :, 0] /= factor
+            self.recorder.write(self.row, report.trace)
+        return gradients
 
     def _clip(self, rule: Any, factor: float) -> Clip:
         rule._check([])
@@ -142,16 +129,6 @@ class Direction(NamedTuple):
             return Clip(0, _number(rule.limit, 0) * factor, rule.ord, rule.dim is not None, rule.per_tensor)
         low, high = _number(rule.min, -math.inf) * factor, _number(rule.max, math.inf) * factor
         return Clip(low, high, keep_nonfinite=self.scale is not None and self.scale.has_scaler)
-
-    def _report(self, trace: Tensor, factor: float) -> None:
-        acted = trace[:, :, 1].count_nonzero(0).tolist()
-        last = trace[-1 if self.scan.reverse else 0].tolist()
-        for place, rules in enumerate((self.gate_rules, self.state_rules)):
-            if rules and rules[0]._tally is not None:
-                rules[0]._tally.add(self.scan.steps, acted[place], last[place][2] / factor)
-        if self.recorder is not None:
-            trace[:, :, 0] /= factor
-            self.recorder.write(self.row, trace[:, :, :2])
 
 
 def has_native_kernel(operands: Operands) -> bool:

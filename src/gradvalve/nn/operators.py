@@ -110,9 +110,11 @@ def _forward_now(operands: Operands, save: bool, *arguments: Any) -> list[Tensor
     direction = Direction(_Encoded(*arguments).scan)
     if has_native_kernel(operands):
         results, saved = direction.native(operands, save)
-        return [*results, saved, torch.full((), save, device="cpu")]
-    with torch.no_grad():
-        results = [result.contiguous() for result in direction.reference(operands)]
+        if saved is not None:
+            return [*results, saved, torch.ones((), dtype=torch.bool, device="cpu")]
+    else:
+        with torch.no_grad():
+            results = [result.contiguous() for result in direction.reference(operands)]
     return results + _forward_shapes(operands, save, *arguments)[-2:]
 
 

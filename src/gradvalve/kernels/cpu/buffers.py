@@ -22,30 +22,38 @@ _idle: deque[Tensor] = deque()
 
 def borrow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An uninitialised CPU tensor whose memory comes back here when its last view dies."""
-    size = math.prod(shape) * dtype.itemsize
-    if not _SMALLEST_BYTES <= size <= _MOST_IDLE_BYTES:
+    count = math.prod(shape)
+    if not _SMALLEST_BYTES <= count * dtype.itemsize <= _MOST_IDLE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    block = _take_idle(size)
-    if block is None:
-        block = torch.empty(size, dtype=torch.uint8, device="cpu")
+    block = take(count * dtype.itemsize)
     window = _Window.from_address(block.data_ptr())
-    weakref.finalize(window, _give_back, block).atexit = False
-    return torch.frombuffer(window, dtype=dtype, count=math.prod(shape)).view(shape)
+    weakref.finalize(window, give_back, block).atexit = False
+    return torch.frombuffer(window, dtype=dtype, count=count).view(shape)
 
 
-def _take_idle(size: int) -> Tensor | None:
-    """The smallest idle block that suits. If none does, the smaller ones are freed: the work has grown."""
+def take(size: int) -> Tensor:
+    """At least `size` bytes. If no idle block suits, the smaller ones are freed: the work has grown."""
+    best = None
+    if size >= _SMALLEST_BYTES:
+        blocks = _drain()
+        best = min((block for block in blocks if size <= block.nbytes <= 2 * size), key=Tensor.numel, default=None)
+        _idle.extend(block for block in blocks if block is not best and (best is not None or block.nbytes > size))
+    return torch.empty(size, dtype=torch.uint8, device="cpu") if best is None else best
+
+
+def give_back(block: Tensor) -> None:
+    """Keeps it in place of the oldest."""
+    if _SMALLEST_BYTES <= block.nbytes <= _MOST_IDLE_BYTES:
+        blocks = [*_drain(), block]
+        while sum(kept.nbytes for kept in blocks) > _MOST_IDLE_BYTES:
+            del blocks[0]
+        _idle.extend(blocks)
+
+
+def _drain() -> list[Tensor]:
     blocks = []
     try:
         while True:
-            blocks.append(_idle.pop())
+            blocks.append(_idle.popleft())
     except IndexError:
-        pass
-    best = min((block for block in blocks if size <= block.nbytes <= 2 * size), key=len, default=None)
-    _idle.extend(block for block in blocks if block is not best and (best is not None or len(block) > size))
-    return best
-
-
-def _give_back(block: Tensor) -> None:
-    if sum(other.nbytes for other in tuple(_idle)) + block.nbytes <= _MOST_IDLE_BYTES:
-        _idle.append(block)
+        return blocks

@@ -1,18 +1,24 @@
 """The recurrent time loop in C++, forward and backward."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..recurrent import GATES, Clip, Scan, State, Weights, live_rows
+from gradvalve._torch.tensors import is_plain_memory
+
+from ..recurrent import GATES, Clip, Report, Scan, State, Weights, live_rows
 from ..selection import native_function
 from . import buffers
 
 DTYPES = (torch.float32, torch.float64)
 _SAVED_SLOTS = {"LSTM": 5, "GRU": 4, "RNN_TANH": 1, "RNN_RELU": 1}
-_WEIGHT_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "peephole")
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "peephole")
+_WEIGHT_GRADIENTS = tuple(f"grad_{name}" for name in _WEIGHTS)
+_STATE = (("h_in", "h_out"), ("c_in", "c_out"))
+_CPU = torch.device("cpu")
 _CACHED_WEIGHT_BYTES = 300 << 10
 _PRODUCTS_PER_THREAD = 1 << 15  # in a step; with fewer, meeting the others costs more than it saves
 
@@ -33,75 +39,72 @@ class _Scan(ctypes.Structure):
     """Mirrors `Scan` in csrc/recurrent_worker.h."""
 
     _fields_ = (
-        *_fields(ctypes.c_int64, "cell is_double is_backward reverse record steps batch rows inputs hidden"),
-        *_fields(ctypes.c_int64, "outputs unit_groups row_groups output_stride"),
+        *_fields(ctypes.c_int64, "cell is_double is_backward reverse steps batch rows inputs hidden outputs"),
+        *_fields(ctypes.c_int64, "unit_groups row_groups output_stride"),
         *_fields(_Clip, "gate_clip state_clip"),
-        *_fields(ctypes.c_void_p, f"batch_sizes input {' '.join(_WEIGHT_FIELDS)} h c output saved"),
-        *_fields(ctypes.c_void_p, " ".join(f"grad_{name}" for name in ("input", *_WEIGHT_FIELDS))),
-        *_fields(ctypes.c_void_p, "trace workspace"),
+        *_fields(ctypes.c_void_p, f"batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output saved"),
+        *_fields(ctypes.c_void_p, f"grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
+        ("acted", ctypes.c_int64 * 2),
+        ("compared", ctypes.c_double * 2),
     )
 
 
 def saved_width(cell: str, weights: Weights) -> int:
     """The number of values that `forward` saves for each row."""
-    return _SAVED_SLOTS[cell] * (weights.hh.shape[0] // GATES[cell]) + weights.hh.shape[1]
+    height, outputs = weights.hh.shape
+    return _SAVED_SLOTS[cell] * (height // GATES[cell]) + outputs
 
 
 def forward(
     scan: Scan, input: Tensor, state: State, weights: Weights, save: bool
-) -> tuple[Tensor, State, Tensor]:
-    """The output, the last state, and what `backward` needs: nothing unless `save`."""
+) -> tuple[list[Tensor], Tensor | None]:
+    """The output with the last state, and, if asked, what `backward` needs."""
     call = _Call(scan, input, state, weights)
-    output = call.write("output", len(input), call.outputs)
-    width = saved_width(scan.cell, weights)
-    saved = call.borrow("saved", len(input), width) if save else input.new_empty(0, width)
-    threads = torch.get_num_threads()
-    while (granted := call.run(threads)) is not None:
-        threads = granted
-    return output, call.state, saved
+    results = [call.write("output", call.output_shape)]
+    for (name_in, name_out), part, shape in zip(_STATE, state, call.state_shapes, strict=False):
+        call.read(name_in, part, shape)
+        results.append(call.write(name_out, shape))
+    saved = call.point("saved", buffers.borrow(call.saved_shape, call.dtype)) if save else None
+    call.run()
+    return results, saved
 
 
 def backward(
     scan: Scan,
     input: Tensor,
+    state: State,
     weights: Weights,
     saved: Tensor,
-    grad_output: Tensor,
-    grad_state: State,
+    arriving: Sequence[Tensor | None],
     wanted: Sequence[bool],
-    gate_clip: Clip | None,
-    state_clip: Clip | None,
+    clips: Sequence[Clip | None],
     record: bool,
-) -> tuple[Tensor | None, State, list[Tensor | None], Tensor | None]:
-    """Gradients of the input, the first state and the weights; `wanted` covers the input and the weights.
+) -> tuple[list[Tensor | None], Report]:
+    """The wanted gradients of the input, the first state and the weights, from those of `forward`'s results.
 
-    Last, if anything is clipped or recorded, a `(steps, 2, 3)` trace: for the gates and for the state, the
-    raw norm (if recorded), the share of elements changed, and the largest value compared with the limit.
+    `clips` are those of the gates and of the state.
     """
-    call = _Call(scan, input, grad_state, weights)
+    call = _Call(scan, input, state, weights)
     arguments = call.arguments
-    arguments.is_backward, arguments.record = True, record
-    arguments.gate_clip, arguments.state_clip = _native_clip(gate_clip), _native_clip(state_clip)
-    call.read("saved", saved, len(input), saved_width(scan.cell, weights))
-    call.read_rows("output", grad_output, len(input), call.outputs)
-    grad_input = call.write("grad_input", *input.shape) if wanted[0] else None
+    arguments.is_backward = True
+    arguments.gate_clip, arguments.state_clip = map(_native_clip, clips)
+    call.read("saved", saved, call.saved_shape)
+    call.read_output_gradient(arriving[0])
+    shapes = {"grad_input": tuple(input.shape)}
+    for (name_in, name_out), gradient, shape in zip(_STATE, arriving[1:], call.state_shapes, strict=False):
+        shapes[name_out] = shape
+        if gradient is not None:
+            call.read(name_in, gradient, shape)
+    shapes.update(zip(_WEIGHT_GRADIENTS, call.weight_shapes, strict=True))
+    gradients = [
+        call.write(name, shape) if want and operand is not None else None
+        for (name, shape), operand, want in zip(shapes.items(), (input, *state, *weights), wanted, strict=True)
+    ]
     trace = None
-    if gate_clip or state_clip or record:
-        trace = torch.empty(scan.steps, 2, 3, dtype=torch.float64, device="cpu")
-        arguments.trace = trace.data_ptr()
-    threads: int | None = torch.get_num_threads()
-    while threads is not None:
-        copies = call.grid(threads)[1]
-        grads = [
-            call.write(f"grad_{name}", *(copies,)[: copies > 1], *weight.shape)
-            if want and weight is not None
-            else None
-            for name, weight, want in zip(_WEIGHT_FIELDS, weights, wanted[1:], strict=True)
-        ]
-        threads = call.run(threads)
-    if copies > 1:
-        grads = [None if grad is None else grad.sum(0) for grad in grads]
-    return grad_input, call.state, grads, trace
+    if record:
+        trace = call.point("trace", torch.empty(scan.steps, 2, 2, dtype=torch.float64, device=_CPU))
+    call.run()
+    return gradients, Report(arguments.acted, arguments.compared, trace)
 
 
 def _native_clip(clip: Clip | None) -> _Clip:
@@ -110,91 +113,91 @@ def _native_clip(clip: Clip | None) -> _Clip:
     return _Clip(1 if clip.order is None else 2, clip.low, clip.high, clip.order or 0, *clip[3:])
 
 
+@functools.lru_cache(maxsize=256)
+def _grid(threads: int, batch: int, hidden: int, outputs: int, gates: int, itemsize: int) -> tuple[int, int]:
+    """Unit groups and row groups. Row groups need not meet, but each of them reads all the weights."""
+    weights = gates * hidden * outputs
+    threads = max(1, min(threads, batch * weights // _PRODUCTS_PER_THREAD))
+    most_unit_groups = max(1, min(hidden // 16, outputs, threads))
+    grids = [(units, max(1, min(threads // units, batch // 4))) for units in range(1, most_unit_groups + 1)]
+    return max(grids, key=lambda g: (g[0] * g[1], -max(weights * itemsize // g[0], _CACHED_WEIGHT_BYTES)))
+
+
 class _Call:
     """Checks each tensor before its pointer is taken, and keeps it alive."""
 
     def __init__(self, scan: Scan, input: Tensor, state: State, weights: Weights) -> None:
-        lstm = scan.cell == "LSTM"
-        if input.dtype not in DTYPES or input.dim() != 2 or weights.hh.dim() != 2 or len(state) != 1 + lstm:
-            raise RuntimeError(
-                "The C++ kernel takes float32 or float64 matrices, and the cell's whole state."
-            )
-        (rows, inputs), (height, self.outputs) = input.shape, weights.hh.shape
-        batch, hidden = len(state[0]), height // GATES[scan.cell]
-        if min(scan.steps, inputs, hidden, self.outputs) < 1:
-            raise RuntimeError("The C++ kernel needs at least one step, one input and one hidden unit.")
+        lstm, self.dtype, self.gates = scan.cell == "LSTM", input.dtype, GATES[scan.cell]
+        if self.dtype not in DTYPES or len(state) != 1 + lstm:
+            raise RuntimeError("The C++ kernel takes float32 or float64, and the whole state of the cell.")
         if not lstm and (weights.hr is not None or weights.peephole is not None):
             raise RuntimeError("Only an LSTM has a projection or peepholes.")
+        (rows, inputs), (batch, outputs) = input.shape, state[0].shape
+        hidden = outputs if weights.hr is None else state[1].shape[1]
+        if min(scan.steps, inputs, hidden, outputs) < 1:
+            raise RuntimeError("The C++ kernel needs at least one step, one input and one hidden unit.")
         live_rows(scan, rows, batch)
-        self.dtype, self.alive = input.dtype, dict[str, Tensor]()
-        cell, is_double = list(GATES).index(scan.cell), input.dtype == torch.float64
-        self.arguments = _Scan(cell, is_double, False, scan.reverse, False, scan.steps, batch, rows, inputs)
-        self.arguments.hidden, self.arguments.outputs = hidden, self.outputs
+        kind = list(GATES).index(scan.cell), self.dtype == torch.float64, False, scan.reverse
+        self.arguments = _Scan(*kind, scan.steps, batch, rows, inputs, hidden, outputs)
+        self.alive: list[Tensor] = []
+        height = self.gates * hidden
+        biases = (height,), (height,)
+        self.weight_shapes = (height, inputs), (height, outputs), *biases, (outputs, hidden), (3, hidden)
+        self.output_shape, self.state_shapes = (rows, outputs), ((batch, outputs), (batch, hidden))
+        self.saved_shape = rows, _SAVED_SLOTS[scan.cell] * hidden + outputs
         if scan.batch_sizes is not None:
-            self._point("batch_sizes", scan.batch_sizes.to("cpu", torch.int64).contiguous())
-        self.read("input", input, rows, inputs)
-        height, width = GATES[scan.cell] * hidden, hidden if weights.hr is None else self.outputs
-        shapes = (height, inputs), (height, width), (height,), (height,), (width, hidden), (3, hidden)
-        for name, weight, shape in zip(_WEIGHT_FIELDS, weights, shapes, strict=True):
+            self.point("batch_sizes", scan.batch_sizes.to(_CPU, torch.int64).contiguous())
+        self.read("input", input, (rows, inputs))
+        for name, weight, shape in zip(_WEIGHTS, weights, self.weight_shapes, strict=True):
             if weight is not None:
-                self.read(name, weight, *shape)
-        for name, part, size in zip("hc", state, (width, hidden), strict=False):
-            self._check(name, part, (batch, size))
-            self._point(name, part.clone(memory_format=torch.contiguous_format))
-        self.state = tuple(self.alive[name] for name in "hc"[: len(state)])
+                self.read(name, weight, shape)
 
-    def read(self, name: str, tensor: Tensor, *shape: int) -> None:
+    def point(self, name: str, tensor: Tensor) -> Tensor:
+        self.alive.append(tensor)
+        setattr(self.arguments, name, tensor.data_ptr())
+        return tensor
+
+    def read(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         self._check(name, tensor, shape)
-        self._point(name, tensor.resolve_neg().contiguous())
+        self.point(name, tensor.contiguous())
 
-    def read_rows(self, name: str, tensor: Tensor, *shape: int) -> None:
+    def read_output_gradient(self, tensor: Tensor | None) -> None:
         """Without a copy for a slice of columns, nor for the repeated row that `sum` sends back."""
-        self._check(name, tensor, shape)
+        if tensor is None:
+            tensor = torch.zeros((), dtype=self.dtype, device=_CPU).expand(self.output_shape)
+        self._check("the output's gradient", tensor, self.output_shape)
         repeated = tensor.stride(0) == 0
-        tensor = (tensor[:1] if repeated else tensor).resolve_neg()
-        self._point(name, tensor := tensor if tensor.stride(1) == 1 else tensor.contiguous())
+        if tensor.stride(1) != 1:
+            tensor = (tensor[:1] if repeated else tensor).contiguous()
         self.arguments.output_stride = 0 if repeated else tensor.stride(0)
+        self.point("output", tensor)
 
-    def write(self, name: str, *shape: int) -> Tensor:
-        return self._point(name, torch.empty(shape, dtype=self.dtype, device="cpu"))
+    def write(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.point(name, torch.empty(shape, dtype=self.dtype, device=_CPU))
 
-    def borrow(self, name: str, *shape: int) -> Tensor:
-        return self._point(name, buffers.borrow(shape, self.dtype))
-
-    def grid(self, threads: int) -> tuple[int, int]:
-        """Unit groups and row groups. Rows need no meeting, but each row group reads all the weights."""
-        batch, weight_hh = self.arguments.batch, self.alive["weight_hh"]
-        threads = max(1, min(threads, batch * weight_hh.numel() // _PRODUCTS_PER_THREAD))
-        most_unit_groups = max(1, min(self.arguments.hidden // 16, self.outputs, threads))
-        grids = [
-            (units, max(1, min(threads // units, batch // 4))) for units in range(1, most_unit_groups + 1)
-        ]
-        return max(grids, key=lambda g: (g[0] * g[1], -max(weight_hh.nbytes // g[0], _CACHED_WEIGHT_BYTES)))
-
-    def run(self, threads: int) -> int | None:
-        """None once it is done, else the smaller number of threads that OpenMP will grant."""
-        arguments = self.arguments
-        arguments.unit_groups, arguments.row_groups = self.grid(threads)
-        measure = native_function("recurrent_workspace")
+    def run(self) -> None:
+        arguments, threads = self.arguments, torch.get_num_threads()
+        sizes = arguments.batch, arguments.hidden, arguments.outputs, self.gates, self.dtype.itemsize
+        measure, run = native_function("recurrent_workspace"), native_function("recurrent_run")
         measure.restype = ctypes.c_int64
-        self.borrow("workspace", measure(ctypes.byref(arguments)) // self.dtype.itemsize)
-        granted = native_function("recurrent_run")(ctypes.byref(arguments))
-        return granted if granted < arguments.unit_groups * arguments.row_groups else None
+        while True:
+            arguments.unit_groups, arguments.row_groups = _grid(threads, *sizes)
+            workspace = buffers.take(measure(ctypes.byref(arguments)))
+            arguments.workspace = workspace.data_ptr()
+            threads = run(ctypes.byref(arguments))
+            buffers.give_back(workspace)
+            if threads >= arguments.unit_groups * arguments.row_groups:  # Else OpenMP granted too few.
+                return
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        if tensor.shape != shape or tensor.dtype != self.dtype or not tensor.is_cpu or tensor.is_sparse:
+        if tensor.shape != shape or tensor.dtype != self.dtype or not is_plain_memory(tensor):
             raise RuntimeError(
                 f"Expected {name} to be a dense {self.dtype} tensor of shape {shape} on the CPU, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
-        last = sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
-        if (
-            tensor.numel()
-            and (tensor.storage_offset() + last) * tensor.itemsize >= tensor.untyped_storage().nbytes()
-        ):
+        if tensor.is_contiguous():
+            span = tensor.numel()
+        else:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
+        if span and (tensor.storage_offset() + span) * self.dtype.itemsize > tensor.untyped_storage().nbytes():
             raise RuntimeError(f"The memory of {name} has been freed.")
-
-    def _point(self, name: str, tensor: Tensor) -> Tensor:
-        self.alive[name] = tensor
-        setattr(self.arguments, name, tensor.data_ptr())
-        return tensor
