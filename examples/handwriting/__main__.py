@@ -63,7 +63,9 @@ def sample(arguments):
     run = Run.load(arguments.checkpoint)
     torch.manual_seed(arguments.seed)
     pace = 3 * run.settings["points_per_character"]
-    pens = [run.network.write(text, arguments.bias, pace * len(text)) for text in map(run.coding.one_hot, texts)]
+    pens = [
+        run.network.write(text, arguments.bias, pace * len(text)) for text in map(run.coding.one_hot, texts)
+    ]
     drawing.save([run.coding.restore(pen) for pen in pens], arguments.out)
     source = "IAM-OnDB" if run.settings["data"] else "synthetic strokes"
     print(f"Wrote {arguments.out}, with a network trained for {len(run.losses)} steps on {source}.")

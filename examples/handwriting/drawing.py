@@ -25,7 +25,9 @@ def _laid_out(lines):
 
 def _svg(strokes, width, height, path):
     # The first point twice, so that a stroke of one point shows as a dot.
-    moves = " ".join("M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in [stroke[0], *stroke]) for stroke in strokes)
+    moves = " ".join(
+        "M" + " ".join(f"{x:.1f},{y:.1f}" for x, y in [stroke[0], *stroke]) for stroke in strokes
+    )
     path.write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">\n'
         f'<rect width="100%" height="100%" fill="{PAPER}"/>\n'

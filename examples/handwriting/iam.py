@@ -54,7 +54,9 @@ def _texts(form, transcriptions, last_number):
         raise ValueError(f"{form}.txt has no 'CSR:' line")
     texts = [row for row in rows[rows.index("CSR:") + 1 :] if row]
     if last_number > len(texts):  # One is missing somewhere, so any of the others may be out of step.
-        raise ValueError(f"{form}.txt has {len(texts)} lines after 'CSR:', but the strokes go up to {last_number}")
+        raise ValueError(
+            f"{form}.txt has {len(texts)} lines after 'CSR:', but the strokes go up to {last_number}"
+        )
     return texts
 
 

@@ -77,7 +77,9 @@ def log_likelihood(raw, pen):
     lift, choice, mean_x, mean_y, log_x, log_y, tilt = _parts(raw)
     x, y = (pen[..., :1] - mean_x) * (-log_x).exp(), (pen[..., 1:2] - mean_y) * (-log_y).exp()
     # With the correlation tanh(tilt), 1 / sqrt(1 - correlation²) is cosh(tilt), which does not round to 1 / 0.
-    log_density = tilt.cosh().log() - log_x - log_y - (x.square() + (y * tilt.cosh() - x * tilt.sinh()).square()) / 2
+    log_density = (
+        tilt.cosh().log() - log_x - log_y - (x.square() + (y * tilt.cosh() - x * tilt.sinh()).square()) / 2
+    )
     move = (choice.log_softmax(-1) + log_density).logsumexp(-1) - math.log(2 * math.pi)
     return move - functional.binary_cross_entropy_with_logits(lift, pen[..., 2], reduction="none")
 

@@ -85,7 +85,9 @@ class Run:
         with tqdm(initial=len(self.losses), total=self.settings["steps"], unit="step", mininterval=1) as bar:
             while len(self.losses) < last:
                 self._step(self._pick(by_length))
-                bar.set_postfix_str(f"{statistics.fmean(self.losses[-50:]):.2f} nats per point", refresh=False)
+                bar.set_postfix_str(
+                    f"{statistics.fmean(self.losses[-50:]):.2f} nats per point", refresh=False
+                )
                 bar.update()
                 if len(self.losses) % SAVE_EVERY == 0 or len(self.losses) == last:
                     self.save(path)
@@ -107,7 +109,11 @@ class Run:
         self.optimizer.zero_grad()
         loss = self.network.loss(batch)
         loss.backward()
-        if not all(tensor.isfinite().all() for tensor in (loss, *(p.grad for p in self.network.parameters()))):
-            raise Refusal(f"Training diverged at step {len(self.losses) + 1}. The last checkpoint is as it was.")
+        if not all(
+            tensor.isfinite().all() for tensor in (loss, *(p.grad for p in self.network.parameters()))
+        ):
+            raise Refusal(
+                f"Training diverged at step {len(self.losses) + 1}. The last checkpoint is as it was."
+            )
         self.optimizer.step()
         self.losses.append(loss.item() / batch.is_point.sum().item())

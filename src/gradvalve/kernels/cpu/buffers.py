@@ -36,8 +36,12 @@ def take(size: int) -> Tensor:
     best = None
     if size >= _SMALLEST_BYTES:
         blocks = _drain()
-        best = min((block for block in blocks if size <= block.nbytes <= 2 * size), key=Tensor.numel, default=None)
-        _idle.extend(block for block in blocks if block is not best and (best is not None or block.nbytes > size))
+        best = min(
+            (block for block in blocks if size <= block.nbytes <= 2 * size), key=Tensor.numel, default=None
+        )
+        _idle.extend(
+            block for block in blocks if block is not best and (best is not None or block.nbytes > size)
+        )
     return torch.empty(size, dtype=torch.uint8, device="cpu") if best is None else best
 
 

@@ -42,7 +42,9 @@ class _Scan(ctypes.Structure):
         *_fields(ctypes.c_int64, "cell is_double is_backward reverse steps batch rows inputs hidden outputs"),
         *_fields(ctypes.c_int64, "unit_groups row_groups output_stride"),
         *_fields(_Clip, "gate_clip state_clip"),
-        *_fields(ctypes.c_void_p, f"batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output saved"),
+        *_fields(
+            ctypes.c_void_p, f"batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output saved"
+        ),
         *_fields(ctypes.c_void_p, f"grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
         ("acted", ctypes.c_int64 * 2),
         ("compared", ctypes.c_double * 2),
@@ -98,7 +100,9 @@ def backward(
     shapes.update(zip(_WEIGHT_GRADIENTS, call.weight_shapes, strict=True))
     gradients = [
         call.write(name, shape) if want and operand is not None else None
-        for (name, shape), operand, want in zip(shapes.items(), (input, *state, *weights), wanted, strict=True)
+        for (name, shape), operand, want in zip(
+            shapes.items(), (input, *state, *weights), wanted, strict=True
+        )
     ]
     trace = None
     if record:
@@ -199,5 +203,8 @@ class _Call:
             span = tensor.numel()
         else:
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
-        if span and (tensor.storage_offset() + span) * self.dtype.itemsize > tensor.untyped_storage().nbytes():
+        if (
+            span
+            and (tensor.storage_offset() + span) * self.dtype.itemsize > tensor.untyped_storage().nbytes()
+        ):
             raise RuntimeError(f"The memory of {name} has been freed.")
