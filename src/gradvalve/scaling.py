@@ -30,10 +30,20 @@ class LossScale:
         return [*self.constants, *[amp.live_scale(scaler) for scaler in self.scalers]]
 
     def value(self) -> Tensor:
-        return product(self.factors())
+        return _product(self.factors())
 
 
-def product(factors: list[Tensor]) -> Tensor:
+class TracedScale:
+    """A `LossScale` on the far side of an operator, where only its tensors arrive."""
+
+    def __init__(self, factors: list[Tensor], has_scaler: bool) -> None:
+        self._factors, self.has_scaler = factors, has_scaler
+
+    def value(self) -> Tensor:
+        return _product(self._factors)
+
+
+def _product(factors: list[Tensor]) -> Tensor:
     return functools.reduce(operator.mul, factors) if factors else torch.ones((), device="cpu")
 
 

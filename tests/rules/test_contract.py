@@ -253,3 +253,20 @@ def test_clipping_bounds_keeps_direction_and_is_idempotent(tensors, limit):
     assert norm(once) == pytest.approx(min(limit, norm(tensors)))
     assert all(torch.equal(a.sign(), b.sign()) for a, b in zip(once, tensors, strict=True))
     torch.testing.assert_close(gv.ClipNorm(limit)(once), once)
+
+
+@every_rule
+@pytest.mark.parametrize("place", ["gate_grad", "state_grad"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_at_each_timestep(name, place, dtype):
+    """With identity weights and a ReLU that stays on, each step hands its gradient on as the rule left it."""
+    make, oracle = STATELESS[name]
+    layer = gv.nn.RNN(3, 3, nonlinearity="relu", bias=False, dtype=dtype, **{place: make()})
+    for weight in layer.parameters():
+        torch.nn.init.eye_(weight)
+    start, incoming = torch.ones(1, 2, 3, dtype=dtype, requires_grad=True), torch.randn(4, 2, 3, dtype=dtype)
+    layer(torch.ones_like(incoming), start)[0].backward(incoming)
+    expected = 0
+    for step in incoming.flip(0):
+        (expected,) = oracle([step.double() + expected])
+    torch.testing.assert_close(start.grad[0], expected.to(dtype))

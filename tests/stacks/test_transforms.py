@@ -198,3 +198,10 @@ def test_crossed_tensor_bounds_raise_in_compiled_code():
     assert function(torch.zeros(1), torch.tensor(0.5)) == 0.5
     with pytest.raises(RuntimeError, match="min is above its max"):
         function(torch.zeros(1), torch.tensor(2.0))
+
+
+def test_lowering_an_exported_program_says_that_it_drops_the_gradient():
+    program = torch.export.export(Calls(gv.round), (torch.tensor(X),))
+    with pytest.warns(RuntimeWarning, match="drops their gradients"):
+        lowered = program.run_decompositions()
+    assert lowered.module()(torch.tensor(X)).tolist() == [-3, 0, 3]

@@ -4,7 +4,9 @@ Dynamo inlines an autograd.Function and can drop its backward without a word. Be
 cannot see into, the Function is applied later, by the layer that records derivatives.
 """
 
+import warnings
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
@@ -31,8 +33,13 @@ def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kern
 
     def register(kernel: Any) -> Any:
         _library.define(f"{name}({arguments}, int version) -> {returns}")
+
+        def traced(*values: Any) -> Any:
+            _warn_if_lowered(name)
+            return kernel(*values[:-1])
+
         for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
-            _library.impl(name, lambda *values: kernel(*values[:-1]), key)
+            _library.impl(name, traced, key)
         registered = getattr(torch.ops.gradvalve, name).default
 
         def call(*values: Any) -> Any:
@@ -41,6 +48,19 @@ def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kern
         return call
 
     return register
+
+
+def _warn_if_lowered(name: str) -> None:
+    """The one trace that keeps the forward pass alone."""
+    if name != "apply_rule" and any(
+        frame.f_code.co_name == "run_decompositions" for frame, _ in walk_stack(None)
+    ):
+        warnings.warn(
+            "run_decompositions() keeps the values of gradvalve's surrogates and hooks, but drops their "
+            "gradients. Use the result for inference, and train the exported program before lowering it.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def opaque_operator(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

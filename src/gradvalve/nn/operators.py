@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve import runner
+from gradvalve import runner, scaling
 from gradvalve._torch.operators import VERSION
 from gradvalve._torch.recurrent import below_autograd, define_operator
 from gradvalve._torch.tensors import has_values
@@ -50,7 +50,7 @@ class _Encoded(NamedTuple):
 
     def without_token(self) -> Direction:
         rules = encoding.decode(self.text, self.numbers, self.settings)
-        scale = runner._TracedScale(self.factors, self.has_scaler) if self.declared else None
+        scale = scaling.TracedScale(self.factors, self.has_scaler) if self.declared else None
         return Direction(self.scan, rules[: self.gate_rules], rules[self.gate_rules :], scale, None, self.row)
 
     def direction(self) -> Direction:
@@ -157,8 +157,8 @@ def _forward_transformed(operands: Operands, save: bool, *arguments: Any) -> lis
 def _already_decoded(rules: runner.Rules, tree: Any, scale: Any) -> Any:
     """`in_backprop` for rules that have crossed an operator, and must not be encoded again."""
     if isinstance(tree, Tensor):
-        return runner._gate([tree], rules, scale, None)[0]
-    return tuple(runner._gate(list(tree), rules, scale, None))
+        return runner.gated([tree], rules, scale, None)[0]
+    return tuple(runner.gated(list(tree), rules, scale, None))
 
 
 def _backward_shapes(

@@ -120,7 +120,9 @@ def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float]
 
 def prefer_huge_pages(tensor: Tensor) -> None:
     if _described_if_plain([tensor]):
-        native_function("prefer_huge_pages")(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes))
+        native_function("prefer_huge_pages")(
+            ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)
+        )
 
 
 def _call(words: list[int], numbers: list[float], results: int) -> "array[float]":
