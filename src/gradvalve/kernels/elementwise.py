@@ -59,7 +59,11 @@ def norms(tensors: list[Tensor], ord: float) -> Tensor:
 def _fast_kernel(first: Tensor) -> Any:
     if operations_are_watched() or torch.compiler.is_compiling():
         return None
-    return cpu if backend(first.device) == "cpu" else None
+    if (chosen := backend(first.device)) == "triton":
+        from .triton import elementwise as triton
+
+        return triton
+    return cpu if chosen == "cpu" else None
 
 
 def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:

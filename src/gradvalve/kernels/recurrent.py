@@ -30,8 +30,8 @@ class Scan(NamedTuple):
 class Clip(NamedTuple):
     """A clip that a kernel fuses, in the units of the gradient that it meets. A norm has an `order`."""
 
-    low: float
-    high: float
+    low: float | Tensor  # A tensor only for the Triton kernel.
+    high: float | Tensor
     order: float | None = None
     per_sample: bool = False
     per_tensor: bool = False
@@ -41,8 +41,8 @@ class Clip(NamedTuple):
 class Report(NamedTuple):
     """What the fused clips did, for the gates and for the state."""
 
-    acted: Sequence[int]  # in how many steps they changed something
-    compared: Sequence[float]  # the largest value that met the limit in the last step of the pass
+    acted: Sequence[int] | Tensor  # in how many steps they changed something
+    compared: Sequence[float] | Tensor  # the largest value that met the limit in the last step of the pass
     trace: Tensor | None  # (steps, place, [raw norm, share changed])
 
 

@@ -1,8 +1,9 @@
-"""One direction of one layer, with its rules: on the C++ kernel where it can be, else on the reference."""
+"""One direction of one layer, with its rules: on a fast kernel where it can be, else on the reference."""
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from gradvalve import kernels, runner
 from gradvalve._torch.recurrent import autograd_restored
 from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
 from gradvalve.kernels.cpu import recurrent as cpu
-from gradvalve.kernels.program import widest_dtype
+from gradvalve.kernels.program import moved, widest_dtype
 from gradvalve.kernels.recurrent import Clip, Scan, State, Weights
 from gradvalve.kernels.reference import recurrent as reference
 from gradvalve.nn.base import autocast_is_on
@@ -38,7 +39,7 @@ class Direction(NamedTuple):
     row: int = 0
 
     def can_fuse(self) -> bool:
-        """Whether the C++ kernel knows these rules. A subclass may do anything, so types must be exact."""
+        """Whether the fast kernels know these rules. A subclass may do anything, so types must be exact."""
         return (
             len(self.gate_rules) <= 1
             and len(self.state_rules) <= 1
@@ -74,7 +75,7 @@ class Direction(NamedTuple):
         return [output, *state]
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
-        return cpu.forward(self.scan, *split(operands), save)
+        return _kernel(operands).forward(self.scan, *split(operands), save)
 
     def backward(
         self, operands: Operands, saved: Tensor | None, arriving: Gradients, wanted: Sequence[bool]
@@ -83,11 +84,13 @@ class Direction(NamedTuple):
         given = [gradient for gradient in arriving if gradient is not None]
         if not given:
             return [None] * len(operands)
-        if torch.is_grad_enabled() or operations_are_watched() or not all(map(is_plain_memory, given)):
+        kernel = _kernel(operands)
+        plain = all(map(is_plain_memory if kernel is cpu else kernel.is_plain, given))
+        if torch.is_grad_enabled() or operations_are_watched() or not plain:
             saved = None
         if saved is None or not self.can_fuse():
             return self._replay(operands, arriving, wanted)
-        return self._native_backward(operands, saved, arriving, wanted)
+        return self._native_backward(kernel, operands, saved, arriving, wanted)
 
     def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
         create_graph = torch.is_grad_enabled()
@@ -108,13 +111,16 @@ class Direction(NamedTuple):
         return [next(found) if want else None for want in wanted]
 
     def _native_backward(
-        self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]
+        self, kernel: Any, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        factor = 1.0 if self.scale is None else float(self.scale.value())
+        number: Callable[..., Any] = _number if kernel is cpu else partial(_unread, saved.device)
+        factor = 1.0 if self.scale is None else number(self.scale.value(), 1.0)
         places = self.gate_rules, self.state_rules
-        clips = [self._clip(rules[0], factor) if rules else None for rules in places]
+        clips = [self._clip(rules[0], factor, number) if rules else None for rules in places]
         record = self.recorder is not None
-        gradients, report = cpu.backward(self.scan, *split(operands), saved, arriving, wanted, clips, record)
+        gradients, report = kernel.backward(
+            self.scan, *split(operands), saved, arriving, wanted, clips, record
+        )
         for place, rules in enumerate(places):
             if rules and rules[0]._tally is not None:
                 rules[0]._tally.add(self.scan.steps, report.acted[place], report.compared[place] / factor)
@@ -123,20 +129,30 @@ class Direction(NamedTuple):
             self.recorder.write(self.row, report.trace)
         return gradients
 
-    def _clip(self, rule: Any, factor: float) -> Clip:
+    def _clip(self, rule: Any, factor: Any, number: Callable[..., Any]) -> Clip:
         rule._check([])
         if type(rule) is ClipNorm:
-            return Clip(0, _number(rule.limit, 0) * factor, rule.ord, rule.dim is not None, rule.per_tensor)
-        low, high = _number(rule.min, -math.inf) * factor, _number(rule.max, math.inf) * factor
+            return Clip(0, number(rule.limit, 0) * factor, rule.ord, rule.dim is not None, rule.per_tensor)
+        low, high = number(rule.min, -math.inf) * factor, number(rule.max, math.inf) * factor
         return Clip(low, high, keep_nonfinite=self.scale is not None and self.scale.has_scaler)
 
 
 def has_native_kernel(operands: Operands) -> bool:
+    if (chosen := kernels.backend(operands[0].device)) == "triton":
+        return _kernel(operands).takes(*split(operands))
     return (
-        operands[0].dtype in cpu.DTYPES
-        and kernels.backend(operands[0].device) == "cpu"
+        chosen == "cpu"
+        and operands[0].dtype in cpu.DTYPES
         and all(x is None or is_plain_memory(x) for x in operands)
     )
+
+
+def _kernel(operands: Operands) -> Any:
+    if kernels.backend(operands[0].device) != "triton":
+        return cpu
+    from gradvalve.kernels.triton import recurrent
+
+    return recurrent
 
 
 class OneNode(torch.autograd.Function):
@@ -158,6 +174,13 @@ class OneNode(torch.autograd.Function):
 
 def _number(value: float | Tensor | None, default: float) -> float:
     return default if value is None else float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def _unread(device: torch.device, value: float | Tensor | None, default: float) -> float | Tensor:
+    """As `_number`, but a tensor stays one: reading it would wait for its device."""
+    return (
+        moved(value.detach(), device, torch.float64) if isinstance(value, Tensor) else _number(value, default)
+    )
 
 
 def _autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -1,0 +1,46 @@
+"""These tests use a GPU if there is one, and otherwise Triton's interpreter on the CPU."""
+
+import importlib
+import warnings
+
+import pytest
+import torch
+
+from gradvalve import kernels
+
+
+@pytest.fixture(scope="package")
+def triton_device():
+    if torch.cuda.is_available():
+        yield "cuda"
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        # Triton reads the variable when it defines its own library, and torch.compile may have imported that.
+        for name in ("triton.language.standard", "triton.language"):
+            importlib.reload(importlib.import_module(name))
+        yield "cpu"
+
+
+@pytest.fixture(autouse=True)
+def device(triton_device):
+    torch.manual_seed(0)
+    with torch.device(triton_device) as default, kernels.forced("triton"), warnings.catch_warnings():
+        # The interpreter computes with NumPy, which warns of every inf and NaN.
+        warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)
+        yield default
+
+
+@pytest.fixture
+def launches(monkeypatch, device):
+    """The name of each kernel that is launched, so that a test notices if it fell back to the reference."""
+    from triton.runtime import KernelInterface
+
+    names, with_grid = [], KernelInterface.__getitem__
+
+    def noting(kernel, grid):
+        names.append(kernel.__name__)
+        return with_grid(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", noting)
+    return names
