@@ -9,7 +9,7 @@ from gradvalve import checks, trees
 from gradvalve._torch.operators import applier, is_traced, operator
 from gradvalve._torch.tensors import transforms_active
 from gradvalve.checks import Number
-from gradvalve.kernels.program import working_dtype
+from gradvalve.kernels.program import moved, working_dtype
 
 Tree = TypeVar("Tree")
 
@@ -177,7 +177,14 @@ def _clamp(x: Tensor, low: Any, min: Any, high: Any, max: Any, slope: float, inw
     checks.require(ordered, "clamp's min is above its max, or a bound is NaN. Write the lower bound first.")
     if slope == 1 and not (inward or isinstance(low, Tensor) or isinstance(high, Tensor)):
         return _apply_straight_through(x, torch.clamp, low, high)
+    if not x.is_cpu:
+        low, high = _beside(low, x), _beside(high, x)
     return _apply_clamp(x, low, high, slope, inward)
+
+
+def _beside(bound: Any, x: Tensor) -> Any:
+    """Unlike arithmetic, `torch.clamp` on a GPU may refuse a 0-d tensor from the host."""
+    return moved(bound, x.device) if isinstance(bound, Tensor) and bound.is_cpu and not bound.ndim else bound
 
 
 def _number_like(number: float, x: Tensor, other_bound: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import pytest
 
 from gradvalve import kernels
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 
 
 @pytest.fixture(scope="module")

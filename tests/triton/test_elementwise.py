@@ -11,7 +11,7 @@ from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op
 from tests.programs import PROGRAMS, assert_same_outcome, outcome
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 SIZES = [0, 17, 0, 1024 + 5]
 HALVES = [torch.bfloat16, torch.float16]
 

@@ -8,7 +8,7 @@ from gradvalve.optim import LR, Adam, Chain, WeightDecay
 from tests.oracles import ADAPTIVE, STATELESS
 from tests.places import PLACES, give_gradients
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 
 
 def random_tensors():

@@ -11,7 +11,7 @@ import gradvalve as gv
 from gradvalve import kernels
 from tests.recurrent.cases import Case, assert_same, make
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 CELLS = ["LSTM", "GRU", "tanh", "relu"]
 STATE_RULES = {
     "range": lambda: gv.ClipValue(-0.1, 0.3),

@@ -13,6 +13,8 @@ _ADVICE = "Raise the limit, or keep the weights in a wider dtype and use autocas
 
 def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
     """Looks ahead, for 16-bit weights, whose own optimizer's update may round away before a rule sees it."""
+    if not any(weight.itemsize == 2 for weight in weights):
+        return
     bounds = [(rule.min, rule.max) for rule in rules if isinstance(rule, ClipValue)]
     limits = [abs(float(bound)) for pair in bounds for bound in pair if bound is not None and bound != 0]
     for weight in map(shards.local, weights if limits else ()):
@@ -43,6 +45,8 @@ class FreezeAlarm:
         self._arriving: Tensor | None = None
 
     def __call__(self, frozen: bool | Tensor, _: object) -> None:
+        if isinstance(frozen, Tensor) and frozen.is_meta:
+            return
         if isinstance(frozen, Tensor) and frozen.is_cuda:
             # The flag is read a step late, from pinned memory, so that the host never waits.
             if self._arriving is None:

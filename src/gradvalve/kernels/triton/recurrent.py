@@ -179,4 +179,4 @@ def _blocks(size: int) -> int:
 
 def _autocast_off(tensor: Tensor) -> torch.autocast:
     """The kernels read every product as float32."""
-    return torch.autocast(tensor.device.type, enabled=False)
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
