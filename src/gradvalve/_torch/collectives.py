@@ -1,15 +1,24 @@
 """A collective that torch.compile can trace."""
 
-import warnings
+import math
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives
+
+_all_gather = getattr(_functional_collectives, "all_gather_single", _functional_collectives.all_gather_tensor)
+
+
+def groups_of(mesh: Any) -> tuple[str, ...]:
+    """The fewest process groups that span the mesh, by name: a traced mesh cannot hand out the groups."""
+    if mesh.ndim > 1 and math.prod(mesh.shape) == dist.get_world_size():
+        world: Any = dist.group.WORLD
+        return (world.group_name,)
+    return tuple(name for name, size in zip(mesh._dim_group_names, mesh.shape, strict=True) if size > 1)
 
 
 def gather_rows(values: Tensor, group: Any) -> Tensor:
     """Every rank's vector, one row each."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        rows = _functional_collectives.all_gather_tensor(values[None], 0, group)
+    rows = _all_gather(values[None], 0, group)
     return rows.wait() if isinstance(rows, _functional_collectives.AsyncCollectiveTensor) else rows

@@ -14,7 +14,7 @@ from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
 from gradvalve.optim.chain import Chain
 from gradvalve.optim.parameters import Parameters, listed, members
 from gradvalve.optim.step_hooks import StepHooks
-from gradvalve.rules import SkipNonFinite
+from gradvalve.rules import SkipNonFinite, shards
 from gradvalve.runner import RuleLike, Rules
 
 # These pass `step` on and do nothing to the weights themselves.
@@ -81,6 +81,7 @@ def attach(
     _check_skipping(optimizer, places, hooks)
     attachment = Attachment(places, None if params is None else _own_parameters(optimizer, params))
     everyone = members(optimizer)
+    shards.refuse_flat_shards([member.weight for member in everyone])
     attachment.check(everyone)
     freezing.warn_if_below_spacing(places.get(UPDATES, ()), [m.weight for m in attachment.chosen(everyone)])
     attachment.claim_histories(optimizer)

@@ -63,6 +63,7 @@ class Chain(Optimizer):
         }
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         weights = [member.weight for member in members(self)]
+        shards.refuse_flat_shards(weights)
         self._check_rules([weight for weight in weights if weight.requires_grad])
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
         self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
@@ -92,7 +93,10 @@ class Chain(Optimizer):
         weights = [member.weight for member in stepping]
         targets = writable_values(weights)
         self._check_rules(weights)
-        flow = Flow([shards.placed_like(weight, weight.grad) for weight in weights], widen=True)
+        gradients: list[Any] = [weight.grad for weight in weights]
+        if targets is not weights:
+            gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
+        flow = Flow(gradients, widen=True)
         flow.densify()
         keys, groups = iter(self._keys), [member.group for member in stepping]
         # Asking for a parameter's state creates it, which a skipped or stateless step must not do.

@@ -10,6 +10,7 @@ from gradvalve.kernels.program import Op
 from gradvalve.kernels.reference.norms import joint
 from gradvalve.optim.in_place import transform_gradients
 from gradvalve.optim.parameters import Parameters, listed
+from gradvalve.rules import shards
 from gradvalve.rules.by_norm import clip_factors
 from gradvalve.rules.flow import Flow
 
@@ -70,6 +71,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: Number, foreach: bool |
 
 def _with_gradients(parameters: Parameters, place: str) -> list[Tensor]:
     tensors = listed(parameters, place)
+    shards.refuse_flat_shards(tensors)
     weights = [tensor for tensor in tensors if tensor.grad is not None]
     if not weights and not any(t.requires_grad or isinstance(t, torch.nn.Parameter) for t in tensors):
         raise ValueError(

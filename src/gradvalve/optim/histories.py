@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradvalve._torch import optimizers
+from gradvalve._torch import optimizers, parallel
 from gradvalve.optim.parameters import Member, name_of
 from gradvalve.rules import Context, Rule
 
@@ -41,7 +41,7 @@ class Ledger:
         self.rules: dict[str, Rule] = {}
 
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-        groups = checkpoint["param_groups"]
+        groups = checkpoint["param_groups"] = parallel.with_entry_intact(checkpoint["param_groups"], KEY)
         _check_record(groups[0].get(KEY) if groups else None, self.rules, optimizer)
         if [len(group["params"]) for group in groups] != [
             len(group["params"]) for group in optimizer.param_groups

@@ -29,6 +29,10 @@ def write_back(
 ) -> None:
     """In place, which DDP's buckets need; a tensor that cannot be written to is replaced through `assign`."""
     if flow.is_untouched:
+        if flow.templates is not tensors:
+            for i, (tensor, summed) in enumerate(zip(tensors, flow.templates, strict=True)):
+                if shards.is_pending_sum(tensor):  # Or the optimizer would communicate again.
+                    assign(i, summed)
         return
     shared = _sharing_memory([*tensors, *others])
     tracked = torch.is_grad_enabled()

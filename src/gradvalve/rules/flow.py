@@ -29,7 +29,7 @@ class Flow:
     def restart(self, tensors: list[Tensor]) -> None:
         """Goes on from these tensors."""
         self._ordinary = storage.all_ordinary(tensors)
-        self.templates = tensors if self._ordinary else [storage.settled(tensor) for tensor in tensors]
+        self.templates = tensors if self._ordinary else storage.settled(tensors)
         stored = tensors if self._ordinary else [storage.values(tensor) for tensor in self.templates]
         self.program = [Op("load", (stored,))]
 

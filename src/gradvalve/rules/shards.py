@@ -1,12 +1,12 @@
 """DTensors: the part that this rank holds, and norms that span the ranks."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from gradvalve._torch.parallel import has_flat_shards, is_tensor_parallel
 from gradvalve.kernels.program import moved
 from gradvalve.kernels.reference.norms import joint, stacked
 
@@ -20,18 +20,72 @@ def is_pending_sum(tensor: Any) -> bool:
     return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
+def refuse_flat_shards(weights: list[Tensor]) -> None:
+    """Nothing about the older FSDP's plain slices says how to combine them."""
+    if has_flat_shards(weights):
+        raise ValueError(
+            "These parameters belong to FullyShardedDataParallel, so a rule would see one rank's slice as if it "
+            "were the whole. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2) instead."
+        )
+
+
+def require_spread_inputs(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    """A hook that is older than a module's parallel style runs before its input has become a DTensor."""
+    if is_tensor_parallel(module) and args and not any(map(is_sharded, args)):
+        raise RuntimeError(
+            f"hook_module(inputs=...) got no DTensor in a tensor-parallel {type(module).__name__}, so it might "
+            "take one rank's slice for the whole. Call hook_module after parallelize_module."
+        )
+
+
 def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def spread_like(template: Any, part: Tensor) -> Tensor:
     """The inverse of `local`."""
-    if not is_sharded(template):
-        return part
-    from torch.distributed.tensor import DTensor
+    return _spreader(template)(part) if is_sharded(template) else part
 
-    mesh, placements = template.device_mesh, template.placements
-    return DTensor.from_local(part, mesh, placements, shape=template.shape, stride=template.stride())
+
+def zeros_maker(tensor: Tensor) -> Callable[[], Tensor]:
+    """Makes zeros that are spread like the tensor, without keeping it alive."""
+    spread, part = _spreader(tensor), local(tensor)
+    shape, dtype, device = part.shape, part.dtype, part.device
+    return lambda: spread(torch.zeros(shape, dtype=dtype, device=device))
+
+
+def _spreader(template: Any) -> Callable[[Tensor], Tensor]:
+    """Takes parts that are whole elements, even if the template is a pending sum."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, shape, stride = template.device_mesh, template.shape, template.stride()
+    placements = [Replicate() if placement.is_partial() else placement for placement in template.placements]
+    return lambda part: DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
+
+
+def summed(tensors: list[Any]) -> list[Tensor]:
+    """With pending sums done, in one collective for all that are alike."""
+    if not any(map(is_pending_sum, tensors)):
+        return tensors
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    results = list(tensors)
+    alike: dict[Any, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        if not is_pending_sum(tensor):
+            continue
+        sums = tuple(placement if placement.is_partial() else Replicate() for placement in tensor.placements)
+        if tensor.requires_grad or not all(type(placement) in (Partial, Replicate) for placement in sums):
+            results[i] = whole_along(tensor, ())
+        else:
+            alike.setdefault((tensor.device_mesh, sums, tensor.dtype), []).append(i)
+    for (mesh, sums, _), positions in alike.items():
+        terms = [local(tensors[i]) for i in positions]
+        total = DTensor.from_local(torch.cat([term.flatten() for term in terms]), mesh, sums).full_tensor()
+        parts = total.split([term.numel() for term in terms])
+        for i, term, part in zip(positions, terms, parts, strict=True):
+            results[i] = spread_like(tensors[i], torch.empty_like(term).copy_(part.view(term.shape)))
+    return results
 
 
 def placed_like(template: Any, tensor: Any) -> Tensor:
@@ -59,41 +113,42 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
 
     The parts are gathered, not summed, so nothing overflows and all ranks get the same bits.
     """
-    by_mesh: dict[Any, list[int]] = {}
-    for i, tensor in enumerate(tensors):
-        if is_sharded(tensor) and not all(placement.is_replicate() for placement in tensor.placements):
-            by_mesh.setdefault(tensor.device_mesh, []).append(i)
-    if not by_mesh:
+    split = [
+        i for i, t in enumerate(tensors) if is_sharded(t) and not all(p.is_replicate() for p in t.placements)
+    ]
+    if not split:
         return norms
+    if norms.requires_grad:
+        raise RuntimeError(
+            "A norm over a sharded tensor has no derivative here. Apply the rule to tensor.full_tensor(), or to a "
+            "detached tensor; in a hook or on .grad, run the backward pass without create_graph=True."
+        )
+    from gradvalve._torch import collectives
+
+    by_mesh: dict[Any, list[int]] = {}
+    for i in split:
+        _check_membership(tensors[i].device_mesh)
+        by_mesh.setdefault((tensors[i].device, collectives.groups_of(tensors[i].device_mesh)), []).append(i)
     results = list(norms.unbind())
-    for mesh, positions in by_mesh.items():
+    for (device, groups), positions in by_mesh.items():
         parts = [results[i] if _counts_here(tensors[i]) else torch.zeros_like(results[i]) for i in positions]
-        whole = moved(stacked(parts), local(tensors[positions[0]]).device)
-        for group in _groups(mesh):
-            whole = joint(_gathered(whole, group), ord)
+        whole = moved(stacked(parts), device)
+        for group in groups:
+            whole = joint(collectives.gather_rows(whole, group), ord)
         for i, value in zip(positions, whole.unbind(), strict=True):
             results[i] = value
     return stacked(results)
+
+
+def _check_membership(mesh: Any) -> None:
+    if mesh.get_coordinate() is None:
+        raise ValueError(
+            "A DTensor lies on a mesh that leaves out this rank, which therefore cannot know its norm. "
+            "Give each rank only the tensors of meshes that it belongs to."
+        )
 
 
 def _counts_here(tensor: Any) -> bool:
     """Of the ranks that hold copies of one shard, the first speaks for all."""
     pairs = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(placement.is_replicate() and coordinate for placement, coordinate in pairs)
-
-
-def _groups(mesh: Any) -> list[Any]:
-    if mesh.ndim > 1 and math.prod(mesh.shape) == dist.get_world_size():
-        return [dist.group.WORLD]
-    return mesh.get_all_groups()
-
-
-def _gathered(values: Tensor, group: Any) -> Tensor:
-    from gradvalve._torch.collectives import gather_rows
-
-    if values.requires_grad:
-        raise RuntimeError(
-            "A norm over a sharded tensor cannot be differentiated again. "
-            "Run this backward pass without create_graph=True, or apply the rule to tensor.full_tensor()."
-        )
-    return gather_rows(values, group)

@@ -27,11 +27,16 @@ def is_writable(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_conj() and not shards.is_pending_sum(tensor)
 
 
-def settled(tensor: Tensor) -> Tensor:
-    """An equal tensor in which each stored value is one whole element, not a term of it."""
-    if tensor.is_sparse:
-        return tensor.coalesce()
-    return shards.whole_along(tensor, ()) if tensor.layout is torch.strided else tensor.to_dense()
+def settled(tensors: list[Tensor]) -> list[Tensor]:
+    """Equal tensors in which each stored value is one whole element, not a term of it."""
+    return [
+        tensor
+        if tensor.layout is torch.strided
+        else tensor.coalesce()
+        if tensor.is_sparse
+        else tensor.to_dense()
+        for tensor in shards.summed(tensors)
+    ]
 
 
 def values(tensor: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Passage:
                 scaling.warn_of_undeclared_float16()
             return self._run(given, present)
         factor = self.scale.value()
-        scaled = [shards.whole_along(g, ()) if g.layout is torch.strided else g.to_dense() for g in given]
+        scaled = [g if g.layout is torch.strided else g.to_dense() for g in shards.summed(given)]
         true = [_unscaled(gradient, factor) for gradient in scaled]
         triples = zip(scaled, true, self._run(true, present), strict=True)
         rescaled = [self._rescaled(*triple, factor) for triple in triples]

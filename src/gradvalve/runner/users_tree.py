@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import trees
-from gradvalve.rules import Context
+from gradvalve.rules import Context, shards
 from gradvalve.rules.functions import Function
 
 
@@ -45,5 +45,7 @@ class OnUsersTree(Function):
 
 
 def zeros_maker(tensor: Tensor) -> Callable[[], Tensor]:
+    if shards.is_sharded(tensor):
+        return shards.zeros_maker(tensor)
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     return lambda: torch.zeros(shape, dtype=dtype, device=device)

@@ -1,0 +1,47 @@
+"""What PyTorch's ways of sharding do to parameters, modules and checkpoints."""
+
+import copy
+import sys
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+def has_flat_shards(weights: list[Tensor]) -> bool:
+    """Whether FullyShardedDataParallel, the older FSDP, holds any of them."""
+    return (
+        dist.is_available() and dist.is_initialized() and any(hasattr(w, "_fsdp_flattened") for w in weights)
+    )
+
+
+def is_tensor_parallel(module: Any) -> bool:
+    return "_distribute_module_applied" in module.__dict__
+
+
+def run_first(module: Any, kind: type) -> None:
+    """Puts forward hooks of this kind, in their order, before the one that unwraps a DTensor output."""
+    for key, hook in reversed(list(module._forward_hooks.items())):
+        if isinstance(hook, kind):
+            module._forward_hooks.move_to_end(key, last=False)
+
+
+def with_entry_intact(groups: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+    """From within a load hook: the parameter groups, with the first one's `key` as the user passed it.
+
+    `set_optimizer_state_dict(full_state_dict=True)` takes nested values apart and loses the empty ones. When it
+    broadcasts, the other ranks get only the parts that they had already, so their histories would be empty.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_load_optim_state_dict":
+        frame = frame.f_back
+    options: Any = frame and frame.f_locals.get("info")
+    if not getattr(options, "full_state_dict", False) or not groups or not groups[0]["params"]:
+        return groups
+    given, name = frame.f_locals["state_dict"], groups[0]["params"][0]
+    entries = (group.get(key) for group in given.get("param_groups", ()) if name in group["params"])
+    entry = [copy.deepcopy(next(entries, None))]
+    if options.broadcast_from_rank0:
+        dist.broadcast_object_list(entry, src=0)
+    first = {k: value for k, value in groups[0].items() if k != key}
+    return [first if entry[0] is None else {**first, key: entry[0]}, *groups[1:]]
