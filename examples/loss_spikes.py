@@ -1,6 +1,6 @@
 """Corrupted batches make spikes in a small language model. Plots its loss under each kind of clip.
 
-Needs the plot extra: pip install ".[plot]"
+Needs the examples extra: pip install ".[examples]"
 """
 
 import argparse

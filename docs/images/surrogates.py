@@ -1,4 +1,4 @@
-"""Draws surrogates.png, beside this file. Needs the plot extra."""
+"""Draws surrogates.png, beside this file. Needs the examples extra."""
 
 from pathlib import Path
 
