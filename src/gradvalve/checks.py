@@ -64,7 +64,7 @@ def require(condition: bool | Tensor, message: str) -> None:
         if hasattr(condition, "to_local"):
             condition = condition.to_local()
         assert isinstance(condition, Tensor)
-        condition = unwrapped(condition).all()
+        condition = unwrapped(unwrapped(condition).all())
         if not (condition.is_cpu and has_values(condition)) or torch.compiler.is_compiling():
             assert_on_device(condition, message)
             return

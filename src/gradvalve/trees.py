@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Proxy
 
@@ -128,7 +129,10 @@ def _with_items(node: Any, keys: Any, values: list[Any]) -> Any:
 def _open_dataclass(node: Any) -> tuple[list[Any], Rebuild]:
     kind = type(node)
     names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-    names += [name for name in getattr(node, "__dict__", ()) if name not in names]
+    if (
+        not torch.compiler.is_dynamo_compiling()
+    ):  # It cannot list them, and fails loudly on one that is missed.
+        names += [name for name in getattr(node, "__dict__", ()) if name not in names]
 
     def close(children: list[Any]) -> Any:
         # Calling the class would run __post_init__ a second time on values that have been through it.

@@ -270,3 +270,13 @@ def test_at_each_timestep(name, place, dtype):
     for step in incoming.flip(0):
         (expected,) = oracle([step.double() + expected])
     torch.testing.assert_close(start.grad[0], expected.to(dtype))
+
+
+@pytest.mark.parametrize("name", ADAPTIVE)
+def test_a_history_holds_no_graph(name):
+    weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizer = optimizer_with(ADAPTIVE[name][0](), "grads", weights)
+    for weight in weights:
+        (weight.grad,) = torch.autograd.grad(weight.square().sum(), weight, create_graph=True)
+    optimizer.step()
+    assert copy.deepcopy(optimizer.state_dict())["param_groups"][0]["lr"] == 1

@@ -77,6 +77,11 @@ def leave_graph(reason: str) -> None:
         torch._dynamo.graph_break(msg=reason)
 
 
+def is_exporting() -> bool:
+    """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` to be true under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_traced(*values: Any) -> bool:
     """Whether this call is being recorded into a graph."""
     if torch.compiler.is_compiling() or torch._C._get_tracing_state():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from gradvalve._torch.operators import is_exporting
 from gradvalve._torch.recurrent import admit_to_dynamo
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.nn import routing
@@ -40,7 +41,7 @@ class _Layer(Valved, torch.nn.RNNBase):
         """Takes and returns what the torch.nn layer of the same name does."""
         packed = isinstance(input, PackedSequence)
         data = input.data if packed else input
-        if self._is_plain() and (not data.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if self._is_plain() and (not data.is_cpu or is_exporting() or torch.jit.is_tracing()):
             return super().forward(input, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)

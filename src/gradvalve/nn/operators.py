@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import runner, scaling
-from gradvalve._torch.operators import VERSION
+from gradvalve._torch.operators import VERSION, is_exporting
 from gradvalve._torch.recurrent import below_autograd, define_operator
 from gradvalve._torch.tensors import has_values
 from gradvalve.kernels.cpu import recurrent as cpu
@@ -68,7 +68,7 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
     rules = [*valves.gate_rules, *valves.state_rules]
     encodable = encoding.can_encode(rules)
     by_token = not encodable or valves.recorder is not None
-    if by_token and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+    if by_token and (is_exporting() or torch.jit.is_tracing()):
         raise RuntimeError(
             "An exported or traced recurrent layer cannot record, nor hold a Python function or a subclass of "
             "Rule. Use built-in rules and record=False."

@@ -95,7 +95,7 @@ class AutoClip(BuiltIn):
     def _lower(self, flow: Flow, context: Context, report: Report) -> None:
         total = joint(flow.norms(2), 2)
         percentile = self._of_all if self.history is None else self._of_window
-        rescale(flow, clip_factors(total, percentile(context.history, total)), total, report)
+        rescale(flow, clip_factors(total, percentile(context.history, total.detach())), total, report)
 
     def _of_window(self, history: dict[str, Any], total: Tensor) -> Tensor:
         assert self.history is not None
@@ -157,7 +157,8 @@ class ZClip(BuiltIn):
         return _mismatch(history, {"steps": (), "mean": (), "variance": ()})
 
     def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        total, history = joint(flow.norms(2), 2), context.history
+        measured, history = joint(flow.norms(2), 2), context.history
+        total = measured.detach()
         steps, mean, variance = (_recall(history, key, total, 0) for key in ("steps", "mean", "variance"))
         warming = steps < self.warmup
         score = (total - mean) / (variance.sqrt() + self.eps)
@@ -173,7 +174,7 @@ class ZClip(BuiltIn):
         history["variance"] = torch.where(counts, variance + gain * (square - variance), variance)
 
         limit = target if self.max_norm is None else target.clamp(max=beside(self.max_norm, total))
-        rescale(flow, clip_factors(total, limit), total, report)
+        rescale(flow, clip_factors(measured, limit), total, report)
 
 
 @built_in
@@ -219,7 +220,7 @@ class AdaGC(BuiltIn):
         warming = (steps < self.warmup) | gamma.isinf()
         globally = clip_factors(total, math.inf if self.max_norm is None else self.max_norm)
         factors = torch.where(warming, globally, clip_factors(norms, self.relative * gamma))
-        clipped = norms * factors
+        clipped = (norms * factors).detach()
         new_gamma = torch.where(
             warming, gamma.minimum(clipped), self.beta * gamma + (1 - self.beta) * clipped
         )

@@ -46,14 +46,15 @@ class Rule:
     @property
     def stats(self) -> Stats:
         """How often the rule acted, and the last norm that it saw. Reading it waits for the device."""
-        return self._tally.read()
+        return (self._tally or Tally()).read()
 
     def reset_stats(self) -> None:
         """Starts counting anew."""
-        self._tally.restart()
+        if self._tally is not None:
+            self._tally.restart()
 
     @functools.cached_property
-    def _tally(self) -> Tally:
+    def _tally(self) -> Any:
         return Tally()
 
     def _check(self, tensors: list[Tensor]) -> None:
@@ -72,7 +73,8 @@ class Rule:
         with _autocast_off(given[0].device):
             results = self._checked(given, self.apply(copies, context))
         changes = [_differs(shards.local(a), shards.local(b)) for a, b in zip(given, results, strict=True)]
-        self._tally.add(1, stacked(changes).any(), context._last_norm)
+        if self._tally is not None:
+            self._tally.add(1, stacked(changes).any(), context._last_norm)
         flow.restart(results)
 
     def _checked(self, given: list[Tensor], returned: Any) -> list[Tensor]:
@@ -105,7 +107,7 @@ class BuiltIn(Rule):
     def __init__(self) -> None:
         self._validate()
         # A rule that is made inside traced code cannot be reached afterwards, so it counts nothing.
-        self._tally: Any = None if torch.compiler.is_compiling() else Tally()
+        self._tally = None if torch.compiler.is_compiling() else Tally()
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())

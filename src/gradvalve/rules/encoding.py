@@ -4,9 +4,9 @@ import ast
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
+from gradvalve._torch.operators import is_exporting
 from gradvalve.rules.stats import tally_for
 
 Class = TypeVar("Class", bound=type)
@@ -30,7 +30,7 @@ def encode(rules: Sequence[Any]) -> tuple[str, list[float], list[Tensor]]:
     lines, numbers, tensors = [], [], []
     for rule in rules:
         settings = rule._settings()
-        if rule._tally is not None and not torch.compiler.is_exporting():
+        if rule._tally is not None and not is_exporting():
             settings["token"] = rule._tally.token
         words = [type(rule).__name__]
         for name, value in settings.items():

@@ -60,7 +60,7 @@ class Tally:
                 self._acted_on_device[acted.device] = self._acted_on_device.get(acted.device, 0) + acted.sum()
                 acted = 0
             else:
-                acted = sum(acted.flatten().tolist()) if acted.ndim else int(acted.item())
+                acted = int(acted.sum() if acted.ndim else acted)
         if isinstance(norm, Tensor):
             norm = unwrapped(detached(norm))
             norm = norm if has_values(norm) and norm.numel() else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import scaling, trees
-from gradvalve._torch.operators import applier, is_traced, leave_graph, never_compiled, operator
+from gradvalve._torch.operators import applier, is_exporting, is_traced, leave_graph, never_compiled, operator
 from gradvalve._torch.tensors import requires_grad_at_any_level
 from gradvalve.rules import encoding
 from gradvalve.runner.passage import Passage
@@ -55,7 +55,7 @@ def _slot(leaf: Tensor, tensors: list[Tensor]) -> int:
 
 
 def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
-    if torch.compiler.is_exporting() or isinstance(tensors[0], torch.fx.Proxy):
+    if is_exporting() or isinstance(tensors[0], torch.fx.Proxy):
         raise RuntimeError(
             "An exported or traced graph cannot hold a Python function or a subclass of Rule, and would "
             "train without it. Use built-in rules here, or remove the hook before exporting."
