@@ -191,7 +191,8 @@ void multiply(Matrix<T> c, Matrix<T> a, Packed<T> b, Matrix<T> addend = {}, bool
     static constexpr auto functions =
         tile_functions<T>(std::make_integer_sequence<int, tile_rows * tile_vectors>{});
     const Index panels = divide_up(b.columns, panel_width<T>);
-    const Index depth_step = divide_up(b.rows, std::max<Index>(1, divide_up(b.rows, block_depth)));
+    const Index depth_blocks = a.rows > tile_rows ? std::max<Index>(1, divide_up(b.rows, block_depth)) : 1;
+    const Index depth_step = divide_up(b.rows, depth_blocks);
     const auto first_column = [&](Index turn) {
         return (last_panel_first ? panels - 1 - turn : turn) * panel_width<T>;
     };
