@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+import textwrap
 from pathlib import Path
 
 import torch
@@ -57,10 +58,12 @@ def train(arguments):
 def sample(arguments):
     if arguments.out.suffix.lower() not in drawing.FORMATS:
         raise Refusal(f"--out must end in {' or '.join(drawing.FORMATS)}.")
-    texts = [" ".join(row.split()) for text in arguments.text for row in text.splitlines() if row.strip()]
+    run = Run.load(arguments.checkpoint)
+    # The network loses its way in a line that is much longer than those it learnt from.
+    wrap = textwrap.TextWrapper(run.settings["longest"], break_long_words=False).wrap
+    texts = [row for text in arguments.text for row in wrap(" ".join(text.split()))]
     if not texts:
         raise Refusal("There is no text to write.")
-    run = Run.load(arguments.checkpoint)
     torch.manual_seed(arguments.seed)
     pace = 3 * run.settings["points_per_character"]
     pens = [
@@ -91,7 +94,7 @@ def main(argv=None):
     training.add_argument("--no-clip", action="store_true", default=None, help="train without the clips")
     training.add_argument("--resume", action="store_true", help="go on from the checkpoint")
     sampling = commands.add_parser("sample", help="write text")
-    sampling.add_argument("text", nargs="+", help="one argument per line")
+    sampling.add_argument("text", nargs="+", help="each argument starts a line")
     sampling.add_argument("--out", type=Path, default=Path("handwriting.svg"), help="an .svg or .png file")
     sampling.add_argument("--bias", type=at_least(float, 0), default=1.0, help="higher is neater; default: 1")
     sampling.add_argument("--seed", type=int, default=0)

@@ -20,7 +20,7 @@ SIZES = {
         "batch": 32,
         "rate": 3e-4,
         "decay": True,
-        "steps": 2500,
+        "steps": 1500,
     },
     "paper": {
         "network": {"hidden": 400, "layers": 3, "gaussians": 20, "windows": 10},
@@ -35,7 +35,7 @@ MOST_HELD_OUT = 512
 
 
 class Run:
-    """`settings` is an entry of SIZES, with `seed`, `clip`, `data` and `points_per_character` added."""
+    """`settings` is an entry of SIZES, with `seed`, `clip`, `data` and what `start` measures added."""
 
     def __init__(self, settings, coding):
         self.settings, self.coding, self.losses = settings, coding, []
@@ -52,7 +52,8 @@ class Run:
     @classmethod
     def start(cls, settings, lines):
         pace = sum(len(line.pen) for line in lines) / sum(len(line.text) for line in lines)
-        return cls({**settings, "points_per_character": pace}, Coding.of(lines))
+        longest = max(len(line.text) for line in lines)
+        return cls({**settings, "points_per_character": pace, "longest": longest}, Coding.of(lines))
 
     @classmethod
     def load(cls, path):
@@ -76,13 +77,13 @@ class Run:
         torch.save(saved, unfinished := path.with_name(path.name + ".partial"))
         unfinished.replace(path)
 
-    def train(self, lines, path, stop_at=None):
-        """Goes on to the last step, or to `stop_at`. Returns the loss on the lines that it held out."""
+    def train(self, lines, path):
+        """Goes on to the last step. Returns the loss on the lines that it held out."""
         lines = random.Random(0).sample(lines, len(lines))
         held = min(MOST_HELD_OUT, math.ceil(len(lines) / 20))
         held_out, by_length = lines[:held], sorted(lines[held:], key=lambda line: len(line.pen))
-        last = min(self.settings["steps"], stop_at or math.inf)
-        with tqdm(initial=len(self.losses), total=self.settings["steps"], unit="step", mininterval=1) as bar:
+        last = self.settings["steps"]
+        with tqdm(initial=len(self.losses), total=last, unit="step", mininterval=1) as bar:
             while len(self.losses) < last:
                 self._step(self._pick(by_length))
                 bar.set_postfix_str(
