@@ -73,6 +73,7 @@ class Births:
             return False
         return base is inputs[0] or base is base_of(inputs[0])
 
+    @torch.no_grad()
     def _origin(self, name: str, inputs: list[Tensor], output: Tensor, arguments: Any) -> Birth:
         is_nan = measure.has_nan(output)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradvalve.diagnosis import measure
+from gradvalve.diagnosis import escapes, measure
 from gradvalve.diagnosis.findings import Finding, finding, some
 from gradvalve.diagnosis.sites import Line
 from gradvalve.diagnosis.weights import Weight
@@ -37,6 +37,10 @@ _WORDS = {
         "{call} runs before unscale_(), on gradients that are {scale:,.0f} times too large. The true gradient "
         "of {names} is cut to a limit that many times too small.",
         "Call scaler.unscale_(optimizer) before it; or remove it, since " + _ATTACH,
+    ),
+    "dropped": (
+        "{call} returns a clipped copy, and the gradient of {names} stays as it was.",
+        "Write {call}_, which works in place; or remove it, since " + _ATTACH,
     ),
     "undone": (
         "{call} cuts every gradient to {limit:g}, but this optimizer divides by the gradient's own size, so "
@@ -76,7 +80,7 @@ class Clips:
     def has_tiny_limit(self) -> bool:
         return any(site.limit <= _TINY_LIMIT for site in self._sites.values())
 
-    def called(self, call: str, tensors: list[Tensor], limit: Any) -> None:
+    def called(self, call: str, tensors: list[Tensor], limit: Any, slack: float = 0.0) -> None:
         """Before the clip acts."""
         session, limit = self._session, abs(float(limit))
         if not limit < _NO_LIMIT * (session.scale or 1):
@@ -95,7 +99,7 @@ class Clips:
         gradients = [tensor.grad for tensor in trainable if tensor.grad is not None]
         size = _size(gradients, by_norm="norm" in call)
         site.has_cut_hard = size > 10 * limit
-        session.history.count(call, line, 1, size > limit)
+        session.history.count(call, line, 1, size > limit * (1 - slack))
         site.has_seen_gradients |= size != 0
         for weight in map(session.weights.of, trainable):
             is_late = weight in self._used_up and size != 0
@@ -103,13 +107,13 @@ class Clips:
             site.pending[weight] = "late" if is_late else "early"
             site.weights.add(weight)
 
-    def clamped(self, tensor: Tensor, result: Tensor, bounds: Any) -> None:
+    def clamped(self, name: str, tensor: Tensor, result: Tensor, bounds: Any) -> None:
         """A clamp anywhere: it is a clip if its operand is a parameter's gradient."""
         limits = [abs(bound) for bound in bounds if isinstance(bound, (int, float))]
         if (
             tensor.requires_grad
             or not limits
-            or result is not tensor
+            or not self._session.passes
             or (data := measure.values(tensor)) is None
         ):
             return
@@ -118,8 +122,18 @@ class Clips:
             self._gradients = {_address(grad): weight for grad, weight in held if grad is not None}
         weight = self._gradients.get(data.data_ptr())
         owner = None if weight is None else weight.tensor()
-        if owner is not None and owner.grad is not None and _address(owner.grad) == data.data_ptr():
-            self.called("clamp_", [owner], max(limits) * (1 - 1e-6))
+        if weight is None or owner is None or owner.grad is None or _address(owner.grad) != data.data_ptr():
+            return
+        if result is tensor:
+            # It has acted already, and left elements on the bound if it cut any.
+            self.called("clamp_", [owner], max(limits), slack=1e-6)
+            return
+        if (line := self._session.sites.here()[0]) not in self._sites:
+            self._sites[line] = site = _Site(name, max(limits))
+            self._note(
+                site, "dropped" if escapes.is_discarded(line, name) else "effective", self._session.step
+            )
+        self._sites[line].weights.add(weight)
 
     def after_backward(self, reached: set[Weight] | None) -> None:
         """`reached` is None if the pass could not be watched."""
@@ -157,8 +171,8 @@ class Clips:
 
     def _verdict(self, site: _Site) -> str | None:
         outcomes, has_stepped = site.outcomes, self._session.updates.has_stepped
-        if outcomes["scaled"]:
-            return "scaled"
+        if outcomes["scaled"] or outcomes["dropped"]:
+            return "scaled" if outcomes["scaled"] else "dropped"
         if site.was_last_empty and outcomes["empty"] >= outcomes["effective"]:
             return "empty" if self._has_unclipped_steps or not has_stepped else None
         if outcomes["undone"]:

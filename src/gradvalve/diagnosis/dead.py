@@ -60,7 +60,7 @@ def inspect(vertex: Vertex, results: Gradients, given: Gradients) -> None:
         try:
             vertex.facts["flat"] = _is_stuck(vertex, given[0])
         except RuntimeError:  # A checkpoint hands out what it saved only once.
-            vertex.facts["flat"] = False
+            vertex.facts["flat"] = True
 
 
 def _is_stuck(vertex: Vertex, gradient: Tensor) -> bool:
@@ -87,9 +87,10 @@ def _is_stuck(vertex: Vertex, gradient: Tensor) -> bool:
         return bool(((saved(node, name) - middle).sign() * gradient > 0).any())
     if kind in ("Clamp", "Hardtanh"):
         suffix = "_val" if kind == "Hardtanh" else ""
-        return _wants_back(
-            saved(node, "self"), saved(node, "min" + suffix), saved(node, "max" + suffix), gradient
-        )
+        low, high = saved(node, "min" + suffix), saved(node, "max" + suffix)
+        if low is None or high is None:
+            return bool((gradient < 0 if high is None else gradient > 0).any())
+        return _wants_back(saved(node, "self"), low, high, gradient)
     return kind in _CLAMPS and has_constant and vertex.call.is_gated
 
 

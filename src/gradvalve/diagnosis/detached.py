@@ -22,11 +22,13 @@ _RETURNS_NONE = "returns None"
 
 @dataclasses.dataclass
 class _Suspect:
+    # Of several passes, the one just before its optimizer's step was meant for it.
     cut: Cut
+    latest: Cut
     step: int
     size: float | None
-    # Something else trains it, as a moving average does a target network.
-    moves_by_itself: bool = False
+    # If it keeps changing something else trains it, as a moving average does a target network.
+    changes: int = 0
 
 
 class Detached:
@@ -59,6 +61,9 @@ class Detached:
             if waiting and escapes.comes_back(stack, {line for v in graph.vertices for line in v.call.stack}):
                 cuts += waiting.items()
         lineages.escapes.clear()
+        self._suspects = {
+            w: one for w, one in self._suspects.items() if w.is_optimized or w.tensor() is not None
+        }
         starved = [leaf for leaf in graph.leaves if not leaf.facts["reached"]]
         for vertex, leaves in origins(graph, lambda size: size is None, starved).items():
             if vertex.is_custom and not module_of(vertex).startswith(("gradvalve.", "torch.")):
@@ -81,13 +86,16 @@ class Detached:
             waiting.append(weight)
             self._waited[weight] = self._waited.get(weight, 0) + 1
             if (suspect := self._suspects.get(weight)) is not None:
-                suspect.moves_by_itself |= measure.norm(tensor) != suspect.size
+                suspect.cut = suspect.latest
+                size = measure.norm(tensor)
+                suspect.changes, suspect.size = suspect.changes + (size != suspect.size), size
         if waiting and not any(weight.was_reached for weight in weights) and self._strangers is None:
             self._strangers = line, self._session.step, waiting
         self._waited = {weight: count for weight, count in self._waited.items() if not weight.was_reached}
         if any(self._waited[weight] == 1 for weight in waiting):
             self._looked = 0
         is_open = any(count < _STEPS_TO_LOOK for count in self._waited.values())
+        is_open |= any(weight not in self._waited for weight in self._suspects)
         self._session.lineages.switch(is_open and self._looked < _PASSES_TO_LOOK)
 
     def _cuts(self, roots: list[Tensor]) -> list[tuple[Cut, list[Weight]]]:
@@ -103,17 +111,17 @@ class Detached:
         for cut, weights in reversed(ranked):
             for weight in weights:
                 if (known := self._suspects.get(weight)) is not None:
-                    # Of several passes, the one just before its optimizer's step was meant for it.
-                    known.cut = cut if weight not in self._waited else known.cut
+                    known.latest = cut
                 elif (tensor := weight.tensor()) is not None:
-                    self._suspects[weight] = _Suspect(cut, self._session.step, measure.norm(tensor))
+                    self._suspects[weight] = _Suspect(cut, cut, self._session.step, measure.norm(tensor))
 
     def conclude(self) -> list[Finding]:
         session = self._session
         by_line: dict[Line, list[Weight]] = {}
         for weight, suspect in self._suspects.items():
             is_meant = weight in self._waited or (self._has_no_graph and not session.updates.has_stepped)
-            if is_meant and not weight.was_reached and not suspect.moves_by_itself:
+            is_trained_otherwise = suspect.changes >= max(1, min(2, self._waited.get(weight, 0) - 1))
+            if is_meant and not weight.was_reached and not is_trained_otherwise:
                 by_line.setdefault(suspect.cut.line, []).append(weight)
         found = []
         for line, weights in by_line.items():

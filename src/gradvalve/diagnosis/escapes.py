@@ -34,6 +34,16 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
     return False
 
 
+def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
+    """Whether this line is a bare call of the function, whose result goes nowhere."""
+    for statement in _statements_around(line):
+        if line.number in _span(statement) and isinstance(statement, ast.Expr):
+            return isinstance(statement.value, ast.Call) and ast.unparse(statement.value.func).endswith(
+                function
+            )
+    return False
+
+
 @functools.lru_cache(maxsize=16)
 def _parsed(source: str) -> ast.Module:
     try:

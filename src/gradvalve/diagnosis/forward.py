@@ -1,6 +1,7 @@
 """Sees every PyTorch call of the forward pass, and leaves a note of it on the autograd node that it makes."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,7 +61,7 @@ def _name_of(function: Any) -> str:
 class Watcher(TorchFunctionMode):
     def __init__(self, session: "Session") -> None:
         super().__init__()
-        self._session = session
+        self._session, self._thread = session, threading.get_ident()
         self._births, self._lineages, self._sites = session.births, session.lineages, session.sites
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,6 +90,8 @@ class Watcher(TorchFunctionMode):
         session, lineages = self._session, self._lineages
         if session.is_idle or not torch.is_grad_enabled() or watching.is_recording():
             return apply(*args, **kwargs)
+        if threading.get_ident() != self._thread:
+            return apply(*args, **kwargs)
         stack = self._sites.here()
         outer, lineages.inside_function = lineages.inside_function, stack
         try:
@@ -100,7 +103,7 @@ class Watcher(TorchFunctionMode):
 
     def rewrap(self, source: Tensor, parameter: Tensor) -> None:
         """`nn.Parameter(source)`, which a mode does not see at all."""
-        if self._lineages.is_on and watching.node_of(source) is not None:
+        if self._lineages.is_on:
             self._lineages.follow("nn.Parameter", [source], [parameter])
 
     def _observe(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -115,7 +118,7 @@ class Watcher(TorchFunctionMode):
         if name in _INSPECTING and inputs and (birth := self._births.of(inputs[0])):
             self._session.nonfinite.inspected(inputs[0], birth)
         if name in ("clamp", "clip") and inputs:
-            self._session.clips.clamped(inputs[0], result, arguments[1:])
+            self._session.clips.clamped(name, inputs[0], result, arguments[1:])
         met = self._births.follow(name, inputs, outputs, arguments)
         is_gated = False
         if self._lineages.is_on:

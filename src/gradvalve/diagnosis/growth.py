@@ -182,4 +182,4 @@ def _shares_a_weight(group: list[Vertex]) -> bool:
         ]
         return near.union(*(weights(view, depth - 1) for view in views))
 
-    return bool(weights(group[0], 2) & weights(group[-1], 2))
+    return bool(weights(group[0], 2) & weights(group[1], 2))

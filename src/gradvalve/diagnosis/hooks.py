@@ -5,13 +5,14 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from gradvalve._torch.backward import Node, running_node
 from gradvalve._torch.watching import node_of
-from gradvalve.diagnosis import measure, recurrent
+from gradvalve.diagnosis import escapes, measure, recurrent
 from gradvalve.diagnosis.findings import Finding, finding, some
 from gradvalve.diagnosis.graph import RESHAPES, SEED, Graph, Vertex, is_ours, weights_behind
 from gradvalve.diagnosis.sites import Line
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
 
 _CLIP_WORDS = re.compile("clip|clamp|norm|hardtanh", re.IGNORECASE)
+_CLIP_CALLS = {"clamp", "clamp_", "clip", "clip_", "clip_grad_norm_", "clip_grad_value_"}
 _LINEAR = RESHAPES | {"Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "Stack", SEED}
 _FOR_PARAMETERS = (
     "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) acts on the gradients of all parameters together."
@@ -38,6 +40,10 @@ _UNUSED = (
     "gv.hook returns a hooked copy, and the loss is computed from the original. The gradient reaches {} "
     "without passing the rule.",
     "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _FOR_PARAMETERS,
+)
+_NOT_RETURNED = (
+    "This hook computes a clipped gradient and does not return it, so {} get it unclipped.",
+    "Return the clipped gradient from the hook.",
 )
 _SCALED = (
     "This clip acts inside backprop, on gradients that a GradScaler has multiplied, so for {} its limit is "
@@ -60,6 +66,7 @@ class _TensorHook:
         functools.update_wrapper(self, function, updated=())
         self._hooks, self._function, self.line = hooks, function, line
         self.is_clip = _sounds_like_a_clip(function)
+        self._calls_a_clip = not _CLIP_CALLS.isdisjoint(_words_of(function))
         self.before: float | None = None
         self.after: float | None = None
 
@@ -67,14 +74,13 @@ class _TensorHook:
         session = self._hooks.session
         if session.is_replaying:
             return None
+        if not session.is_open or not isinstance(gradient, Tensor):
+            return self._function(gradient)
+        self.before = session.guarded(measure.norm, gradient)
         result = self._function(gradient)
-        if (
-            session.is_open
-            and isinstance(result, Tensor)
-            and isinstance(gradient, Tensor)
-            and result is not gradient
-        ):
-            session.guarded(self._hooks.note_run, self, gradient, result)
+        # One that returns nothing new is a logger, unless it calls a clip.
+        if self._calls_a_clip or (isinstance(result, Tensor) and result is not gradient):
+            session.guarded(self._hooks.note_run, self, gradient if result is None else result)
         return result
 
 
@@ -92,8 +98,9 @@ class Hooks:
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _TensorHook(self, function, self.session.sites.here()[0])
 
-    def note_run(self, hook: _TensorHook, gradient: Tensor, result: Tensor) -> None:
-        before, after = hook.before, hook.after = measure.norm(gradient), measure.norm(result)
+    def note_run(self, hook: _TensorHook, result: Tensor) -> None:
+        before = hook.before
+        after = hook.after = measure.norm(result)
         node = running_node()
         self._runs.append((hook, node))
         if measure.is_bad(after) and not measure.is_bad(before):
@@ -155,6 +162,8 @@ class Hooks:
                 self._blame(hook.line, _ON_LOSS, [vertex])
             elif hook.is_clip and is_scaled and not is_unchanged and not _may_know_scale(hook._function):
                 self._blame(hook.line, _SCALED, [vertex])
+            elif is_unchanged and _drops_its_clip(getattr(hook._function, "__code__", None)):
+                self._blame(hook.line, _NOT_RETURNED, [vertex])
 
     def _judge_unused(self, graph: Graph) -> None:
         made, self._made = self._made, {}
@@ -220,6 +229,14 @@ def _words_of(function: Any) -> list[str]:
 
 def _sounds_like_a_clip(function: Any) -> bool:
     return any(_CLIP_WORDS.search(word) for word in _words_of(function))
+
+
+@functools.lru_cache(maxsize=64)
+def _drops_its_clip(code: CodeType | None) -> bool:
+    if code is None:
+        return False
+    lines = {Line(code.co_filename, number) for _, _, number in code.co_lines() if number}
+    return any(escapes.is_discarded(line, (".clamp", ".clip")) for line in lines)
 
 
 def _may_know_scale(function: Any) -> bool:

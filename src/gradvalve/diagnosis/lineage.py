@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradvalve._torch.watching import base_of
 from gradvalve.diagnosis.measure import ByIdentity
@@ -34,6 +35,11 @@ class Lineage(NamedTuple):
 _NOTHING = Lineage(0, {})
 
 
+def _linked(linked: int, cuts: dict[Cut, int]) -> Lineage:
+    """A cut does not matter to a leaf that is linked by another way."""
+    return Lineage(linked, {cut: bits & ~linked for cut, bits in cuts.items() if bits & ~linked})
+
+
 class Lineages:
     """Costs time at every call, so it is on only while a parameter is still waiting for its first gradient."""
 
@@ -59,9 +65,9 @@ class Lineages:
 
     def of(self, tensor: Tensor) -> Lineage:
         lineage = self._lineages.get(tensor) or _NOTHING
-        if tensor.requires_grad and tensor.is_leaf and base_of(tensor) is None:
+        if tensor.requires_grad and tensor.is_leaf and base_of(tensor) is None and not is_lazy(tensor):
             bit = self._bits.setdefault(self._weights.of(tensor), 1 << len(self._bits))
-            return Lineage(bit, lineage.cuts)
+            return _linked(bit, lineage.cuts)
         return lineage
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -74,9 +80,7 @@ class Lineages:
             return
         for output in outputs:
             if output.requires_grad and not output.is_leaf:
-                lineage = Lineage(
-                    linked, {cut: bits & ~linked for cut, bits in cuts.items() if bits & ~linked}
-                )
+                lineage = _linked(linked, cuts)
             elif name == "copy" and isinstance(output, torch.nn.Parameter):
                 continue  # Weights are being loaded.
             else:
@@ -99,8 +103,7 @@ class Lineages:
                 linked, cuts = self._joined([*inputs, output])
                 for cut, bits in cuts.items():
                     linked |= bits if cut.line == line and cut.how == NO_GRAD else 0
-                kept = {cut: bits & ~linked for cut, bits in cuts.items() if bits & ~linked}
-                self._lineages.set(output, Lineage(linked, kept))
+                self._lineages.set(output, _linked(linked, cuts))
 
     def _joined(self, tensors: list[Tensor]) -> Lineage:
         linked, cuts = _NOTHING

@@ -77,6 +77,8 @@ class NonFinite:
         self._latest_call = 0
         self._harmful: set[int] = set()
         self._never_used: tuple[Birth, int] | None = None
+        # Whether the script has passed over a bad loss before, and so has a guard of its own.
+        self._goes_on = False
 
     @property
     def explains_bad_gradients(self) -> bool:
@@ -92,6 +94,7 @@ class NonFinite:
 
     def judge(self, graph: Graph, roots: list[Tensor], replay: Replay) -> bool:
         """Returns whether the pass was finite, so that other questions can be asked of it."""
+        self._goes_on |= self._never_used is not None
         self._never_used = None
         if self._latest_call != self._session.step_calls:
             self._latest, self._latest_call = [], self._session.step_calls
@@ -100,7 +103,8 @@ class NonFinite:
             return True
         session = self._session
         leaves = [leaf for leaf in graph.leaves if leaf.weight is not None]
-        if (self._incidents or session.updates.has_spoiled) and not all(_is_finite(x.weight) for x in leaves):
+        is_explained = self._incidents or session.updates.has_spoiled
+        if is_explained and not all(_is_finite(vertex.weight) for vertex in graph.vertices):
             if not session.updates.has_spoiled:
                 self.weights_spoiled()
             return False
@@ -128,7 +132,12 @@ class NonFinite:
         made = _Incident(
             "nonfinite-loss", line, step, f"{message} The loss is not finite.", advice.for_birth(birth)
         )
-        return self._incidents.setdefault(("loss", line), made)
+        earlier = (
+            incident
+            for incident in self._incidents.values()
+            if incident.line == line and not incident.is_overflow
+        )
+        return next(earlier, None) or self._incidents.setdefault(("loss", line), made)
 
     def _count(self, incident: _Incident, leaves: list[Vertex]) -> None:
         incident.weights.update(
@@ -215,7 +224,7 @@ class NonFinite:
 
     def conclude(self, notes: list[str]) -> list[Finding]:
         session = self._session
-        if self._never_used is not None and not self._incidents and not session.updates.has_spoiled:
+        if self._never_used and not (self._goes_on or self._incidents or session.updates.has_spoiled):
             self._harmful.add(
                 id(self._of_loss(self._never_used[0], self._never_used[0].line, self._never_used[1]))
             )
@@ -226,7 +235,13 @@ class NonFinite:
             if incident.is_overflow and not harmed and (incident.was_hidden_by_scaler or session.step):
                 continue
             is_rare = incident.passes <= max(1, _RARE * session.passes) and incident.step + 1 < session.step
-            if is_rare and not harmed and not incident.was_hidden_by_scaler and session.updates.has_stepped:
+            if (
+                is_rare
+                and names
+                and not harmed
+                and not incident.was_hidden_by_scaler
+                and session.updates.has_stepped
+            ):
                 notes.append(
                     f"{incident.line} made a NaN or inf in {counted(incident.passes, 'backward pass')} of "
                     f"{session.passes:,}, and the script kept it from the weights. {incident.message}"

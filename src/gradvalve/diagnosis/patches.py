@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
 
 _CLIPS = ("clip_grad_norm_", "clip_grad_value_")
+# Not `vars`, which would load a lazy module.
+_namespace = vars(ModuleType)["__dict__"].__get__
 
 
 @contextlib.contextmanager
@@ -37,11 +39,13 @@ def clip_functions(session: "Session") -> Iterator[None]:
 
 def _rebind(pairs: list[tuple[Any, Any]]) -> None:
     swaps = {id(old): new for old, new in pairs}
-    spaces = [vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module)]
-    spaces += [frame.frame.f_globals for frame in inspect.stack(0)]
+    spaces = [
+        _namespace(module) for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
+    ]
+    spaces += [frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe())]
     for space in spaces:
         for name in _CLIPS:
-            if id(space.get(name)) in swaps:
+            if name in space and id(space[name]) in swaps:
                 space[name] = swaps[id(space[name])]
 
 
@@ -95,7 +99,7 @@ def scalers(session: "Session") -> Iterator[None]:
         calls = session.step_calls
         result = step(scaler, optimizer, *args, **kwargs)
         if session.step_calls == calls:
-            session.guarded(session.count_step, optimizer)
+            session.guarded(session.skipped_step, optimizer)
         return result
 
     with (
@@ -111,7 +115,7 @@ def new_parameters(session: "Session") -> contextlib.AbstractContextManager[None
 
     def watched(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         parameter = new(cls, data, requires_grad)
-        if data is not None and not session.is_idle:
+        if isinstance(data, Tensor) and not data.is_leaf and not session.is_idle:
             session.guarded(session.watcher.rewrap, data, parameter)
         return parameter
 

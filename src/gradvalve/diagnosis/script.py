@@ -9,6 +9,8 @@ import sys
 import types
 import zipfile
 
+import torch
+
 from gradvalve.diagnosis.sites import Sites
 
 _OURS = os.path.dirname(os.path.abspath(__file__))
@@ -115,10 +117,12 @@ def show_traceback(error: BaseException) -> None:
 
 
 def _without_ours(trace: types.TracebackType | None) -> types.TracebackType | None:
-    entries = []
+    entries: list[types.TracebackType] = []
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
-        if not file.startswith(_OURS) and not file.endswith(os.path.join("_torch", "watching.py")):
+        if trace.tb_frame.f_code is torch.overrides.handle_torch_function.__code__:
+            del entries[-1:]  # It sent this call to the doctor, and the call follows once more.
+        elif not file.startswith(_OURS) and not file.endswith(os.path.join("_torch", "watching.py")):
             entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):

@@ -118,13 +118,13 @@ class Session:
     def after_pass(self, graph: Graph, roots: list[Tensor], replay: Replay) -> None:
         sizes = {leaf.weight: leaf.sent[0] for leaf in graph.leaves if leaf.weight is not None}
         self.weights.look_up(w for w in sizes if w.is_trained or self.passes < _PASSES_THAT_NAME_ALL)
-        is_finite = self.nonfinite.judge(graph, roots, replay)
-        self.detached.judge(graph, roots)
-        self.hooks.judge(graph)
+        is_finite = self.guarded(self.nonfinite.judge, graph, roots, replay)
+        self.guarded(self.detached.judge, graph, roots)
+        self.guarded(self.hooks.judge, graph)
         if is_finite:
-            self.dead.judge(graph)
+            self.guarded(self.dead.judge, graph)
         if is_finite or not self.updates.has_spoiled:
-            self.growth.judge(graph)
+            self.guarded(self.growth.judge, graph)
         self.clips.after_backward(set(sizes))
         known = {
             w: size / (self.scale or 1) for w, size in sizes.items() if size is not None and w.was_sought
@@ -145,7 +145,12 @@ class Session:
         if not has_optimizer or self._passes_since_step > _LONGEST_ACCUMULATION:
             self.step += 1
 
-    def count_step(self, optimizer: Optimizer) -> None:
+    def skipped_step(self, optimizer: Optimizer) -> None:
+        """A GradScaler found an overflow."""
+        self.clips.stepped(self.weights.of_optimizer(optimizer), ignores_size=False)
+        self._count_step(optimizer)
+
+    def _count_step(self, optimizer: Optimizer) -> None:
         """With several optimizers, a step ends when the first of them has taken it."""
         taken = self._steps_of.get(optimizer)
         if taken is None:
@@ -194,7 +199,7 @@ class Session:
         if self.is_open and not in_nested_step(optimizer):
             self.is_stepping = False
             self.guarded(self._end_step, optimizer)
-            self.guarded(self.count_step, optimizer)
+            self.guarded(self._count_step, optimizer)
 
     def _end_step(self, optimizer: Optimizer) -> None:
         weights = self.weights.of_optimizer(optimizer)

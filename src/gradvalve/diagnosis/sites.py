@@ -1,5 +1,6 @@
 """Where in the user's own code something happens."""
 
+import linecache
 import os
 import site
 import sys
@@ -50,6 +51,10 @@ class Sites:
         name = code.co_filename
         if name not in self._files:
             self._files[name] = self._classify(name)
+            if (file := self._files[name]) is not None:
+                # Read now, so that the report shows what ran even if the file is edited meanwhile.
+                linecache.checkcache(file)
+                linecache.getlines(file)
         return self._files[name]
 
     def here(self) -> Stack:

@@ -28,8 +28,10 @@ def printable(text: str) -> str:
 
 
 def short_path(file: str) -> str:
-    here = os.path.join(os.getcwd(), "")
-    return file.removeprefix(here)
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # The script has removed its working folder.
+        return file
 
 
 def render(title: str, summary: str, findings: list[Finding], notes: list[str], colour: bool) -> str:

@@ -201,18 +201,20 @@ def _stuck(run: _Run) -> list[Weight]:
     if run.is_warming_up or not run.motions:
         return []
     pulls = {weight: float(motion.pull.mean()) / motion.steps for weight, motion in run.motions.items()}
+    strongest = max(pulls.values())
     # A gradient that is mere rounding noise, as that of a bias before a norm, need not move anything.
-    pulled = {w: motion for w, motion in motions.items() if pulls[w] > 1e-3 * max(pulls.values())}
+    pulled = {w: motion for w, motion in motions.items() if pulls[w] > max(1e-6, 1e-3 * strongest)}
     lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in pulled.values())
     if lost > 0.5 * sum(len(motion.moved) for motion in run.motions.values()):
         return [weight for weight, motion in pulled.items() if _share_moved(motion) < 0.5]
-    # The gains of norm layers sit at 1, where 16 bits are coarse, in many a model that trains well.
+    # The gains of norm layers sit at 1, where the spacing is coarse, in many a model that trains well.
     return [
         weight
         for weight, motion in pulled.items()
         if motion.steps >= _STEPS_TO_MOVE_ALONE
         and not motion.moved.any()
-        and not (motion.dtype.itemsize == 2 and "Norm" in weight.layer_type)
+        and pulls[weight] > 1e-2 * strongest
+        and "Norm" not in weight.layer_type
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradvalve.diagnosis.measure import ByIdentity
@@ -26,7 +27,7 @@ class Weight:
         self.tensor = weakref.ref(tensor)
         self.number = number
         self.is_parameter = isinstance(tensor, Parameter)
-        self.path = f"a tensor of shape {list(tensor.shape)}"
+        self.path = "a lazy parameter" if is_lazy(tensor) else f"a tensor of shape {list(tensor.shape)}"
         self.variable = ""
         self.layer_type = ""
         self.is_named = self.was_sought = False

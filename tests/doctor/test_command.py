@@ -1,0 +1,214 @@
+"""`gradvalve doctor`, in this process where that is possible."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from gradvalve.cli import main
+from tests.doctor.running import HERE, written
+
+pytestmark = pytest.mark.cpu_only
+
+START = "import torch\nw = torch.ones(2, requires_grad=True)\nopt = torch.optim.SGD([w], 0.1)\n"
+HEALTHY = START + "w.sum().backward()\nopt.step()\n"
+DEAD = START + "w.round().sum().backward()\nopt.step()\n"
+FOREVER = (
+    START + "while True:\n    w.round().sum().backward()\n    opt.step()\n    print('stepped', flush=True)\n"
+)
+COMMAND = [sys.executable, "-m", "gradvalve", "doctor"]
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [*sys.argv])
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    for name in ("FORCE_COLOR", "NO_COLOR", "RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(source, *options, arguments=()):
+        if source is not None:
+            written(tmp_path, source)
+            options = (*options, "script.py")
+        return main(["doctor", *options, *arguments]), *capsys.readouterr()
+
+    return run
+
+
+def findings_in(path):
+    return [(finding["kind"], finding["line"]) for finding in json.loads(path.read_text())["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        (HEALTHY, 0, "No findings in 1 step"),
+        (HEALTHY + "raise SystemExit", 0, "No findings"),
+        (DEAD, 1, "script.py:4  dead-gradient  (step 0)\n    w.round().sum().backward()\n"),
+        (DEAD + "raise SystemExit(0)", 1, "dead-gradient"),
+        (DEAD + "raise SystemExit(3)", 2, "exited with status 3"),
+        (DEAD + "raise KeyboardInterrupt", 2, "was interrupted"),
+        (START, 2, "No backward pass ran"),
+        ("def (", 2, "raised SyntaxError"),
+    ],
+)
+def test_exit_status(doctor, source, status, words):
+    returned, out, _ = doctor(source)
+    assert returned == status
+    assert words in out
+    assert "\x1b" not in out
+
+
+def test_a_script_that_raises_shows_its_own_traceback_and_what_was_found(doctor, tmp_path):
+    status, out, err = doctor(DEAD + "torch.ones(2) @ torch.ones(3)\n", "--json", "r.json")
+    assert status == 2
+    assert "dead-gradient" in out
+    assert findings_in(tmp_path / "r.json") == [("dead-gradient", 4)]
+    assert [line for line in err.splitlines() if line.startswith("  File")] == [
+        f'  File "{tmp_path / "script.py"}", line 6, in <module>'
+    ]
+
+
+def test_json_matches_the_stored_version(doctor, tmp_path):
+    doctor((HERE / "reported" / "water_quality.txt").read_text(), "--json", "r.json")
+    content = json.loads((tmp_path / "r.json").read_text())
+    assert content["findings"][0]["file"] == str(tmp_path / "script.py")
+    content["findings"][0]["file"] = "script.py"
+    assert content == json.loads((HERE / "report_v1.json").read_text())
+
+
+@pytest.mark.parametrize("stepping", ["opt.step()", "w.data -= w.grad"])
+def test_steps_stops_an_endless_run(doctor, stepping):
+    source = FOREVER.replace("opt.step()", stepping)
+    source = source if "opt" in stepping else source.replace("opt = ", "# ")
+    status, out, _ = doctor(source, "--steps", "3")
+    assert (status, out.count("stepped")) == (1, 3)
+
+
+def test_steps_counts_optimizer_steps_and_is_not_caught_by_the_script(doctor):
+    loop = "for i in range(99):\n    try:\n        w.sum().backward()\n    except Exception:\n        pass\n"
+    status, out, _ = doctor(START + loop + "    if i % 4 == 3:\n        opt.step()\n", "--steps=2")
+    assert status == 0
+    assert "2 steps (8 backward passes)" in out
+
+
+def test_the_script_sees_its_own_world(doctor, tmp_path):
+    folder = tmp_path / "my café"
+    folder.mkdir()
+    written(folder, "VALUE = 7", "neighbour_of_script.py")
+    check = (
+        "import os, pickle, sys, neighbour_of_script\nclass Own: pass\npickle.dumps(Own())\n"
+        "print(sys.argv, __name__, __file__, os.getcwd(), neighbour_of_script.VALUE)\nos.chdir('my café')\n"
+    )
+    written(folder, HEALTHY + check, "é 1.py")
+    arguments = ["--json", "x", "--", "-m", "--steps"]
+    status, out, _ = doctor(None, "--json", "r.json", "my café/é 1.py", arguments=arguments)
+    assert status == 0
+    assert f"{['my café/é 1.py', *arguments]} __main__ {folder / 'é 1.py'} {tmp_path} 7" in out
+    assert findings_in(tmp_path / "r.json") == []
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("# first", "# -*- coding: latin-1 -*-").encode("latin-1"),
+    ],
+)
+def test_any_spelling_of_the_file(doctor, tmp_path, encode):
+    (tmp_path / "train").write_bytes(encode("# first\n" + DEAD.replace("backward()", "backward()  # é")))
+    status, out, _ = doctor(None, "train")
+    assert status == 1
+    assert "train:5  dead-gradient  (step 0)\n    w.round().sum().backward()  # é\n" in out
+
+
+def test_modules_packages_folders_and_archives(doctor, tmp_path):
+    (tmp_path / "trainer_package").mkdir()
+    written(tmp_path / "trainer_package", "", "__init__.py")
+    written(
+        tmp_path / "trainer_package", DEAD + "print(__package__, __import__('sys').argv[1:])", "__main__.py"
+    )
+    status, out, _ = doctor(None, "-m", "trainer_package", "-x")
+    assert status == 1
+    assert "trainer_package ['-x']" in out
+    with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+        archive.writestr("__main__.py", DEAD)
+    for target in ("trainer_package", "app.zip"):
+        assert "__main__.py:4  dead-gradient" in doctor(None, target)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["missing.py"], "cannot open missing.py"),
+        (["-m", "no.such"], "no module named no.such"),
+        (["."], "has no __main__.py"),
+        (["--json", "no/r.json", "script.py"], "cannot write the report"),
+        (["--html", "script.py", "other"], "would overwrite"),
+        (["--html", "r", "--json", "r", "script.py"], "the same file"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_run(doctor, tmp_path, options, words):
+    path = written(tmp_path, "print('ran')")
+    status, out, err = doctor(None, *options)
+    assert (status, out) == (2, "")
+    assert words in err
+    assert path.read_text() == "print('ran')"
+
+
+def test_bad_steps_are_refused(doctor, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        doctor(HEALTHY, "--steps", "0")
+    assert "--steps 100" in capsys.readouterr().err
+
+
+def test_colour_is_ours_alone(doctor, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    out = doctor(DEAD.replace("backward()", "backward()  # \x1b[2J"))[1]
+    assert "\x1b[1;31mdead-gradient" in out
+    assert "\x1b[2J" not in out
+    assert r"\x1b[2J" in out
+
+
+def test_compiled_code_runs_eagerly_and_the_report_says_so(doctor):
+    source = (
+        START + "@torch.compile(fullgraph=True)\ndef f(x):\n    return x.round().sum()\nf(w).backward()\n"
+    )
+    out = doctor(source)[1]
+    assert "script.py:6  dead-gradient" in out
+    assert "torch.compile ran eagerly" in out
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_still_gives_the_report(tmp_path, number):
+    command = [*COMMAND, "--json", tmp_path / "r.json", written(tmp_path, FOREVER)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    ) as process:
+        assert process.stdout.readline() == "stepped\n"
+        process.send_signal(number)
+        assert "was interrupted" in process.communicate(timeout=120)[0]
+    assert process.returncode == 2
+    assert findings_in(tmp_path / "r.json") == [("dead-gradient", 5)]
+
+
+@pytest.mark.heavy
+def test_a_hard_exit_a_shadowed_module_and_a_narrow_pipe(tmp_path):
+    written(tmp_path, "OWN = True", "html.py")
+    source = DEAD.replace("backward()", "backward()  # é") + "import html, os\nassert html.OWN\nos._exit(0)\n"
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(
+        [*COMMAND, written(tmp_path, source)], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 1, done.stderr
+    assert r"# \xe9" in done.stdout

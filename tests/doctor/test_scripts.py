@@ -1,0 +1,75 @@
+"""Each fault gives one finding, on its line; its fix removes it; healthy scripts give none; no number changes."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import gradvalve as gv
+from tests.doctor.running import HERE, blamed, examine, fixed, run, scripts, written
+
+pytestmark = pytest.mark.cpu_only
+
+FAULTY, HEALTHY = scripts("faulty_*.txt"), scripts("healthy*.txt")
+REPORTED = json.loads((HERE / "reported" / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", REPORTED)
+def test_reported_scripts(name):
+    path, expected = HERE / "reported" / name, REPORTED[name]
+    with gv.doctor() as report:
+        run(path)
+    assert not report.notes
+    if expected is None:
+        assert report.clean, report
+    else:
+        (finding,) = report.findings
+        assert (finding.kind, finding.file) == (expected["kind"], str(path))
+        assert finding.line in expected["lines"]
+
+
+def numbers_of(variables):
+    tensors = [torch.get_rng_state()]
+    for value in variables.values():
+        if isinstance(value, torch.nn.Module):
+            tensors += [*value.state_dict().values(), *(weight.grad for weight in value.parameters())]
+        elif isinstance(value, torch.Tensor):
+            tensors += [value, value.grad if value.is_leaf or value.retains_grad else None]
+        elif isinstance(value, gv.Rule):
+            tensors.append(torch.tensor([value.stats.calls, value.stats.acted]))
+    return [None if tensor is None else tensor.detach().to_dense() for tensor in tensors]
+
+
+def examine_harmlessly(folder, source):
+    """The report of a run that is bit for bit the same as one without the doctor."""
+    path = written(folder, source)
+    variables, printed = run(path)
+    expected = numbers_of(variables)
+    with gv.doctor() as report:
+        variables, printed_under_watch = run(path)
+    torch.testing.assert_close(numbers_of(variables), expected, rtol=0, atol=0, equal_nan=True)
+    assert printed_under_watch == printed
+    assert not report._session.failures
+    return report
+
+
+def calls_of_ours(source):
+    return set(re.findall(r"gv\.[a-z_.]+(?=\()", re.sub("#>.*", "", source)))
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_path):
+    source = FAULTY[name]
+    report = examine_harmlessly(tmp_path, source)
+    assert [(finding.kind, finding.line) for finding in report.findings] == blamed(source), report
+    proposed = " ".join(finding.fix for finding in report.findings)
+    assert all(call in proposed for call in calls_of_ours(fixed(source)) - calls_of_ours(source)), proposed
+    report = examine(tmp_path, fixed(source))
+    assert report.clean, report
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_script_has_no_finding(name, tmp_path):
+    report = examine_harmlessly(tmp_path, HEALTHY[name])
+    assert report.clean, report
