@@ -40,6 +40,8 @@ def test_only_this_use_is_affected_even_by_a_function_that_writes_in_place():
     x, y = leaf(1.0), leaf(1.0)
     (5 * (gv.hook(lambda g: g.clamp_(-1, 1), x) + y) + 7 * x).backward()
     assert (x.grad.item(), y.grad.item()) == (8, 5)
+    gv.hook(lambda g: g.zero_(), x).backward(incoming := torch.ones(1))
+    assert incoming == 1
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

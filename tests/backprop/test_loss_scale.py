@@ -113,3 +113,12 @@ def test_optimizers_ignore_the_declaration():
         (5 * x.sum()).backward()
         optimizer.step()
     assert x.tolist() == [0, 0]
+
+
+def test_an_overflow_also_passes_while_a_graph_is_created(device):
+    with gv.loss_scale(torch.amp.GradScaler(device.type, init_scale=4)):
+        result = gv.hook(gv.ClipValue(1), x := pair())
+    assert torch.autograd.grad(result, x, torch.tensor([math.inf, 9]), create_graph=True)[0].tolist() == [
+        math.inf,
+        4,
+    ]

@@ -262,9 +262,13 @@ def test_skipping_leaves_everything_and_runs_out_of_patience(in_chain, closure):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_weights_move_no_further_than_the_limit(dtype):
-    limit = 1.7 * torch.finfo(dtype).eps
-    gv.attach(optimizer := optim.SGD([w := weight(1.0, dtype=dtype)], lr=1), updates=gv.ClipValue(limit))
+@pytest.mark.parametrize("in_chain", [False, True])
+def test_half_weights_move_no_further_than_the_limit(dtype, in_chain):
+    limit, w = 1.7 * torch.finfo(dtype).eps, weight(1.0, dtype=dtype)
+    if in_chain:
+        optimizer = gv.optim.Chain([w], gv.optim.LR(1), gv.ClipValue(limit))
+    else:
+        gv.attach(optimizer := optim.SGD([w], lr=1), updates=gv.ClipValue(limit))
     for _ in range(50):
         step_with(optimizer, torch.tensor([-1.0], dtype=dtype))
     assert 1 + 25 * limit < w.item() <= 1 + 50 * limit

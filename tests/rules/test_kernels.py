@@ -60,7 +60,7 @@ def test_only_plain_matching_memory_reaches_the_kernel():
         good.double(),
         good.to("meta"),
     ]
-    odd += [torch.complex(good, good).conj().imag, good.to_sparse(), freed, good.clone().requires_grad_()]
+    odd += [torch._neg_view(good), good.to_sparse(), freed, good.clone().requires_grad_()]
     bound = [cpu.bind([Op("load", ([good],)), Op("store", ([target],))]) for target in [good.clone(), *odd]]
     assert [launch is not None for launch in bound] == [True] + [False] * len(odd)
 

@@ -155,3 +155,13 @@ def test_the_context_says_when_it_has_no_weights():
 
     with pytest.raises(RuntimeError, match="only an optimizer"):
         Undeclared()(torch.ones(1))
+
+
+def test_adagc_keeps_each_tensors_history_when_another_has_no_gradient():
+    large, small = weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    gv.attach(optimizer := torch.optim.SGD(weights), grads=gv.AdaGC(relative=2, warmup=1, max_norm=None))
+    large.grad, small.grad = torch.tensor([100.0]), torch.tensor([1.0])
+    optimizer.step()
+    large.grad, small.grad = None, torch.tensor([50.0])
+    optimizer.step()
+    assert small.grad.item() == pytest.approx(2)
