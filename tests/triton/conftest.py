@@ -34,13 +34,15 @@ def device(triton_device):
 @pytest.fixture
 def launches(monkeypatch, device):
     """The name of each kernel that is launched, so that a test notices if it fell back to the reference."""
-    from triton.runtime import KernelInterface
+    from gradvalve.kernels.triton import elementwise, launching, recurrent
 
-    names, with_grid = [], KernelInterface.__getitem__
+    names = []
 
-    def noting(kernel, grid):
-        names.append(kernel.__name__)
-        return with_grid(kernel, grid)
+    def launch(kernel, grid, first, *arguments):
+        names.append(kernel.fn.__name__)
+        if not first.is_meta:
+            launching.launch(kernel, grid, first, *arguments)
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", noting)
+    for module in (elementwise, recurrent):
+        monkeypatch.setattr(module, "launch", launch)
     return names

@@ -14,18 +14,13 @@ pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 
 
 @pytest.fixture
-def watched(device, monkeypatch, launches):
+def watched(device, monkeypatch):
     """A device, and a context in which waiting for it is an error."""
     if device.type == "cuda":
         return device, no_waiting(device)
-    from triton.runtime import KernelInterface
-
     from gradvalve.kernels.triton import elementwise, launching, recurrent
 
     monkeypatch.setattr(launching, "_DEVICE_TYPE", "meta")
-    monkeypatch.setattr(
-        KernelInterface, "__getitem__", lambda kernel, _: lambda *_, **__: launches.append(kernel.__name__)
-    )
     for module in (elementwise, recurrent):
         monkeypatch.setattr(module, "is_plain", lambda tensor: True)
     # Not `no_waiting`: under its dispatch mode, the reference kernels would run.

@@ -71,7 +71,8 @@ class Launch:
         count, device = len(self._sizes), self._sources[0].device
         words, outline, resident = array("q", self._first_blocks + self._sizes), [], {}
         for op in program:
-            outline.append((op.name, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
+            code = getattr(operations, op.name.upper()).value
+            outline.append((code, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
             words.frombytes(bytes(16 * count))
             for scalar in op.scalars:
                 if isinstance(scalar, Tensor) and scalar.device == device:

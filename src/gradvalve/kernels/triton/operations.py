@@ -10,6 +10,8 @@ import triton.language as tl
 from .numbers import clamp, count, differs, is_finite, peak, read, stepped_inward, write
 
 BLOCK = tl.constexpr(1024)
+LOAD, DIFFERENCE, CLAMP, NAN_TO_NUM, SCALE, DECAY = map(tl.constexpr, range(6))
+MOMENTUM, ADAM, RMSPROP, LION, STORE, SUBTRACT, RESTORE = map(tl.constexpr, range(6, 13))
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -21,7 +23,7 @@ def run_program(
     PROGRAM: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
-    """`PROGRAM` has, per operation: its name, where it is in a row, its numbers of scalars and of buffers,
+    """`PROGRAM` has, per operation: its code, where it is in a row, its numbers of scalars and of buffers,
     and whether it reports. With an `ORDER` it is a rehearsal, which writes only each block's part of a norm.
     """
     block = tl.program_id(0)
@@ -30,7 +32,9 @@ def run_program(
     inside = index < tl.load(row + 1)
     x = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(len(PROGRAM)):
-        x = _apply(x, row + PROGRAM[k][1], index, inside, PROGRAM[k], ORDER == 0)
+        found = row + PROGRAM[k][1]
+        buffers = found + 2 + PROGRAM[k][2]
+        x = _apply(x, index, inside, found, buffers, PROGRAM[k][0], PROGRAM[k][3], PROGRAM[k][4], ORDER == 0)
     if ORDER == 1 or ORDER == 2:
         size = tl.where(inside, tl.abs(x), 0.0).to(tl.float64)
         tl.store(partials + block, tl.sum(size * size if ORDER == 2 else size))
@@ -69,35 +73,39 @@ def _owner(block: tl.tensor, table: tl.tensor, tensors: tl.tensor, WIDTH: tl.con
 
 @triton.jit
 def _apply(
-    x: tl.tensor, found: tl.tensor, index: tl.tensor, inside: tl.tensor, OP: tl.constexpr, REAL: tl.constexpr
+    x: tl.tensor,
+    index: tl.tensor,
+    inside: tl.tensor,
+    found: tl.tensor,
+    buffers: tl.tensor,
+    CODE: tl.constexpr,
+    BUFFERS: tl.constexpr,
+    REPORTS: tl.constexpr,
+    REAL: tl.constexpr,
 ) -> tl.tensor:
-    NAME: tl.constexpr = OP[0]
-    BUFFERS: tl.constexpr = OP[3]
-    REPORTS: tl.constexpr = REAL and OP[4]
     s = (found + 2).to(tl.pointer_type(tl.float64))
-    a = found + 2 + OP[2]
-    b, c = a + 2, a + 4
+    a, b, c = buffers, buffers + 2, buffers + 4
     writes = inside & REAL
-    if NAME == "load":
+    if CODE == LOAD:
         x = read(a, index, inside)
-    elif NAME == "difference":
+    elif CODE == DIFFERENCE:
         x = _difference(read(a, index, inside), read(b, index, inside))
-    elif NAME == "clamp":
-        x = _replace(x, clamp(x, _number(s), _number(s + 1)), found, inside, REPORTS)
-    elif NAME == "nan_to_num":
+    elif CODE == CLAMP:
+        x = _replace(x, clamp(x, _number(s), _number(s + 1)), found, inside, REPORTS and REAL)
+    elif CODE == NAN_TO_NUM:
         stand_in = tl.where(x > 0, _number(s + 1), tl.where(x < 0, _number(s + 2), _number(s)))
-        x = _replace(x, tl.where(is_finite(x), x, stand_in), found, inside, REPORTS)
-    elif NAME == "scale":
+        x = _replace(x, tl.where(is_finite(x), x, stand_in), found, inside, REPORTS and REAL)
+    elif CODE == SCALE:
         # In two steps, because the factor may lie beyond the range of float32.
         first = clamp(tl.abs(tl.load(s)), 2.0**-100, 2.0**100)
         x = x * first.to(tl.float32) * (tl.load(s) / first).to(tl.float32)
-    elif NAME == "decay":
+    elif CODE == DECAY:
         x = tl.where(tl.load(s) != 0, x + _number(s) * read(a, index, inside), x)
-    elif NAME == "momentum":
+    elif CODE == MOMENTUM:
         velocity = _number(s) * read(a, index, inside) + _number(s + 1) * x
         write(a, index, writes, velocity)
         x = tl.where(tl.load(s + 2) != 0, x + _number(s) * velocity, velocity)
-    elif NAME == "adam":
+    elif CODE == ADAM:
         mean = _number(s) * read(a, index, inside) + _rest(s) * x
         square = _number(s + 1) * read(b, index, inside) + _rest(s + 1) * x * x
         write(a, index, writes, mean)
@@ -106,7 +114,7 @@ def _apply(
             square = _larger(square, read(c, index, inside))
             write(c, index, writes, square)
         x = tl.div_rn(mean * _number(s + 3), tl.sqrt_rn(square) * _number(s + 4) + _number(s + 2))
-    elif NAME == "rmsprop":
+    elif CODE == RMSPROP:
         variance = _number(s) * read(a, index, inside) + _rest(s) * x * x
         write(a, index, writes, variance)
         if BUFFERS == 2:
@@ -114,23 +122,23 @@ def _apply(
             write(b, index, writes, mean)
             variance = _larger(variance - mean * mean, 0.0)
         x = tl.div_rn(x, tl.sqrt_rn(variance + _number(s + 1)) + _number(s + 2))
-    elif NAME == "lion":
+    elif CODE == LION:
         mean = read(a, index, inside)
         write(a, index, writes, _number(s + 1) * mean + _rest(s + 1) * x)
         blend = _number(s) * mean + _rest(s) * x
         x = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
-    elif NAME == "store":
+    elif CODE == STORE:
         write(a, index, writes, x)
-    elif NAME == "subtract":
+    elif CODE == SUBTRACT:
         old = read(a, index, inside)
         write(a, index, writes, tl.where(tl.load(s) != 0, stepped_inward(a, old, x), old - x))
     else:
-        tl.static_assert(NAME == "restore")
+        tl.static_assert(CODE == RESTORE)
         old = read(a, index, inside)
         changed = writes & differs(x, _difference(old, read(b, index, inside)))
         new = stepped_inward(b, old, x)
         write(b, index, changed, new)
-        if REPORTS:
+        if REPORTS and REAL:
             tl.atomic_add(found, count(changed & (x != 0) & (new == old)), sem="relaxed")
             tl.atomic_add(found + 1, count(changed & (x != 0) & (new != old)), sem="relaxed")
     return x
