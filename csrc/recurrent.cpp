@@ -28,6 +28,9 @@ int run(Scan& scan) {
         const FlushDenormals flush;
         Pass(scan, shared, team.rank).run();
     });
+#if defined(__SANITIZE_ADDRESS__)
+    ASAN_UNPOISON_MEMORY_REGION((void*)shared.workspace, scan.threads() * shared.bytes_per_thread);
+#endif
     return granted;
 }
 

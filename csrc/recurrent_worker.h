@@ -158,7 +158,7 @@ class Worker {
     Item* take(Index count) {
         const std::uintptr_t address = shared.workspace + rank * shared.bytes_per_thread + used;
         used += round_up(count * sizeof(Item), cache_line);
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(__SANITIZE_ADDRESS__)  // A guard after each buffer, since all are one allocation.
         if (shared.workspace) ASAN_POISON_MEMORY_REGION((char*)address + round_up(count * sizeof(Item), 8), 256);
         used += 256;
 #endif

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import gradvalve as gv
 
-from .cases import Case, assert_same
+from .cases import Case, assert_same, make
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 LAYERS = ["LSTM", "GRU", "RNN"]
@@ -179,12 +179,12 @@ def test_autocast_gives_torchs_dtypes(kernel, name, input_dtype):
     ours, theirs = pair(name, 4, 5)
     x = torch.randn(3, 4, dtype=input_dtype)
     if name == "LSTM" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        theirs, x = lambda x, exact=theirs: [y.bfloat16() for y in leaves(exact(x.float()))], x
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):  # nn.LSTM raises on such a processor.
             found = leaves(ours(x))
-        return torch.testing.assert_close(found, theirs(x))
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_same_call(ours, theirs, x, rtol=0.05, atol=0.05)
+        torch.testing.assert_close(found, [y.bfloat16() for y in leaves(theirs(x.float()))])
+    else:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_same_call(ours, theirs, x, rtol=0.05, atol=0.05)
 
 
 def wrong_layer_calls(name):
@@ -240,6 +240,19 @@ def test_outputs_may_be_changed_in_place(kernel, name):
     ours(x)[0].relu_().sum().backward()
     theirs(x)[0].relu().sum().backward()
     torch.testing.assert_close(ours.weight_hh_l0.grad, theirs.weight_hh_l0.grad)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "peephole", "GRU"])
+def test_decoding_step_by_step_gives_the_whole_sequence(kind):
+    layer, x, state = (
+        make(kind, batch_first=True, gate_grad=gv.ClipValue(1)),
+        torch.randn(2, 3, 4).double(),
+        None,
+    )
+    with torch.no_grad():
+        for step, expected in zip(x.split(1, 1), layer(x)[0].split(1, 1), strict=True):
+            found, state = layer(step, state)
+            torch.testing.assert_close(found, expected)
 
 
 def test_convert_keeps_the_objects_and_adds_the_rules():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradvalve import scaling
 from gradvalve._torch.operators import is_traced
+from gradvalve._torch.recurrent import derivatives_are_transformed
 from gradvalve.kernels.program import working_dtype
 from gradvalve.kernels.recurrent import GATES, State
 from gradvalve.nn.valves import OPTIONS, Valves
@@ -42,6 +43,17 @@ class Valved:
     def _is_plain(self) -> bool:
         """Whether torch.nn's own code would do the same."""
         return not (self.peephole or self._valves.has_rules or self._valves.recorder is not None)
+
+    def _is_plain_inference(self, input: Tensor) -> bool:
+        """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
+        return not (
+            self.peephole
+            or torch.is_grad_enabled()
+            or is_traced(input)
+            or derivatives_are_transformed()
+            or autocast_is_on(input)
+            or input.dtype.itemsize < 4
+        )
 
     def _result_dtype(self, input: Tensor, state: tuple[Tensor, ...]) -> torch.dtype:
         if input.dtype == torch.float64 or not autocast_is_on(input):

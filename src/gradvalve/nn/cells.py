@@ -25,7 +25,7 @@ class _Cell(Valved, torch.nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Takes and returns what the torch.nn cell of the same name does."""
-        if self._is_plain():
+        if self._is_plain() or self._is_plain_inference(input):
             return super().forward(input, hx)
         mode = self._mode()
         peephole: Any = self.weight_peephole if self.peephole else None

@@ -43,6 +43,8 @@ class _Layer(Valved, torch.nn.RNNBase):
         data = input.data if packed else input
         if self._is_plain() and (not data.is_cpu or is_exporting() or torch.jit.is_tracing()):
             return super().forward(input, hx)
+        if not packed and self._is_one_step(input) and self._is_plain_inference(input):
+            return super().forward(input, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
         if (
@@ -68,6 +70,11 @@ class _Layer(Valved, torch.nn.RNNBase):
             output = output.view(scan.steps, state[0].shape[1], output.shape[1])
             output = output.transpose(0, 1) if self.batch_first else output
         return output, (tuple(last) if self.mode == "LSTM" else last[0])
+
+    def _is_one_step(self, input: Tensor) -> bool:
+        if self.proj_size or input.dim() not in (2, 3):  # With a projection, PyTorch warns that it is slow.
+            return False
+        return input.shape[1 if self.batch_first and input.dim() == 3 else 0] == 1
 
     def _suffixes(self) -> list[str]:
         directions = ("", "_reverse") if self.bidirectional else ("",)
