@@ -4,7 +4,6 @@ import gc
 import json
 import subprocess
 import sys
-import tracemalloc
 import weakref
 
 import pytest
@@ -169,18 +168,15 @@ def test_memory_is_flat_over_ten_thousand_steps():
     optimizer, sizes = torch.optim.SGD(model.parameters(), 0.01), []
     with gv.doctor() as report:
         for step in range(10_000):
-            if step == 1_000:
-                tracemalloc.start(1)
             optimizer.zero_grad()
             x = gv.hook(gv.ClipValue(1.0), torch.randn(2, requires_grad=True))
             model["used"](x).square().backward()
             optimizer.step()
             if step in (2_000, 9_999):
                 gc.collect()
-                sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+                sizes.append(sys.getallocatedblocks())
     assert report.clean
-    assert sizes[1] - sizes[0] < 50_000
+    assert sizes[1] - sizes[0] < 1_000
 
 
 @pytest.mark.heavy

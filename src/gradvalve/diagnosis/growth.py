@@ -18,7 +18,7 @@ _GROWTH = 1e3
 # What must be left of it without its largest single jump.
 _SUSTAINED = 30
 _GROUPS_TO_TRY = 12
-_RECURRENT_CALLS = {"rnn_tanh": "RNN", "rnn_relu": "RNN", "gru": "GRU", "lstm": "LSTM", "OneNode": "LSTM"}
+_RECURRENT_CALLS = {"rnn_tanh", "rnn_relu", "gru", "lstm", "OneNode"}
 
 
 @dataclasses.dataclass
@@ -45,31 +45,27 @@ class Growth:
                 groups.setdefault((vertex.call.stack, vertex.kind), []).append(vertex)
             if (profile := vertex.facts.get("through time")) is not None:
                 self._judge_layer(vertex, *profile)
-        repeated = [
-            (group, [v.received for v in group]) for group in groups.values() if len(group) >= _REPEATS
-        ]
+        repeated = [group for group in groups.values() if len(group) >= _REPEATS]
         self._chart(repeated)
-        rising = [(rise, group) for group, sizes in repeated if (rise := _rise(sizes)) >= _GROWTH]
+        rising = [(rise, group) for group in repeated if (rise := _rise(group)) >= _GROWTH]
         rising.sort(key=lambda pair: -pair[0])
         covered: set[Vertex] = set()
         for _, group in rising[:_GROUPS_TO_TRY]:
             if covered.isdisjoint(group):
                 covered |= self._judge_chain(group)
 
-    def _chart(self, repeated: list[tuple[list[Vertex], list[float]]]) -> None:
+    def _chart(self, repeated: list[list[Vertex]]) -> None:
         """Draws the calls that share a weight and feed each other, which is what a recurrence is."""
         history = self._session.history
         if not history.wants_profile:
             return
         drawn: set[Vertex] = set()
-        for group, sizes in sorted(repeated, key=lambda pair: -len(pair[0]))[:_GROUPS_TO_TRY]:
-            if (
-                drawn.isdisjoint(group)
-                and _shares_a_weight(group)
-                and len(chain := _between(group)) >= len(group)
-            ):
+        for members in sorted(repeated, key=len, reverse=True)[:_GROUPS_TO_TRY]:
+            shared = _weights_of(members[0])
+            group = [member for member in members if shared & _weights_of(member)]
+            if len(group) >= _REPEATS and drawn.isdisjoint(group) and (chain := _between(group)):
                 drawn |= chain
-                history.add_profile(group[0].line, sizes[::-1])
+                history.add_profile(group[0].line, [member.received for member in reversed(group)])
 
     def _judge_chain(self, group: list[Vertex]) -> set[Vertex]:
         chain = _between(group)
@@ -121,23 +117,25 @@ class Growth:
             if explosion.growth < 10 * _GROWTH and 2 * explosion.passes < self._session.passes:
                 continue
             names = self._session.weights.names(explosion.weights)
+            is_layer = explosion.operation in _RECURRENT_CALLS
+            way = "this layer's timesteps" if is_layer else f"{explosion.repeats:,} repeats of this call"
             message = (
                 f"The gradient grows by a factor of up to {explosion.growth:.1e} on its way back through "
-                f"{explosion.repeats:,} repeats of this call, and swamps that of {some(names)}. "
+                f"{way}, and swamps that of {some(names)}. "
                 "A clip on .grad, or one hook on the result, comes after the growth."
             )
-            if layer := _RECURRENT_CALLS.get(explosion.operation):
-                fix = f"Clip at every timestep: gv.nn.convert(model, state_grad=gv.ClipNorm(1.0)), or gv.nn.{layer}."
+            if is_layer:
+                fix = "Clip at every timestep: gv.nn.convert(model, state_grad=gv.ClipNorm(1.0))."
             else:
                 fix = "Write h = gv.hook(gv.ClipNorm(1.0), h) at every repeat, or start from smaller weights."
             found.append(finding("exploding-gradient", explosion.line, explosion.step, names, message, fix))
         return found
 
 
-def _rise(sizes: list[float]) -> float:
+def _rise(group: list[Vertex]) -> float:
     lowest, rise = math.inf, 0.0
-    for size in sizes:
-        if 0 < size < math.inf:
+    for member in group:
+        if 0 < (size := member.received) < math.inf:
             lowest = min(lowest, size)
             rise = max(rise, size / lowest)
     return rise
@@ -173,13 +171,9 @@ def _log_gain(vertex: Vertex, chain: set[Vertex]) -> float:
     return math.log(size) - math.log(received) if 0 < size < math.inf and 0 < received < math.inf else 0.0
 
 
-def _shares_a_weight(group: list[Vertex]) -> bool:
-    def weights(vertex: Vertex, depth: int) -> set[Weight]:
-        sources = [source for source in vertex.sources if source is not None]
-        near = {source.weight for source in sources if source.weight is not None}
-        views = [
-            source for source in sources if depth and (source.kind in RESHAPES or source.kind == "ToCopy")
-        ]
-        return near.union(*(weights(view, depth - 1) for view in views))
-
-    return bool(weights(group[0], 2) & weights(group[1], 2))
+def _weights_of(vertex: Vertex, depth: int = 2) -> set[Weight]:
+    """Those that the call was given, as they are or reshaped."""
+    sources = [source for source in vertex.sources if source is not None]
+    near = {source.weight for source in sources if source.weight is not None}
+    views = [source for source in sources if depth and (source.kind in RESHAPES or source.kind == "ToCopy")]
+    return near.union(*(_weights_of(view, depth - 1) for view in views))

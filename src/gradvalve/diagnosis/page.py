@@ -41,6 +41,7 @@ _STYLE = """
 .gv svg text {fill: var(--soft)}
 .gv .grid {stroke: var(--rule)}
 .gv .curve {fill: none; stroke: var(--curve); stroke-width: 2}
+.gv td + td {white-space: nowrap}
 .gv table {border-collapse: collapse; width: 100%}
 .gv th, .gv td {text-align: left; padding: 5px 12px 5px 0; border-bottom: 1px solid var(--rule)}
 """
