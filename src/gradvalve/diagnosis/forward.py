@@ -70,8 +70,8 @@ class Watcher(TorchFunctionMode):
         if session.is_idle or (session.is_stepping and not torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if func is watching.GRAD_MODE_SWITCH:
-            if self._lineages.is_on and not args[0] and torch.is_grad_enabled():
-                self._lineages.grad_off_at = self._sites.here()
+            if self._lineages.is_on and args[0] != torch.is_grad_enabled():
+                self._lineages.grad_off_at = () if args[0] else self._sites.here()
             return func(*args, **kwargs)
         name = _name_of(func)
         if not name or watching.is_recording():

@@ -20,7 +20,7 @@ from gradvalve.optim import clip_grad
 if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
 
-_CLIPS = ("clip_grad_norm_", "clip_grad_value_")
+_CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 # Not `vars`, which would load a lazy module.
 _namespace = vars(ModuleType)["__dict__"].__get__
 
@@ -28,7 +28,8 @@ _namespace = vars(ModuleType)["__dict__"].__get__
 @contextlib.contextmanager
 def clip_functions(session: "Session") -> Iterator[None]:
     """In every module that has imported them, too."""
-    originals = [getattr(module, name) for module in (torch.nn.utils, clip_grad) for name in _CLIPS]
+    homes = vars(torch.nn.utils), vars(clip_grad)
+    originals = [home[name] for home in homes for name in _CLIPS if name in home]
     pairs = [(original, _watched_clip(session, original)) for original in originals]
     _rebind(pairs)
     try:
@@ -65,7 +66,7 @@ def _watched_clip(session: "Session", clip: Callable[..., Any]) -> Callable[...,
             )
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
         if isinstance(limit, (int, float, Tensor)) and all(isinstance(tensor, Tensor) for tensor in tensors):
-            session.guarded(session.clips.called, clip.__name__, tensors, limit)
+            session.guarded(session.clips.called, clip.__name__.lstrip("_"), tensors, limit)
         with session.idle():
             return clip(parameters, *args, **kwargs)
 
