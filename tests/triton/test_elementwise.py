@@ -10,6 +10,7 @@ from gradvalve import kernels
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op
 from tests.programs import PROGRAMS, assert_same_outcome, outcome
+from tests.rules import test_kernels
 
 pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 SIZES = [0, 17, 0, 1024 + 5]
@@ -116,9 +117,6 @@ def test_tensors_for_both_kernels_share_one_report(launches):
     assert (rule.stats.calls, rule.stats.acted, rule.stats.norm, launches) == (1, 1, 7, ["run_program"])
 
 
-def test_autograd_notices_what_the_kernel_wrote():
-    weight = torch.ones(3, requires_grad=True)
-    stale, weight.grad = weight.square().sum(), torch.ones(3)
-    gv.optim.Chain([weight], gv.optim.LR(1)).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        stale.backward()
+def test_autograd_notices_what_the_kernel_wrote(launches):
+    test_kernels.test_autograd_notices_what_the_kernel_wrote()
+    assert launches == ["run_program"]
