@@ -1,0 +1,61 @@
+"""gradvalve in a Hugging Face `Trainer`."""
+
+import contextlib
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from gradvalve.integrations.glue import Declaration, Glue, check_accelerator, replace
+
+__all__ = ["GradvalveCallback"]
+
+
+class GradvalveCallback(Glue, TrainerCallback):
+    """Attaches rules to the trainer's optimizer, declares its loss scale and logs the rules' stats.
+
+    `grads`, `updates`, `state` and `params` are those of `gv.attach`. `watch` names more rules to log, such
+    as those of hooks. Limits inside backprop apply to the gradient of one micro-batch's mean loss.
+
+    >>> from gradvalve.integrations.transformers import GradvalveCallback
+    >>> def add_rules(trainer):
+    ...     trainer.add_callback(GradvalveCallback(trainer, grads=gv.ZClip(), updates=gv.ClipValue(1e-3)))
+    """
+
+    def __init__(self, trainer: Trainer | None = None, **rules: Any) -> None:
+        if not isinstance(trainer, Trainer):
+            raise TypeError(
+                "GradvalveCallback needs the trainer, which does not show itself to callbacks. Make the trainer "
+                "first, then write trainer.add_callback(GradvalveCallback(trainer, grads=rule))."
+            )
+        super().__init__(**rules)
+        self._trainer = trainer
+        self._undo = contextlib.ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        check_accelerator(trainer.accelerator)
+        self._attach([trainer.optimizer], resumed=state.global_step > 0)
+        if args.max_grad_norm:
+            self._warn_of_clipping(f"max_grad_norm={args.max_grad_norm}", "Set max_grad_norm=0.")
+        if not isinstance(trainer.training_step, _DeclaredStep):
+            replace(trainer, "training_step", _DeclaredStep(trainer), self._undo)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The reporters have already seen these logs, so the stats go in an entry of their own.
+        if "loss" in kwargs["logs"] and (stats := self.stats()):
+            self._trainer.log(stats)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._undo.close()
+
+
+class _DeclaredStep:
+    """No event follows an exception, so a declaration that an event had opened could outlive training."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._step = trainer, trainer.training_step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        share = 1 / self._trainer.current_gradient_accumulation_steps
+        with contextlib.closing(Declaration(self._trainer.accelerator.scaler, share)):
+            return self._step(*args, **kwargs)
