@@ -45,11 +45,12 @@ def measure(name):
     """A suite is a module whose docstring gives its title and method, and whose `rows()` measures."""
     suite = importlib.import_module(f"benchmarks.suites.{name}")
     title, _, method = suite.__doc__.partition("\n")
-    lines = [f"## {title.rstrip('.')}", "", method.strip(), "", f"Measured on {hardware()}.", "", HEADER]
+    lines = []
     for row in suite.rows():
         lines.append(table_line(row))
         print(lines[-1], flush=True)
-    return "\n".join(lines)
+    table = ["", f"Measured on {hardware()}.", "", HEADER, *lines] if lines else []
+    return "\n".join([f"## {title.rstrip('.')}", "", method.strip(), *table])
 
 
 def rewrite(name, section, names):

@@ -23,6 +23,7 @@ no further than x. `restore` reports whether, in some tensor, the changed elemen
 their old value outnumber `tolerance` times those that moved.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,26 @@ from torch import Tensor
 # The same for every tensor (a float or a 0-d tensor), or one each (a list or a 1-d tensor).
 Scalar = float | list[float] | Tensor
 Report = Callable[[bool | Tensor, float | Tensor | None], None]
+
+
+# In the order of `Code` in csrc/elementwise.cpp, each with the buffers that it writes.
+WRITES = {
+    "load": (),
+    "difference": (),
+    "clamp": (),
+    "nan_to_num": (),
+    "scale": (),
+    "decay": (),
+    "momentum": (0,),
+    "adam": (0, 1, 2),
+    "rmsprop": (0, 1),
+    "lion": (0,),
+    "store": (0,),
+    "subtract": (0,),
+    "restore": (1,),
+    "norm": (),
+}
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Op(NamedTuple):
@@ -62,6 +83,23 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None
 def detached(tensor: Tensor) -> Tensor:
     """A batch of `is_grads_batched` has no `detach`."""
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def untracked(tensors: list[Tensor]) -> bool:
+    """Whether autograd may be left out."""
+    return not (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
+
+
+def in_same_order(tensor: Tensor, source: Tensor) -> bool:
+    """Whether both fill their memory without gaps or overlap, in the same order."""
+    if tensor.is_contiguous():
+        return source.is_contiguous()
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return (tensor.stride(), tensor.shape) == (source.stride(), source.shape)
 
 
 def _narrowed(scalar: Scalar, indices: Sequence[int]) -> Scalar:

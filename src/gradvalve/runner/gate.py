@@ -17,7 +17,7 @@ from gradvalve.scaling import LossScale
 
 def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
-    if type(tree) is Tensor and tree.requires_grad and encoding.can_encode(rules) and not is_traced(tree):
+    if type(tree) is Tensor and tree.requires_grad and not is_traced(tree) and encoding.can_encode(rules):
         for rule in rules:
             rule._check([tree])
         return _apply_gate(Passage(rules, scale, [0], None), tree)[0]

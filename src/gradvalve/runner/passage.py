@@ -1,6 +1,6 @@
 """The gradients of a hooked tree: the loss scale comes off, the rules run, and it goes back on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,11 @@ class Passage:
     def __init__(self, rules: Rules, scale: Any, live: list[int], tree: UsersTree | None) -> None:
         self.rules, self.scale, self.live, self.tree = rules, scale, live, tree
 
-    def __call__(self, gradients: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+    def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
         if self.scale is None and len(gradients) == len(self.rules) == 1:
             clipped = _clipped_at_once(self.rules[0], gradients[0])
             if clipped is not None:
-                return iter((clipped,))
+                return (clipped,)
         given = [gradient for gradient in gradients if gradient is not None]
         present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
         results = iter(self._true_gradients(given, present) if given else ())

@@ -3,36 +3,26 @@
 import ctypes
 import math
 import operator
+import struct
 from array import array
 
 import torch
 from torch import Tensor
 
-from ..program import Op
+from ..._torch.tensors import is_plain_memory
+from ..program import WRITES, Op, in_same_order, untracked
 from ..selection import native_function
 
-# In the order of `Code` in csrc/elementwise.cpp, each with the buffers that it writes.
-_WRITES = {
-    "load": (),
-    "difference": (),
-    "clamp": (),
-    "nan_to_num": (),
-    "scale": (),
-    "decay": (),
-    "momentum": (0,),
-    "adam": (0, 1, 2),
-    "rmsprop": (0, 1),
-    "lion": (0,),
-    "store": (0,),
-    "subtract": (0,),
-    "restore": (1,),
-    "norm": (),
-}
-_CODES = {name: code for code, name in enumerate(_WRITES)}
+_CODES = {name: code for code, name in enumerate(WRITES)}
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 NORM_ORDERS = (1.0, 2.0, math.inf)
-_dtype_of, _is_cpu, _requires_grad = map(operator.attrgetter, ("dtype", "is_cpu", "requires_grad"))
+_dtype_of, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
+_pack_clamp, _pack_bounds, _ClampResults = (
+    struct.Struct("20q").pack,
+    struct.Struct("2d").pack,
+    ctypes.c_double * 6,
+)
 
 
 class Launch:
@@ -58,7 +48,7 @@ class Launch:
         last = [_CODES["store"], 1, 0, *_described(targets)] if targets else []
         found, count = self._call(last, [], rehearse=False), self._count
         for k, op in enumerate(self._program):
-            for b in _WRITES[op.name]:
+            for b in WRITES[op.name]:
                 if b < len(op.buffers):
                     torch.autograd.graph.increment_version(op.buffers[b])
             if op.report is None:
@@ -90,7 +80,7 @@ def bind(program: list[Op]) -> Launch | None:
     sizes, contiguous = list(map(Tensor.numel, sources)), None
     for op in program:
         for scalar in op.scalars:
-            if isinstance(scalar, Tensor) and not (scalar.is_cpu and _untracked([scalar])):
+            if isinstance(scalar, Tensor) and not (scalar.is_cpu and untracked([scalar])):
                 return None
         for column in op.buffers:
             if id(column) in columns:
@@ -101,7 +91,7 @@ def bind(program: list[Op]) -> Launch | None:
             contiguous = in_order if contiguous is None else contiguous
             if column is not sources and list(map(Tensor.numel, column)) != sizes:
                 return None
-            if not (in_order and contiguous) and not all(map(_in_same_order, column, sources)):
+            if not (in_order and contiguous) and not all(map(in_same_order, column, sources)):
                 return None
             columns[id(column)] = described
     return Launch(program, sizes, columns)
@@ -109,13 +99,32 @@ def bind(program: list[Op]) -> Launch | None:
 
 def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float] | None:
     """The commonest program, without the cost of building it: the result, and the clamp's report."""
-    if (described := _described_if_plain([source])) is None or not source.is_contiguous():
+    dtype = _DTYPES.get(source.dtype)
+    if dtype is None or not (is_plain_memory(source) and source.is_contiguous() and untracked([source])):
         return None
-    target = torch.empty_like(source)
-    words = [torch.get_num_threads(), False, 3, 1, source.numel(), _CODES["load"], 1, 0, *described]
-    words += (_CODES["clamp"], 0, 2, False, False, _CODES["store"], 1, 0, target.data_ptr(), described[1])
-    found = _call(words, [low, high], 6)
-    return target, bool(found[2]), found[3]
+    if not source.untyped_storage().data_ptr():
+        return None
+    target, found = torch.empty_like(source), _ClampResults()
+    load, store = (_CODES["load"], 1, 0, source.data_ptr()), (_CODES["store"], 1, 0, target.data_ptr())
+    words = _pack_clamp(
+        torch.get_num_threads(),
+        0,
+        3,
+        1,
+        source.numel(),
+        *load,
+        dtype,
+        _CODES["clamp"],
+        0,
+        2,
+        0,
+        0,
+        *store,
+        dtype,
+    )
+    if native_function("elementwise")(words, _pack_bounds(low, high), found):
+        return None
+    return target, found[2] != 0, found[3]
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
@@ -133,10 +142,6 @@ def _call(words: list[int], numbers: list[float], results: int) -> "array[float]
     return found
 
 
-def _untracked(tensors: list[Tensor]) -> bool:
-    return not (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
-
-
 def _described(tensors: list[Tensor]) -> list[int]:
     return [*map(Tensor.data_ptr, tensors), *map(_DTYPES.__getitem__, map(_dtype_of, tensors))]
 
@@ -144,7 +149,7 @@ def _described(tensors: list[Tensor]) -> list[int]:
 def _described_if_plain(tensors: list[Tensor]) -> list[int] | None:
     """Addresses and dtypes. It runs for every tensor at every step, so its loops stay in C."""
     if not (
-        _PLAIN_TYPES.issuperset(map(type, tensors)) and all(map(_is_cpu, tensors)) and _untracked(tensors)
+        _PLAIN_TYPES.issuperset(map(type, tensors)) and all(map(_is_cpu, tensors)) and untracked(tensors)
     ):
         return None
     try:
@@ -159,15 +164,3 @@ def _described_if_plain(tensors: list[Tensor]) -> list[int] | None:
         tensor.numel() and not tensor.untyped_storage().data_ptr() for tensor in tensors
     )
     return None if freed or any(map(Tensor.is_neg, tensors)) else described
-
-
-def _in_same_order(tensor: Tensor, source: Tensor) -> bool:
-    """Whether both fill their memory without gaps or overlap, in the same order."""
-    if tensor.is_contiguous():
-        return source.is_contiguous()
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return (tensor.stride(), tensor.shape) == (source.stride(), source.shape)

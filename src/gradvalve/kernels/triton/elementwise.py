@@ -7,8 +7,7 @@ from array import array
 import torch
 from torch import Tensor
 
-from ..cpu.elementwise import _WRITES, _in_same_order, _untracked
-from ..program import Op, Scalar, detached
+from ..program import WRITES, Op, Scalar, detached, in_same_order, untracked
 from . import numbers, operations
 from .launching import is_plain, launch, serves
 
@@ -34,7 +33,7 @@ class Launch:
         table, outline = self._table([*self._program, Op("store", (targets,))] if targets else self._program)
         self._launch(table, outline, None, 0)
         for op, (_, start, *_) in zip(self._program, outline, strict=False):
-            for b in _WRITES[op.name]:
+            for b in WRITES[op.name]:
                 if b < len(op.buffers):
                     torch.autograd.graph.increment_version(op.buffers[b])
             if op.report is None:
@@ -98,17 +97,17 @@ def bind(program: list[Op]) -> Launch | None:
         return None
     for op in program:
         scalars = [scalar for scalar in op.scalars if isinstance(scalar, Tensor)]
-        if not _untracked(scalars) or not all(
+        if not untracked(scalars) or not all(
             is_plain(scalar) and (scalar.is_cpu or scalar.device == device) for scalar in scalars
         ):
             return None
         for column in op.buffers:
-            if not _untracked(column) or len(column) != len(sources):
+            if not untracked(column) or len(column) != len(sources):
                 return None
             for tensor, source in zip(column, sources, strict=True):
                 if not (tensor.dtype in _DTYPES and tensor.device == device and is_plain(tensor)):
                     return None
-                if tensor.numel() != source.numel() or not _in_same_order(tensor, source):
+                if tensor.numel() != source.numel() or not in_same_order(tensor, source):
                     return None
     return Launch(program)
 
