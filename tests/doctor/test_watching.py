@@ -31,6 +31,7 @@ def patched_spots():
         torch.overrides.has_torch_function,
         torch._C._len_torch_function_stack(),
         dict(vars(torch.autograd.function._SingleLevelFunction)),
+        vars(torch.autograd.Function)["apply"],
         len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks),
     ]
 

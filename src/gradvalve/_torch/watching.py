@@ -40,13 +40,17 @@ def around_engine(wrapper: Callable[..., Any]) -> contextlib.AbstractContextMana
 
 
 def around_functions(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Sends every custom Function through `wrapper(apply, name, args, kwargs)`, also by an `apply` bound before."""
+    """Sends custom Functions through `wrapper(apply, name, args, kwargs)`."""
+    native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        base: Any = super(_SingleLevelFunction, cls)
-        return wrapper(base.apply, cls.__name__, args, kwargs)
+        return wrapper(native.__get__(None, cls), cls.__name__, args, kwargs)
 
-    return replaced(_SingleLevelFunction, "apply", classmethod(apply))
+    # Up to torch 2.13 `Function.apply` calls its base class's, so an `apply` that was bound earlier is seen too.
+    owner = (
+        torch.autograd.Function if vars(torch.autograd.Function)["apply"] is native else _SingleLevelFunction
+    )
+    return replaced(owner, "apply", classmethod(apply))
 
 
 @contextlib.contextmanager
