@@ -3,10 +3,6 @@
 
 #include <cstdlib>
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include "simd.h"
 
 namespace {
@@ -404,13 +400,4 @@ GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, do
         }
     std::free(memory);
     return 0;
-}
-
-// Asks that untouched memory be backed by huge pages, which spare a pass over it most of its TLB misses.
-GV_EXPORT void GV_NAME(prefer_huge_pages)([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
-#if defined(MADV_HUGEPAGE)
-    constexpr std::uintptr_t page = 2 << 20;
-    const std::uintptr_t first = (std::uintptr_t(data) + page - 1) / page * page, last = (std::uintptr_t(data) + bytes) / page * page;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
 }

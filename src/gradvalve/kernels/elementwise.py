@@ -31,14 +31,6 @@ def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float]
     return cpu.clamp(source, low, high) if _fast_kernel(source) is cpu else None
 
 
-def lasting_like(tensor: Tensor) -> Tensor:
-    """`empty_like`, for a buffer that programs will pass over at every step."""
-    buffer = torch.empty_like(tensor)
-    if _fast_kernel(buffer) is cpu:
-        cpu.prefer_huge_pages(buffer)
-    return buffer
-
-
 def rehearsed_norms(program: list[Op], ord: float) -> Tensor | None:
     """Each tensor's norm after the program, which writes and reports nothing; None if no kernel can do that."""
     kernel = _fast_kernel(program[0].buffers[0][0])

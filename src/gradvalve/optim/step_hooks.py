@@ -126,9 +126,7 @@ class StepHooks:
                 source.dtype,
                 source.device,
             )
-            self._before[member.number] = (
-                copy if copy is not None and fits else elementwise.lasting_like(source)
-            )
+            self._before[member.number] = copy if copy is not None and fits else torch.empty_like(source)
         if sources:
             elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),), (1.0,))])
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from gradvalve import checks
 from gradvalve._torch.tensors import foreach_add_
 from gradvalve.checks import Number
-from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op, moved
 from gradvalve.optim.parameters import writable_values
 
@@ -58,7 +57,7 @@ class Slice:
         key = self._names[name]
         for state, weight in zip(self._states, self.weights, strict=True):
             if state.get(key) is None:
-                state[key] = elementwise.lasting_like(weight).zero_()
+                state[key] = torch.zeros_like(weight)
         return writable_values([state[key] for state in self._states])
 
     def count_step(self) -> list[float]:

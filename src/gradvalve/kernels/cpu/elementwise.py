@@ -127,13 +127,6 @@ def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float]
     return target, found[2] != 0, found[3]
 
 
-def prefer_huge_pages(tensor: Tensor) -> None:
-    if _described_if_plain([tensor]):
-        native_function("prefer_huge_pages")(
-            ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)
-        )
-
-
 def _call(words: list[int], numbers: list[float], results: int) -> "array[float]":
     found = array("d", bytes(8 * results))
     address = ctypes.c_void_p(found.buffer_info()[0])
