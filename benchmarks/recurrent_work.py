@@ -20,10 +20,11 @@ def layers(name, shape, **rules):
     return ours, theirs
 
 
-def training(layer, shape, gradient=None):
-    x = torch.randn(shape[:3], requires_grad=True)
+def training(layer, shape, gradient=None, input_gradient=True):
+    x = torch.randn(shape[:3], requires_grad=input_gradient)
     gradient = torch.randn(*shape[:2], shape[3]) if gradient is None else gradient
-    return lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], gradient)
+    sources = [x] * input_gradient + list(layer.parameters())
+    return lambda: torch.autograd.grad(layer(x)[0], sources, gradient)
 
 
 def inference(layer, shape):

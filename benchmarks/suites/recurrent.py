@@ -8,6 +8,8 @@ product reached in this run, in MKL or oneDNN: no float32 LSTM goes much below i
 keeps its widest instructions.
 """
 
+from functools import partial
+
 import torch
 
 from benchmarks.harness import Row, compare, interleave
@@ -30,8 +32,10 @@ def seconds(duration):
 
 
 def rows():
-    measured = list(over_shapes("LSTM", "LSTM", training, each=0.9, mean=0.65, seconds=4))
+    measured = list(over_shapes("LSTM", "LSTM", training, each=0.9, mean=0.65, seconds=3))
     yield from measured
+    first_layer = partial(training, input_gradient=False)
+    yield from over_shapes("LSTM, input needs no gradient", "LSTM", first_layer, seconds=1.5)
     rate = best_rate()
     for (steps, batch, inputs, hidden), row in zip(SHAPES, measured, strict=False):
         least = 3 * 2 * steps * batch * 4 * hidden * (inputs + hidden) / rate
@@ -49,4 +53,4 @@ def rows():
         yield compare(f"LSTM {shape}, {title}", training(ours, shape), "`nn.LSTM`", training(theirs, shape))
     if kernels.instruction_set() == "avx512":
         with kernels.forced("cpu", isa="avx2"):
-            yield from over_shapes("LSTM, AVX2 build", "LSTM", training)
+            yield from over_shapes("LSTM, AVX2 build", "LSTM", training, seconds=1.5)
