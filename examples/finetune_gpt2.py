@@ -41,7 +41,7 @@ def finetune(model, blocks, options, folder):
     )
     trainer = Trainer(model, arguments, train_dataset=blocks)
     # Adam moves a weight by about the learning rate, and by more only when its gradient jumps.
-    rules = {"grads": gv.ZClip(warmup=10, max_norm=None), "updates": gv.ClipValue(LEARNING_RATE)}
+    rules = {"grads": gv.ZClip(warmup=10, max_norm=None), "updates": gv.ClipValue(1.5 * LEARNING_RATE)}
     trainer.add_callback(GradvalveCallback(trainer, **rules))
     trainer.train(resume_from_checkpoint=options.resume)
     for place, rule in rules.items():
