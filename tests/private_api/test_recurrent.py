@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+import gradvalve as gv
 from gradvalve._torch import recurrent
 
 
@@ -45,6 +46,7 @@ def test_an_operator_reaches_the_kernel_that_suits_the_caller():
 def test_dynamo_decides_on_recurrent_layers_where_we_step_in():
     from torch._dynamo.variables.builder import VariableBuilder
 
+    gv.nn.RNN(1, 1)
     assert hasattr(VariableBuilder.wrap_module, "__wrapped__")
     assert "allow_rnn" in inspect.getsource(inspect.unwrap(VariableBuilder.wrap_module))
     with pytest.raises(torch._dynamo.exc.Unsupported):

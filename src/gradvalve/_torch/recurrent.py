@@ -57,6 +57,7 @@ def autograd_restored() -> Iterator[None]:
         yield
 
 
+@functools.cache
 def admit_to_dynamo(layer_type: type) -> None:
     """Dynamo refuses every subclass of torch.nn's recurrent layers. This lifts that for ours alone.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from gradvalve import scaling
 from gradvalve._torch.operators import is_traced
 from gradvalve._torch.recurrent import derivatives_are_transformed
+from gradvalve.kernels.autocast import autocast_is_on
 from gradvalve.kernels.program import working_dtype
 from gradvalve.kernels.recurrent import GATES, State
 from gradvalve.nn.valves import OPTIONS, Valves
@@ -67,11 +68,6 @@ class Valved:
                 if result.requires_grad and self._valves.has_rules:
                     result.register_hook(lambda _: scaling.warn_of_undeclared_float16())
         return [result if result.dtype == dtype else result.to(dtype) for result in results]
-
-
-def autocast_is_on(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def widened(tensor: Any) -> Any:

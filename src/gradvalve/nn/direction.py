@@ -1,6 +1,5 @@
 """One direction of one layer, with its rules: on a fast kernel where it can be, else on the reference."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,11 +11,11 @@ from torch import Tensor
 from gradvalve import kernels, runner
 from gradvalve._torch.recurrent import autograd_restored
 from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
+from gradvalve.kernels.autocast import autocast_off
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.program import moved, widest_dtype
 from gradvalve.kernels.recurrent import Clip, Scan, State, Weights
 from gradvalve.kernels.reference import recurrent as reference
-from gradvalve.nn.base import autocast_is_on
 from gradvalve.nn.recording import GATES, STATE, Probes, Recorder
 from gradvalve.rules import ClipNorm, ClipValue
 from gradvalve.runner import Rules
@@ -70,7 +69,7 @@ class Direction(NamedTuple):
             return hooked if torch.is_grad_enabled() and (rules or probes) else None
 
         hooks = hook(self.gate_rules, GATES), hook(self.state_rules, STATE)
-        with _autocast_off(input):
+        with autocast_off(input):
             output, state = reference.forward(self.scan, input, state, weights, *hooks)
         return [output, *state]
 
@@ -94,7 +93,7 @@ class Direction(NamedTuple):
 
     def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
         create_graph = torch.is_grad_enabled()
-        with autograd_restored(), _autocast_off(operands[0]):
+        with autograd_restored(), autocast_off(operands[0]):
             # Aliases, so that the graph ends here even if one operand was computed from another.
             aliases: list[Any] = [
                 x if x is None else x.view_as(x) if want and create_graph else x.detach().requires_grad_(want)
@@ -180,12 +179,4 @@ def _unread(device: torch.device, value: float | Tensor | None, default: float) 
     """As `_number`, but a tensor stays one: reading it would wait for its device."""
     return (
         moved(value.detach(), device, torch.float64) if isinstance(value, Tensor) else _number(value, default)
-    )
-
-
-def _autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return (
-        torch.autocast(tensor.device.type, enabled=False)
-        if autocast_is_on(tensor)
-        else contextlib.nullcontext()
     )

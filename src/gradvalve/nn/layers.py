@@ -31,6 +31,15 @@ class _Layer(Valved, torch.nn.RNNBase):
         super().__init__(*args, **kwargs)
         self._set_valves(valves)
 
+    def _set_valves(self, valves: Valves) -> None:
+        # Here and not at import, so that a program without these layers keeps Dynamo as it is.
+        admit_to_dynamo(_Layer)
+        super()._set_valves(valves)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        admit_to_dynamo(_Layer)
+        super().__setstate__(state)
+
     @property
     def trace(self) -> Trace | None:
         """With `record=True`, what the last backward pass saw at each timestep. Until then, None."""
@@ -203,6 +212,3 @@ class RNN(_Layer, torch.nn.RNN):
     >>> rnn.state_grad.stats.calls
     5
     """
-
-
-admit_to_dynamo(_Layer)

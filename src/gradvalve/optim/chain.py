@@ -59,7 +59,7 @@ class Chain(Optimizer):
         _check_order(self.steps)
         self._names = _stored_names(self.steps)
         defaults = {
-            names[name]: value for step, names in self._parts() for name, value in step.settings.items()
+            names[name]: value for step, names in self._parts() for name, value in step._settings.items()
         }
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         weights = [member.weight for member in members(self)]
@@ -167,9 +167,9 @@ class Chain(Optimizer):
         source = "The checkpoint" if stored else "A parameter group"
         settings = {}
         for step, names in self._parts():
-            for name, default in step.settings.items():
+            for name, default in step._settings.items():
                 value = checked_setting(name, group.get(names[name], group.get(name, default)))
-                if name in step.fixed and value != default:
+                if name in step._fixed and value != default:
                     raise ValueError(
                         f"{source} has {name}={value}, but the chain has {step!r}, and that holds for every group. "
                         f"Write {type(step).__name__}({name}={value})."
@@ -242,7 +242,7 @@ def _stored_names(steps: tuple[Step | Rule, ...]) -> list[dict[str, str]]:
     uses: dict[str, int] = {}
     stored = []
     for step in steps:
-        own = (*step.settings, *step._state_keys()) if isinstance(step, Step) else ()
+        own = (*step._settings, *step._state_keys()) if isinstance(step, Step) else ()
         uses.update({name: uses.get(name, 0) + 1 for name in own})
         stored.append({name: name if uses[name] == 1 else f"{name}_{uses[name]}" for name in own})
     return stored

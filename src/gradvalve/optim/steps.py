@@ -80,8 +80,8 @@ class Step:
     """Settings live in the parameter groups, under torch.optim's names, where schedulers change them."""
 
     # Settings that decide which state there is, so they are the same for all groups.
-    fixed: ClassVar[tuple[str, ...]] = ()
-    settings: dict[str, Any]
+    _fixed: ClassVar[tuple[str, ...]] = ()
+    _settings: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
@@ -103,10 +103,10 @@ class Step:
         return super().__new__(cls)
 
     def __init__(self, **settings: Any) -> None:
-        self.settings = {name: checked_setting(name, value) for name, value in settings.items()}
+        self._settings = {name: checked_setting(name, value) for name, value in settings.items()}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.settings.items())})"
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings.items())})"
 
     def _state_keys(self) -> tuple[str, ...]:
         return ()
@@ -121,7 +121,7 @@ class Momentum(Step):
     >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.Momentum(0.9), gv.optim.LR(0.1))
     """
 
-    fixed = ("nesterov",)
+    _fixed = ("nesterov",)
 
     def __init__(self, momentum: float = 0.9, *, dampening: float = 0.0, nesterov: bool = False) -> None:
         super().__init__(momentum=momentum, dampening=dampening, nesterov=nesterov)
@@ -134,7 +134,9 @@ class Momentum(Step):
         triples = zip(chain.has("momentum_buffer"), momenta, chain.setting("dampening"), strict=True)
         gains = [1 - dampening if started and momentum else 1.0 for started, momentum, dampening in triples]
         return Op(
-            "momentum", (chain.buffer("momentum_buffer"),), (momenta, gains, float(self.settings["nesterov"]))
+            "momentum",
+            (chain.buffer("momentum_buffer"),),
+            (momenta, gains, float(self._settings["nesterov"])),
         )
 
 
@@ -145,7 +147,7 @@ class Adam(Step):
     >>> adamw = Chain(torch.nn.Linear(3, 2).parameters(), Adam(), WeightDecay(0.01), LR(1e-3))
     """
 
-    fixed = ("amsgrad",)
+    _fixed = ("amsgrad",)
 
     def __init__(
         self, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, *, amsgrad: bool = False
@@ -153,7 +155,7 @@ class Adam(Step):
         super().__init__(betas=betas, eps=eps, amsgrad=amsgrad)
 
     def _state_keys(self) -> tuple[str, ...]:
-        return ("step", "exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self.settings["amsgrad"]
+        return ("step", "exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self._settings["amsgrad"]
 
     def _op(self, chain: Slice) -> Op:
         counts = chain.count_step()
@@ -174,7 +176,7 @@ class RMSprop(Step):
     >>> graves = Chain(torch.nn.Linear(3, 2).parameters(), rmsprop, LR(1e-4), Momentum(0.9))
     """
 
-    fixed = ("centered", "eps_inside_root")
+    _fixed = ("centered", "eps_inside_root")
 
     def __init__(
         self, alpha: float = 0.99, eps: float = 1e-8, *, centered: bool = False, eps_inside_root: bool = False
@@ -182,12 +184,12 @@ class RMSprop(Step):
         super().__init__(alpha=alpha, eps=eps, centered=centered, eps_inside_root=eps_inside_root)
 
     def _state_keys(self) -> tuple[str, ...]:
-        return ("step", "square_avg") + ("grad_avg",) * self.settings["centered"]
+        return ("step", "square_avg") + ("grad_avg",) * self._settings["centered"]
 
     def _op(self, chain: Slice) -> Op:
         chain.count_step()  # torch.optim.RMSprop wants it in a checkpoint.
         eps = chain.setting("eps")
-        inside, outside = (eps, 0.0) if self.settings["eps_inside_root"] else (0.0, eps)
+        inside, outside = (eps, 0.0) if self._settings["eps_inside_root"] else (0.0, eps)
         buffers = tuple(chain.buffer(key) for key in self._state_keys()[1:])
         return Op("rmsprop", buffers, (chain.setting("alpha"), inside, outside))
 

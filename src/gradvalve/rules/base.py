@@ -1,6 +1,5 @@
 """The protocol that every rule follows."""
 
-import contextlib
 import functools
 from typing import Any, ClassVar
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import trees
+from gradvalve.kernels.autocast import autocast_off
 from gradvalve.kernels.program import Report
 from gradvalve.kernels.reference.norms import stacked
 from gradvalve.rules import direct, shards
@@ -70,7 +70,7 @@ class Rule:
         context._last_norm = None
         # Copies, because a gradient may be shared with another branch and user code may write to it.
         copies = [tensor.clone() for tensor in given]
-        with _autocast_off(given[0].device):
+        with autocast_off(given[0]):
             results = self._checked(given, self.apply(copies, context))
         changes = [_differs(shards.local(a), shards.local(b)) for a, b in zip(given, results, strict=True)]
         if self._tally is not None:
@@ -140,12 +140,6 @@ class BuiltIn(Rule):
 
         receipts = flow.receipts
         return self._lower(flow, context, report)
-
-
-def _autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _differs(before: Tensor, after: Tensor) -> Tensor:
