@@ -20,7 +20,9 @@ SURROGATES = {
 
 figure = Figure(figsize=(10, 4.4), layout="constrained")
 x = torch.linspace(-2.4, 2.4, 1000)
-for axes, (title, function) in zip(figure.subplots(2, 4, sharex=True, sharey=True).flat, SURROGATES.items(), strict=True):
+for axes, (title, function) in zip(
+    figure.subplots(2, 4, sharex=True, sharey=True).flat, SURROGATES.items(), strict=True
+):
     lines = axes.plot(x, function(x)) + axes.plot(x, torch.vmap(torch.func.grad(function))(x), linestyle="--")
     axes.set_title(title, fontsize=10)
     axes.grid(color="0.92")

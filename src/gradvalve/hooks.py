@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradvalve import runner, scaling, trees
+from gradvalve._torch import parallel
+from gradvalve.rules import shards
 from gradvalve.runner import RuleLike
 
 Tree = TypeVar("Tree")
@@ -58,6 +60,7 @@ class _ModuleHook:
 
 class _OnInputs(_ModuleHook):
     def __call__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shards.require_spread_inputs(module, args)
         scale = scaling.declared()
         if kwargs:
             return runner.in_backprop(self.rules, (args, kwargs), scale)
@@ -120,4 +123,8 @@ def hook_module(
     before = None if inputs is None else _OnInputs(inputs, "inputs")
     after = None if outputs is None else _OnOutputs(outputs, "outputs")
     handles = [] if before is None else [module.register_forward_pre_hook(before, with_kwargs=True)]
-    return ModuleHandle(handles if after is None else [*handles, module.register_forward_hook(after)])
+    if after is not None:
+        handles.append(module.register_forward_hook(after))
+        if parallel.is_tensor_parallel(module):
+            parallel.run_first(module, _OnOutputs)
+    return ModuleHandle(handles)
