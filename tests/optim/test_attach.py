@@ -174,7 +174,9 @@ def fail(tensors):
 
 
 @pytest.mark.parametrize(
-    "rules", [{"grads": [gv.Scale(2), fail]}, {"updates": fail}, {"state": {"exp_avg": fail}}], ids=str
+    "rules",
+    [{"grads": [gv.Scale(2), fail]}, {"updates": fail}, {"state": {"exp_avg": fail}}],
+    ids=lambda rules: "".join(rules),
 )
 def test_a_rule_that_raises_leaves_the_weights(rules):
     optimizer = optim.Adam([a := weight(1.0), b := weight(2.0)])
