@@ -4,8 +4,8 @@ Forward plus backward, with gradients for the input and every weight, in float32
 `gate_grad=ClipValue(1)`; the peer, on oneDNN, clips nothing. Shapes are (steps, batch, input, hidden).
 
 "Products alone" is the time that the pass's multiplications would take at the best rate that a large matrix
-product reached in this run, in MKL or oneDNN: no float32 LSTM goes much below it. In the AVX2 rows the peer
-keeps its widest instructions.
+product reached in this run, in MKL or oneDNN. It is a yardstick, not a strict bound: our own products can
+be faster than theirs. In the AVX2 rows the peer keeps its widest instructions.
 """
 
 from functools import partial

@@ -158,6 +158,15 @@ def test_respect_masks_drops_a_sample_that_is_nan(kernel, kind):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_takes_a_plain_layer_and_refuses_a_clipped_one():
+    layer = make("GRU")
+    x = Case(layer).x
+    torch.testing.assert_close(torch.jit.trace(layer, x[:2])(x), layer(x))
+    with pytest.raises(RuntimeError, match=r"Use torch\.export"):
+        torch.jit.trace(clipped("GRU"), x)
+
+
 @pytest.fixture
 def graphs():
     """A backend for torch.compile, and the sizes of the forward and backward graphs that it was given."""

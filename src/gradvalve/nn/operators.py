@@ -68,9 +68,13 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
     rules = [*valves.gate_rules, *valves.state_rules]
     encodable = encoding.can_encode(rules)
     by_token = not encodable or valves.recorder is not None
-    if by_token and (is_exporting() or torch.jit.is_tracing()):
+    if torch.jit.is_tracing():
         raise RuntimeError(
-            "An exported or traced recurrent layer cannot record, nor hold a Python function or a subclass of "
+            "torch.jit.trace cannot hold a recurrent layer's rules or peepholes. Use torch.export."
+        )
+    if by_token and is_exporting():
+        raise RuntimeError(
+            "An exported recurrent layer cannot record, nor hold a Python function or a subclass of "
             "Rule. Use built-in rules and record=False."
         )
     text, numbers, settings = encoding.encode(rules if encodable else [])
