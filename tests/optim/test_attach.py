@@ -244,7 +244,8 @@ def test_skipping_leaves_everything_and_runs_out_of_patience(in_chain, closure):
         gv.optim.Chain(named, *rules, gv.optim.Adam(), gv.optim.LR(1)) if in_chain else optim.AdamW(named)
     )
     if not in_chain:
-        gv.attach(optimizer, grads=rules, updates=gv.ClipValue(0.1, 0.2))
+        gv.attach(optimizer, grads=rules)
+    gv.attach(optimizer, updates=gv.ClipValue(0.1, 0.2), state={"exp_avg": gv.Scale(0.5)})
     weights = [w for _, w in named]
 
     def step(value):

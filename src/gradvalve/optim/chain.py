@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradvalve import runner
 from gradvalve._torch.operators import never_compiled
+from gradvalve._torch.optimizers import companion
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories
 from gradvalve.optim.parameters import members, writable_values
@@ -110,6 +111,8 @@ class Chain(Optimizer):
                 else:
                     step._run(flow, histories.context_for(self, next(keys), stepping))
         except SkipStep:
+            if (hooks := companion(self, "hooks")) is not None:
+                hooks.note_skipped_step()
             return
         flow.finish(Op("subtract", (targets,), (float(bool(self._rules_after_lr())),)))
 

@@ -45,6 +45,11 @@ class StepHooks:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_step": None, "_before": {}}
 
+    def note_skipped_step(self) -> None:
+        """For an optimizer that has called its step off itself."""
+        if self._step is not None:
+            self._step.skipped = True
+
     @never_compiled
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if optimizers.in_nested_step(optimizer):
