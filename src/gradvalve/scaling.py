@@ -13,6 +13,7 @@ from torch.amp import GradScaler
 
 from gradvalve import checks
 from gradvalve._torch import amp
+from gradvalve._torch.backward import running_node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,30 +22,27 @@ class LossScale:
 
     constants: tuple[Tensor, ...] = ()
     scalers: tuple[GradScaler, ...] = ()
-
-    @property
-    def has_scaler(self) -> bool:
-        return len(self.scalers) > 0
+    # It is kept when a scaler crosses an operator, and so becomes one of the constants.
+    has_scaler: bool = False
 
     def factors(self) -> list[Tensor]:
         return [*self.constants, *[amp.live_scale(scaler) for scaler in self.scalers]]
 
     def value(self) -> Tensor:
-        return _product(self.factors())
+        factors = self.factors()
+        return functools.reduce(operator.mul, factors) if factors else torch.ones((), device="cpu")
 
 
-class TracedScale:
-    """A `LossScale` on the far side of an operator, where only its tensors arrive."""
-
-    def __init__(self, factors: list[Tensor], has_scaler: bool) -> None:
-        self._factors, self.has_scaler = factors, has_scaler
-
-    def value(self) -> Tensor:
-        return _product(self._factors)
+SCHEMA = "Tensor[] scale, bool declared, bool has_scaler"
 
 
-def _product(factors: list[Tensor]) -> Tensor:
-    return functools.reduce(operator.mul, factors) if factors else torch.ones((), device="cpu")
+def encode(scale: LossScale | None) -> tuple[list[Tensor], bool, bool]:
+    """As the arguments of an operator."""
+    return ([], False, False) if scale is None else (scale.factors(), True, scale.has_scaler)
+
+
+def decode(factors: list[Tensor], is_declared: bool, has_scaler: bool) -> LossScale | None:
+    return LossScale(tuple(factors), has_scaler=has_scaler) if is_declared else None
 
 
 class _Process:
@@ -61,7 +59,7 @@ class _Process:
         constants = tuple(constant for part in parts for constant in part.constants)
         # One scaler declared twice, as by a script and its trainer, still multiplies the loss once.
         scalers = tuple({id(scaler): scaler for part in parts for scaler in part.scalers}.values())
-        self.current = LossScale(constants, scalers) if parts else None
+        self.current = LossScale(constants, scalers, bool(scalers)) if parts else None
 
 
 _process = _Process()
@@ -107,7 +105,7 @@ def declared() -> LossScale | None:
     if torch.compiler.is_compiling():
         return current
     # Reentrant checkpointing replays a forward pass during backward, when its block may have ended.
-    current = getattr(amp.running_autograd_node(), "gradvalve_loss_scale", current)
+    current = getattr(running_node(), "gradvalve_loss_scale", current)
     if current is not None and not torch.is_grad_enabled():
         for context in amp.enclosing_function_contexts():
             context.gradvalve_loss_scale = current
@@ -131,7 +129,7 @@ def _declaration(scale: GradScaler | float | Tensor) -> LossScale:
         if not scale.is_enabled():
             return LossScale()
         amp.create_scale(scale)
-        return LossScale(scalers=(scale,))
+        return LossScale(scalers=(scale,), has_scaler=True)
     value = checks.number(
         "The loss scale", scale, "finite and positive", "loss_scale(scaler) or loss_scale(1024)"
     )

@@ -129,9 +129,8 @@ def _with_items(node: Any, keys: Any, values: list[Any]) -> Any:
 def _open_dataclass(node: Any) -> tuple[list[Any], Rebuild]:
     kind = type(node)
     names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-    if (
-        not torch.compiler.is_dynamo_compiling()
-    ):  # It cannot list them, and fails loudly on one that is missed.
+    # Dynamo cannot list the other attributes, and fails loudly on one that is missed.
+    if not torch.compiler.is_dynamo_compiling():
         names += [name for name in getattr(node, "__dict__", ()) if name not in names]
 
     def close(children: list[Any]) -> Any:

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
-from gradvalve._torch import amp, operators, optimizers, pytree, tensors
+from gradvalve._torch import amp, backward, operators, optimizers, pytree, tensors
 
 pytestmark = pytest.mark.cpu_only
 
@@ -72,7 +72,7 @@ def test_a_replay_runs_under_the_context_of_its_first_pass():
     seen = []
 
     def segment(x):
-        seen.append((list(amp.enclosing_function_contexts()), amp.running_autograd_node()))
+        seen.append((list(amp.enclosing_function_contexts()), backward.running_node()))
         return x * 2
 
     checkpoint(segment, torch.ones(1, requires_grad=True), use_reentrant=True).backward()

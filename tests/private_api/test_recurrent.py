@@ -1,4 +1,4 @@
-"""What gradvalve._torch.recurrent assumes of the dispatcher and of Dynamo."""
+"""What the recurrent layers assume of the dispatcher and of Dynamo."""
 
 import inspect
 
@@ -7,17 +7,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradvalve as gv
-from gradvalve._torch import recurrent
+from gradvalve._torch import operators, recurrent, tensors
 
 
 def test_dispatch_modes_and_transforms_are_noticed():
-    assert not recurrent.dispatch_mode_active()
+    assert not tensors.dispatch_mode_active()
     with FlopCounterMode(display=False):
-        assert recurrent.dispatch_mode_active()
-    assert not recurrent.derivatives_are_transformed()
+        assert tensors.dispatch_mode_active()
+    assert not tensors.derivatives_are_transformed()
     with torch.autograd.forward_ad.dual_level():
-        assert recurrent.derivatives_are_transformed()
-    assert torch.vmap(lambda x: x * recurrent.derivatives_are_transformed())(torch.ones(1))
+        assert tensors.derivatives_are_transformed()
+    assert torch.vmap(lambda x: x * tensors.derivatives_are_transformed())(torch.ones(1))
 
 
 def test_autograd_can_be_turned_off_and_on_again():
@@ -34,7 +34,7 @@ def test_an_operator_reaches_the_kernel_that_suits_the_caller():
         return lambda x: x + number
 
     derivatives = adding(2), adding(3)
-    probe = recurrent.define_operator(
+    probe = operators.opaque_operator(
         "probe", "(Tensor x) -> Tensor", adding(1), torch.empty_like, derivatives
     )
     with torch.inference_mode():

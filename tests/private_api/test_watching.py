@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from gradvalve._torch import watching
+from gradvalve._torch import backward, tensors, watching
 
 
 class Listing(TorchFunctionMode):
@@ -41,7 +41,7 @@ def test_a_function_is_seen():
     x = torch.ones((), requires_grad=True)
     with watching.around_functions(lambda apply, name, args, kwargs: (name, apply(*args, **kwargs))):
         name, y = Twice.apply(x)
-    assert (name, y.item(), watching.function_of(y.grad_fn)) == ("Twice", 2, Twice)
+    assert (name, y.item(), backward.function_of(y.grad_fn)) == ("Twice", 2, Twice)
 
 
 def test_modes_see_no_grad_and_can_be_hidden():
@@ -71,7 +71,7 @@ def test_a_reentrant_checkpoint_keeps_its_function():
 def test_measurements_can_avoid_dispatch_modes_and_transforms():
     x = torch.ones(2, 2)
     with FlopCounterMode(display=False) as counter:
-        assert watching.is_dispatching()
+        assert tensors.dispatch_mode_active()
         with watching.undispatched():
             x @ x
     assert counter.get_total_flops() == 0

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-running_autograd_node = torch._C._current_autograd_node
 
 
 def create_scale(scaler: Any) -> None:

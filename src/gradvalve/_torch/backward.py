@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -75,8 +76,20 @@ def is_python_node(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def function_of(node: Node) -> type | None:
+    """The custom Function that made this node."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_compiled_node(node: Node) -> bool:
-    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+    return hasattr(function_of(node), "_aot_id")
+
+
+@lru_cache(maxsize=1024)
+def operation_of(node_type: type) -> str:
+    """'Mul' for MulBackward0, and for the node of a Function called Mul."""
+    name, _, overload = node_type.__name__.rpartition("Backward")
+    return name if name and (overload.isdigit() or not overload) else node_type.__name__
 
 
 def hold_sources(node: Node) -> tuple[tuple[Node, int], ...]:

@@ -63,11 +63,21 @@ def _warn_if_lowered(name: str) -> None:
         )
 
 
-def opaque_operator(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An operator without a derivative, which compiled code calls back into."""
+def opaque_operator(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    shapes: Callable[..., Any],
+    derivatives: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
+) -> Any:
+    """An operator that compiled code calls back into. `derivatives` are its kernels for autograd and torch.func."""
     _library.define(name + signature)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    _library.impl(name, fake, "Meta")
+    # Not a Meta kernel, which could not mix devices: tokens and a packed sequence's sizes stay on the CPU.
+    torch.library.register_fake(f"gradvalve::{name}", shapes, lib=_library)
+    if derivatives:
+        _library.impl(name, derivatives[0], "Autograd")
+        _library.impl(name, derivatives[1], "FuncTorchDynamicLayerFrontMode")
     return getattr(torch.ops.gradvalve, name).default
 
 

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -42,6 +43,17 @@ def uninstall(optimizer: Optimizer, name: str) -> None:
         getattr(optimizer, table).pop(key, None)
     if not any(attribute.startswith(_PREFIX) for attribute in vars(optimizer)):
         del vars(optimizer)["__getstate__"]
+
+
+def with_closure_wrapped(
+    args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """From within a step hook, whose `args` begin with the optimizer. None if the step has no closure."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return None
 
 
 def in_nested_step(optimizer: Optimizer) -> bool:

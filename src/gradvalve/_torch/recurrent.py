@@ -10,38 +10,9 @@ from typing import Any
 import torch
 
 _BUILDER = "torch._dynamo.variables.builder"
-_Kernel = Callable[..., Any]
 _Key = torch._C.DispatchKey
-_library = torch.library.Library("gradvalve", "FRAGMENT")
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-
-
-def define_operator(
-    name: str,
-    signature: str,
-    kernel: _Kernel,
-    shapes: _Kernel,
-    derivatives: tuple[_Kernel, _Kernel] | None = None,
-) -> Any:
-    """An operator that tracers cannot see into. `derivatives` are its kernels for autograd and torch.func."""
-    _library.define(name + signature)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    # Not a Meta kernel, which could not mix devices: a packed sequence's sizes stay on the CPU.
-    torch.library.register_fake(f"gradvalve::{name}", shapes, lib=_library)
-    if derivatives:
-        _library.impl(name, derivatives[0], "Autograd")
-        _library.impl(name, derivatives[1], "FuncTorchDynamicLayerFrontMode")
-    return getattr(torch.ops.gradvalve, name).default
-
-
-def dispatch_mode_active() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
-def derivatives_are_transformed() -> bool:
-    """Whether torch.func or forward mode is at work."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 @contextlib.contextmanager

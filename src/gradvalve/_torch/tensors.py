@@ -21,14 +21,18 @@ foreach_sqrt_: Any = torch._foreach_sqrt_
 foreach_sub_: Any = torch._foreach_sub_
 
 
+def dispatch_mode_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def derivatives_are_transformed() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def operations_are_watched() -> bool:
     """Whether a tracer, a transform or forward mode would miss work done outside PyTorch."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
+    return dispatch_mode_active() or derivatives_are_transformed() or bool(torch._C._get_tracing_state())
 
 
 def is_plain_memory(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradvalve._torch.backward import Node
+from gradvalve._torch.backward import Node, function_of
 
 GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 unwatched = torch._C.DisableTorchFunction
@@ -99,10 +99,6 @@ def undispatched() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
 
-def is_dispatching() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -119,12 +115,7 @@ def is_compile_wrapper(code: CodeType) -> bool:
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:
-    return getattr(node, "_forward_cls", None) is CheckpointFunction
-
-
-def function_of(node: Node) -> type | None:
-    """The custom Function that made this node."""
-    return getattr(node, "_forward_cls", None)
+    return function_of(node) is CheckpointFunction
 
 
 def free_saved_tensors(node: Node) -> None:

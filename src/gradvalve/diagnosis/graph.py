@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Node, hold_sources, is_python_node
-from gradvalve._torch.watching import function_of, node_of
+from gradvalve._torch.backward import Node, function_of, hold_sources, is_python_node, operation_of
+from gradvalve._torch.watching import node_of
 from gradvalve.diagnosis import measure
 from gradvalve.diagnosis.forward import Call, call_of, label
 from gradvalve.diagnosis.sites import Line
@@ -29,8 +29,8 @@ RESHAPES = {
     "Squeeze",
     "Unsqueeze",
     "Clone",
+    "Alias",
 }
-RESHAPES |= {"Alias"}
 
 
 class Vertex:
@@ -52,7 +52,7 @@ class Vertex:
     def __init__(self, node: Node, call: Call) -> None:
         self.node, self.call = node, call
         self.is_custom = is_python_node(node)
-        self.kind = SEED if node is None else _kind(node.__class__)
+        self.kind = SEED if node is None else operation_of(node.__class__)
         self.is_scalar = False
         self.sources: list[Vertex | None] = []
         self.users: list[tuple[Vertex, int]] = []
@@ -75,12 +75,6 @@ class Vertex:
         """The largest norm among those that arrive. A NaN counts as infinite."""
         sizes = [size for _, _, size in self.arrivals() if size is not None]
         return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(node_type: type) -> str:
-    name, _, overload = node_type.__name__.rpartition("Backward")
-    return name if name and (overload.isdigit() or not overload) else node_type.__name__
 
 
 class Graph:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.backward import plain_tensors, storage_of
-from gradvalve._torch.tensors import has_values
-from gradvalve._torch.watching import is_dispatching, undispatched
+from gradvalve._torch.tensors import dispatch_mode_active, has_values
+from gradvalve._torch.watching import undispatched
 from gradvalve.masks import usage
 
 Value = TypeVar("Value")
@@ -43,7 +43,7 @@ def values(tensor: Tensor) -> Tensor | None:
 def is_finite(tensor: Tensor) -> bool:
     if (data := values(tensor)) is None:
         return True
-    if is_dispatching():
+    if dispatch_mode_active():
         with undispatched():
             return usage.is_finite(data)
     return usage.is_finite(data)
@@ -57,7 +57,7 @@ def norm(tensor: Tensor) -> float | None:
     """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
     if (data := values(tensor)) is None:
         return None
-    if is_dispatching():
+    if dispatch_mode_active():
         with undispatched():
             return _norm(data)
     return _norm(data)

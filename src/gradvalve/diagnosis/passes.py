@@ -171,7 +171,7 @@ def _is_one_of_many() -> bool:
 
 @contextlib.contextmanager
 def _counts_put_back() -> Iterator[None]:
-    before = [(tally, tally.read()) for tally in list(stats._tallies.values())]
+    before = [(tally, tally.read()) for tally in stats.tallies.owners()]
     try:
         yield
     finally:

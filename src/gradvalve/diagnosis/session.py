@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradvalve._torch import watching
-from gradvalve._torch.optimizers import in_nested_step
+from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
 from gradvalve.diagnosis import measure, patches
 from gradvalve.diagnosis.births import Births
 from gradvalve.diagnosis.clips import Clips
@@ -170,11 +170,7 @@ class Session:
             self.stop_if_done()
         self.guarded(self._begin_step, optimizer)
         self.is_stepping = True
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._watched_closure(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._watched_closure(args[1]), *args[2:]), kwargs
-        return None
+        return with_closure_wrapped(args, kwargs, self._watched_closure)
 
     def _watched_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:

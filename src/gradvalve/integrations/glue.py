@@ -94,8 +94,8 @@ class Glue:
     def _rules(self) -> dict[str, Rule]:
         rules: dict[str, Rule] = {}
         for i, optimizer in enumerate(self._optimizers):
-            if (ledger := companion(optimizer, "ledger")) is not None:
-                rules |= {f"{key}/optimizer{i}" if i else key: rule for key, rule in ledger.rules.items()}
+            if (claims := companion(optimizer, "claims")) is not None:
+                rules |= {f"{key}/optimizer{i}" if i else key: rule for key, rule in claims.rules.items()}
         return rules
 
     def _warn_of_clipping(self, setting: str, remedy: str) -> None:

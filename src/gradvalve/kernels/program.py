@@ -85,6 +85,18 @@ def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def differs(before: Tensor, after: Tensor) -> Tensor:
+    """Which elements have changed. A NaN that stays NaN has not."""
+    return (before != after) & ~(before.isnan() & after.isnan())
+
+
+def span(tensor: Tensor) -> int:
+    """How many elements lie in memory from the tensor's first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def untracked(tensors: list[Tensor]) -> bool:
     """Whether autograd may be left out."""
     return not (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))

@@ -38,7 +38,7 @@ class Clip(NamedTuple):
     keep_nonfinite: bool = False
 
 
-class Report(NamedTuple):
+class Clipped(NamedTuple):
     """What the fused clips did, for the gates and for the state."""
 
     acted: Sequence[int] | Tensor  # in how many steps they changed something

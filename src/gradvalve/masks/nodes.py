@@ -8,13 +8,12 @@ from the values of variables, so the lists can only be too cautious.
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Node, is_python_node, saved
+from gradvalve._torch.backward import Node, is_python_node, operation_of, saved
 from gradvalve._torch.tensors import transforms_active
 from gradvalve.masks.usage import Used, simplify
 
@@ -72,13 +71,7 @@ _serials = itertools.count()
 
 def kind_of(node: Node) -> str:
     """'Mul' for MulBackward0; nothing for a node that the user wrote, whatever its name."""
-    return "" if is_python_node(node) else _kind(type(node).__name__)
-
-
-@cache
-def _kind(class_name: str) -> str:
-    name, _, overload = class_name.rpartition("Backward")
-    return name if overload.isdigit() else class_name
+    return "" if is_python_node(node) else operation_of(node.__class__)
 
 
 class Scope:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvalve import scaling
 from gradvalve._torch.operators import is_traced
-from gradvalve._torch.recurrent import derivatives_are_transformed
+from gradvalve._torch.tensors import derivatives_are_transformed
 from gradvalve.kernels.autocast import autocast_is_on
 from gradvalve.kernels.program import working_dtype
 from gradvalve.kernels.recurrent import GATES, State

@@ -16,7 +16,7 @@ from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.program import moved, widest_dtype
 from gradvalve.kernels.recurrent import Clip, Scan, State, Weights
 from gradvalve.kernels.reference import recurrent as reference
-from gradvalve.nn.recording import GATES, STATE, Probes, Recorder
+from gradvalve.nn.recording import ON_GATES, ON_STATE, Probes, Recorder
 from gradvalve.rules import ClipNorm, ClipValue
 from gradvalve.runner import Rules
 
@@ -62,13 +62,13 @@ class Direction(NamedTuple):
         def hook(rules: Rules, place: int) -> Callable[[int, Any], Any] | None:
             def hooked(time: int, tree: Any) -> Any:
                 watched = probes.around(rules, place, time) if probes else rules
-                if place == STATE and len(tree) == 1:
+                if place == ON_STATE and len(tree) == 1:
                     return (in_backprop(watched, tree[0], self.scale),)
                 return in_backprop(watched, tree, self.scale)
 
             return hooked if torch.is_grad_enabled() and (rules or probes) else None
 
-        hooks = hook(self.gate_rules, GATES), hook(self.state_rules, STATE)
+        hooks = hook(self.gate_rules, ON_GATES), hook(self.state_rules, ON_STATE)
         with autocast_off(input):
             output, state = reference.forward(self.scan, input, state, weights, *hooks)
         return [output, *state]

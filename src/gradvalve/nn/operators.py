@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradvalve import runner, scaling
-from gradvalve._torch.operators import VERSION, is_exporting
-from gradvalve._torch.recurrent import below_autograd, define_operator
+from gradvalve._torch.operators import VERSION, is_exporting, opaque_operator
+from gradvalve._torch.recurrent import below_autograd
 from gradvalve._torch.tensors import has_values
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.recurrent import Scan
@@ -23,7 +23,7 @@ from gradvalve.scaling import LossScale
 
 _SCHEMA = (
     f"str cell, SymInt steps, Tensor? batch_sizes, bool reverse, {encoding.SCHEMA}, int gate_rules, "
-    "Tensor? token, int row, Tensor[] scale, bool declared, bool has_scaler, int version"
+    f"Tensor? token, int row, {scaling.SCHEMA}, int version"
 )
 _BY_TOKEN = -1
 
@@ -50,7 +50,7 @@ class _Encoded(NamedTuple):
 
     def without_token(self) -> Direction:
         rules = encoding.decode(self.text, self.numbers, self.settings)
-        scale = scaling.TracedScale(self.factors, self.has_scaler) if self.declared else None
+        scale = scaling.decode(self.factors, self.declared, self.has_scaler)
         return Direction(self.scan, rules[: self.gate_rules], rules[self.gate_rules :], scale, None, self.row)
 
     def direction(self) -> Direction:
@@ -91,9 +91,7 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
         len(valves.gate_rules) if encodable else _BY_TOKEN,
         valves.token if by_token else None,
         row if by_token else 0,
-        [] if scale is None else scale.factors(),
-        scale is not None,
-        scale is not None and scale.has_scaler,
+        *scaling.encode(scale),
         VERSION,
     )
     return results[:-2]
@@ -139,7 +137,7 @@ def _forward_with_autograd(operands: Operands, save: bool, *arguments: Any) -> l
     def backward(operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
         if has_values(saved):
             return encoded.direction().backward(operands, saved if filled else None, arriving, wanted)
-        found = iter(_backward(operands, saved, filled, list(arriving), list(wanted), *arguments))
+        found = iter(_backward(operands, list(wanted), saved, filled, list(arriving), *arguments))
         return [next(found) if want else None for want in wanted]
 
     results = OneNode.apply(forward, backward, *operands)
@@ -165,23 +163,16 @@ def _already_decoded(rules: runner.Rules, tree: Any, scale: Any) -> Any:
     return tuple(runner.gated(list(tree), rules, scale, None))
 
 
-def _backward_shapes(
-    operands: Operands,
-    saved: Tensor,
-    filled: Tensor,
-    arriving: Gradients,
-    wanted: list[bool],
-    *arguments: Any,
-) -> list[Tensor]:
+def _backward_shapes(operands: Operands, wanted: list[bool], *others: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, want in zip(operands, wanted, strict=True) if want]
 
 
 def _backward_now(
     operands: Operands,
+    wanted: list[bool],
     saved: Tensor,
     filled: Tensor,
     arriving: Gradients,
-    wanted: list[bool],
     *arguments: Any,
 ) -> list[Tensor]:
     with torch.no_grad():
@@ -195,16 +186,16 @@ def _backward_now(
     ]
 
 
-_forward = define_operator(
+_forward = opaque_operator(
     "recurrent",
     f"(Tensor?[] operands, bool save, {_SCHEMA}) -> Tensor[]",
     _forward_now,
     _forward_shapes,
     (_forward_with_autograd, _forward_transformed),
 )
-_backward = define_operator(
+_backward = opaque_operator(
     "recurrent_backward",
-    f"(Tensor?[] operands, Tensor saved, Tensor filled, Tensor?[] arriving, bool[] wanted, {_SCHEMA}) -> Tensor[]",
+    f"(Tensor?[] operands, bool[] wanted, Tensor saved, Tensor filled, Tensor?[] arriving, {_SCHEMA}) -> Tensor[]",
     _backward_now,
     _backward_shapes,
 )

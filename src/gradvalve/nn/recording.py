@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import has_values
+from gradvalve.kernels.program import differs
 from gradvalve.kernels.reference.norms import norm
 from gradvalve.rules import Context, Rule
 
-GATES, STATE = 0, 1
+ON_GATES, ON_STATE = 0, 1
 
 
 class Trace(NamedTuple):
@@ -65,7 +66,7 @@ class Probes:
         def compare(result: Tensor) -> None:
             before = raw.pop()
             if has_values(before):
-                changed = (before != result) & ~(before.isnan() & result.isnan())
+                changed = differs(before, result)
                 self.table[time, place, 0] = norm(before, 2)
                 self.table[time, place, 1] = changed.sum(dtype=self.table.dtype) / max(1, changed.numel())
                 self.recorder.write(self.row, self.table)

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from gradvalve import scaling
 from gradvalve._torch.operators import is_traced
-from gradvalve._torch.recurrent import derivatives_are_transformed, dispatch_mode_active
-from gradvalve._torch.tensors import transforms_active
+from gradvalve._torch.tensors import derivatives_are_transformed, dispatch_mode_active, transforms_active
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.nn import operators
 from gradvalve.nn.base import widened

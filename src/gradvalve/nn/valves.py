@@ -1,14 +1,12 @@
 """The rules of a recurrent module."""
 
-import os
-import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradvalve import runner
 from gradvalve.nn.recording import Recorder
+from gradvalve.rules.tokens import Tokens
 from gradvalve.runner import RuleLike
 
 OPTIONS = ("gate_grad", "state_grad", "record")
@@ -27,16 +25,14 @@ class Valves:
         self.has_rules = bool(self.gate_rules or self.state_rules)
         self.recorder = Recorder() if record else None
         # Compiled code finds the recorder and Python functions by this input.
-        number = int.from_bytes(os.urandom(7), "big")
-        self.token = torch.tensor(number, device="cpu")
-        _by_token[number] = self
+        self.token = _tokens.issue(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Valves, tuple(self.options.values())
 
     @staticmethod
     def named_by(token: Tensor) -> "Valves":
-        if (valves := _by_token.get(int(token))) is None:
+        if (valves := _tokens.owner(token)) is None:
             raise RuntimeError(
                 "A compiled recurrent layer was deleted, or its rules were replaced, between its forward and "
                 "its backward pass. Change them after backward."
@@ -44,7 +40,7 @@ class Valves:
         return valves
 
 
-_by_token: "weakref.WeakValueDictionary[int, Valves]" = weakref.WeakValueDictionary()
+_tokens: Tokens[Valves] = Tokens()
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -41,7 +41,7 @@ class OptimizerHandle:
         if not hooks.attachments:
             optimizers.uninstall(optimizer, "hooks")
             if not isinstance(optimizer, Chain):
-                optimizers.uninstall(optimizer, "ledger")
+                optimizers.uninstall(optimizer, "claims")
 
     def __enter__(self) -> "OptimizerHandle":
         return self

@@ -34,7 +34,7 @@ _SHAPED_LIKE_THE_WEIGHT = (
 _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
 
 
-class Ledger:
+class Claims:
     """The rules of one optimizer, by the keys of their histories."""
 
     def __init__(self) -> None:
@@ -66,22 +66,22 @@ class Ledger:
 
 def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     """Gives each (place, rule) its key, adopting a history that was loaded earlier."""
-    ledger = optimizers.companion(optimizer, "ledger") or Ledger()
-    rules, keys = dict(ledger.rules), []
+    claims = optimizers.companion(optimizer, "claims") or Claims()
+    rules, keys = dict(claims.rules), []
     for place, rule in placed:
         candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
         keys.append(next(key for key in candidates if key not in rules))
         rules[keys[-1]] = rule
     _check_record(optimizer.param_groups[0].get(KEY), rules, optimizer)
-    ledger.rules = rules
-    optimizers.install(optimizer, "ledger", ledger)
-    ledger.after_load(optimizer)
+    claims.rules = rules
+    optimizers.install(optimizer, "claims", claims)
+    claims.after_load(optimizer)
     return keys
 
 
 def release(optimizer: Optimizer, keys: list[str]) -> None:
-    ledger = optimizers.companion(optimizer, "ledger")
-    ledger.rules = {key: rule for key, rule in ledger.rules.items() if key not in keys}
+    claims = optimizers.companion(optimizer, "claims")
+    claims.rules = {key: rule for key, rule in claims.rules.items() if key not in keys}
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
         # A new dict: a state_dict that was taken earlier holds the old one.
         stored = {**stored, "histories": tuple(pair for pair in stored["histories"] if pair[0] not in keys)}

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gradvalve.kernels.program import Op
+from gradvalve.kernels.program import Op, span
 from gradvalve.rules import shards, storage
 from gradvalve.rules.flow import Flow
 
@@ -57,10 +57,9 @@ def _sharing_memory(tensors: list[Tensor]) -> set[int]:
         tensor = shards.local(whole)
         if tensor.layout is not torch.strided or not tensor.numel():
             continue
-        extent = tensor.nbytes
+        extent = span(tensor) * tensor.itemsize
         if not tensor.is_contiguous():
-            steps = list(zip(tensor.shape, tensor.stride(), strict=True))
-            extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
             if extent != tensor.nbytes or any(size > 1 and not stride for size, stride in steps):
                 shared.add(i)
         spans.append((tensor.data_ptr(), extent, i))

@@ -1,6 +1,7 @@
 """The hooks around `optimizer.step()` that run all of one optimizer's attachments."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,11 +62,8 @@ class StepHooks:
         for attachment in self.attachments:
             attachment.check(step.everyone)
         self._remember_weights(optimizer, step.everyone)
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._followed_by_rules(kwargs["closure"], optimizer, step)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._followed_by_rules(args[1], optimizer, step), *args[2:]), kwargs
-        return self._on_gradients(optimizer, step)
+        wrap = functools.partial(self._followed_by_rules, optimizer, step)
+        return optimizers.with_closure_wrapped(args, kwargs, wrap) or self._on_gradients(optimizer, step)
 
     @never_compiled
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -91,7 +89,7 @@ class StepHooks:
                 # Its curvature estimate assumes that the step it proposed was taken.
                 optimizer.state.clear()
 
-    def _followed_by_rules(self, closure: Callable[..., Any], optimizer: Optimizer, step: _Step) -> Any:
+    def _followed_by_rules(self, optimizer: Optimizer, step: _Step, closure: Callable[..., Any]) -> Any:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             with self._weights_put_back_on_error(step):

@@ -62,9 +62,8 @@ class Slice:
 
     def count_step(self) -> list[float]:
         key = self._names["step"]
-        if (
-            key != "step"
-        ):  # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
+        if key != "step":
+            # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
             for state in self._states:
                 state[key] = state.get(key, 0.0) + 1
             return [state[key] for state in self._states]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradvalve import trees
 from gradvalve.kernels.autocast import autocast_off
-from gradvalve.kernels.program import Report
+from gradvalve.kernels.program import Report, differs
 from gradvalve.kernels.reference.norms import stacked
 from gradvalve.rules import direct, shards
 from gradvalve.rules.context import Context
@@ -72,7 +72,7 @@ class Rule:
         copies = [tensor.clone() for tensor in given]
         with autocast_off(given[0]):
             results = self._checked(given, self.apply(copies, context))
-        changes = [_differs(shards.local(a), shards.local(b)) for a, b in zip(given, results, strict=True)]
+        changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
         if self._tally is not None:
             self._tally.add(1, stacked(changes).any(), context._last_norm)
         flow.restart(results)
@@ -140,10 +140,6 @@ class BuiltIn(Rule):
 
         receipts = flow.receipts
         return self._lower(flow, context, report)
-
-
-def _differs(before: Tensor, after: Tensor) -> Tensor:
-    return ((before != after) & ~(before.isnan() & after.isnan())).any()
 
 
 def _kind(tensor: Tensor) -> str:

@@ -1,8 +1,6 @@
 """How often a rule acted, counted without waiting for a device."""
 
 import dataclasses
-import os
-import weakref
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 from gradvalve._torch.operators import opaque_operator
 from gradvalve._torch.tensors import has_values, unwrapped
 from gradvalve.kernels.program import detached
+from gradvalve.rules.tokens import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +36,7 @@ class Stats:
 class Tally:
     def __init__(self, calls: int = 0, acted: int = 0, norm: float | None = None) -> None:
         self.restart(calls, acted, norm)
-        # Compiled code names its tally by this input, so that equal rules share one compiled graph.
-        number = int.from_bytes(os.urandom(7), "big")
-        self.token = torch.tensor(number, device="cpu")
-        _tallies[number] = self
+        self.token = tallies.issue(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tally, dataclasses.astuple(self.read())
@@ -91,11 +87,11 @@ def tally_for(token: Tensor | None) -> Tally | TracedTally | None:
     if token is None:
         return None
     token = unwrapped(token)
-    return _tallies.get(int(token)) if has_values(token) else TracedTally(token)
+    return tallies.owner(token) if has_values(token) else TracedTally(token)
 
 
 def _record_now(token: Tensor, calls: int, acted: Tensor, norm: Tensor | None) -> Tensor:
-    if (tally := _tallies.get(int(token))) is not None:
+    if (tally := tallies.owner(token)) is not None:
         # Compiled code reuses its buffers.
         tally.add(calls, acted, None if norm is None else norm.clone())
     return _receipt(token, calls, acted, norm)
@@ -105,7 +101,7 @@ def _receipt(token: Tensor, calls: int, acted: Tensor, norm: Tensor | None) -> T
     return acted.new_ones(())
 
 
-_tallies: "weakref.WeakValueDictionary[int, Tally]" = weakref.WeakValueDictionary()
+tallies: Tokens[Tally] = Tokens()
 _record = opaque_operator(
     "record", "(Tensor token, int calls, Tensor acted, Tensor? norm) -> Tensor", _record_now, _receipt
 )

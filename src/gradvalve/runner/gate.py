@@ -29,9 +29,7 @@ def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
         return tree
     if encoding.can_encode(rules):
         if is_traced(tensors):
-            declared, has_scaler = scale is not None, scale is not None and scale.has_scaler
-            factors = [] if scale is None else scale.factors()
-            outputs = _gate_encoded(tensors, *encoding.encode(rules), factors, declared, has_scaler)
+            outputs = _gate_encoded(tensors, *encoding.encode(rules), *scaling.encode(scale))
         else:
             outputs = gated(tensors, rules, scale, None)
     else:
@@ -63,23 +61,14 @@ def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
     leave_graph("A graph cannot hold a Python function in gv.hook: use built-in rules, or fullgraph=False.")
 
 
-@operator(
-    "hook", f"Tensor[] tensors, {encoding.SCHEMA}, Tensor[] scale, bool declared, bool has_scaler", "Tensor[]"
-)
+@operator("hook", f"Tensor[] tensors, {encoding.SCHEMA}, {scaling.SCHEMA}", "Tensor[]")
 def _gate_encoded(
-    tensors: list[Tensor],
-    text: str,
-    numbers: list[float],
-    settings: list[Tensor],
-    factors: list[Tensor],
-    declared: bool,
-    has_scaler: bool,
+    tensors: list[Tensor], text: str, numbers: list[float], settings: list[Tensor], *scale: Any
 ) -> list[Tensor]:
-    scale = scaling.TracedScale(factors, has_scaler) if declared else None
-    return gated(tensors, encoding.decode(text, numbers, settings), scale, None)
+    return gated(tensors, encoding.decode(text, numbers, settings), scaling.decode(*scale), None)
 
 
-def gated(tensors: list[Tensor], rules: Rules, scale: Any, outline: Any) -> list[Tensor]:
+def gated(tensors: list[Tensor], rules: Rules, scale: LossScale | None, outline: Any) -> list[Tensor]:
     live = [slot for slot, tensor in enumerate(tensors) if requires_grad_at_any_level(tensor)]
     members = [tensors[slot] for slot in live]
     for rule in rules:

@@ -147,10 +147,7 @@ def _described_if_plain(tensors: list[Tensor]) -> list[int] | None:
         return None
     try:
         described = _described(tensors)
-    except (
-        KeyError,
-        RuntimeError,
-    ):  # Another dtype; or sparse, batched or otherwise without memory of its own.
+    except (KeyError, RuntimeError):  # Another dtype, or no memory of its own.
         return None
     # Storage that was freed, as FSDP does, leaves an address that is only the tensor's offset.
     freed = min(described[: len(tensors)]) <= 4 * max(map(Tensor.storage_offset, tensors)) and any(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import is_plain_memory
 
-from ..recurrent import GATES, Clip, Report, Scan, State, Weights, live_rows
+from ..program import span
+from ..recurrent import GATES, Clip, Clipped, Scan, State, Weights, live_rows
 from ..selection import native_function
 from . import buffers
 
@@ -81,7 +82,7 @@ def backward(
     wanted: Sequence[bool],
     clips: Sequence[Clip | None],
     record: bool,
-) -> tuple[list[Tensor | None], Report]:
+) -> tuple[list[Tensor | None], Clipped]:
     """The wanted gradients of the input, the first state and the weights, from those of `forward`'s results.
 
     `clips` are those of the gates and of the state.
@@ -108,7 +109,7 @@ def backward(
     if record:
         trace = call.point("trace", torch.empty(scan.steps, 2, 2, dtype=torch.float64, device=_CPU))
     call.run()
-    return gradients, Report(arguments.acted, arguments.compared, trace)
+    return gradients, Clipped(arguments.acted, arguments.compared, trace)
 
 
 def _native_clip(clip: Clip | None) -> _Clip:
@@ -199,12 +200,6 @@ class _Call:
                 f"Expected {name} to be a dense {self.dtype} tensor of shape {shape} on the CPU, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
-        if tensor.is_contiguous():
-            span = tensor.numel()
-        else:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
-        if (
-            span
-            and (tensor.storage_offset() + span) * self.dtype.itemsize > tensor.untyped_storage().nbytes()
-        ):
+        end = (tensor.storage_offset() + span(tensor)) * self.dtype.itemsize
+        if end > tensor.untyped_storage().nbytes() and tensor.numel():
             raise RuntimeError(f"The memory of {name} has been freed.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import tensors as _torch
-from ..program import Op, Scalar, detached, moved, working_dtype
+from ..program import Op, Scalar, detached, differs, moved, working_dtype
 from .norms import norm, stacked
 
 Tensors = list[Tensor]
@@ -206,7 +206,7 @@ def _restore(values: Tensors, op: Op) -> Tensors:
     frozen = []
     for value, old, new, tolerance in zip(values, *op.buffers, *_columns(op, values), strict=True):
         (before,) = _difference([], Op("difference", ([old], [new])))
-        changed = (value != before) & ~(value.isnan() & before.isnan())
+        changed = differs(before, value)
         new.copy_(torch.where(changed, _stepped_inward(old, value), new))
         meant = changed & (value != 0)
         stuck = (meant & (new == old)).sum()

@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from ..cpu.recurrent import saved_width
 from ..program import moved
-from ..recurrent import GATES, Clip, Report, Scan, State, Weights, live_rows
+from ..recurrent import GATES, Clip, Clipped, Scan, State, Weights, live_rows
 from ..reference.norms import norm
 from . import cells
 from .launching import is_plain, launch, serves
@@ -62,7 +62,7 @@ def backward(
     wanted: Sequence[bool],
     clips: Sequence[Clip | None],
     record: bool,
-) -> tuple[list[Tensor | None], Report]:
+) -> tuple[list[Tensor | None], Clipped]:
     """As `cpu.recurrent.backward`, but limits may be tensors, and the report stays on the device."""
     shapes = [(len(input), state[0].shape[1]), *(part.shape for part in state)]
     grad_output, *grad_state = (
@@ -129,14 +129,14 @@ def _clip_state(state: Tensor, clip: Clip, limits: Tensor, seen: Tensor) -> None
     )
 
 
-def _report(seen: Tensor, last: int, counts: list[tuple[int, int]] | None) -> Report:
+def _report(seen: Tensor, last: int, counts: list[tuple[int, int]] | None) -> Clipped:
     """`counts`, the elements at each step and place, are given if a trace is wanted."""
     squares, changed, compared = seen.unbind(3)
     changed, trace = changed.sum(2), None
     if counts:
         shares = changed / moved(torch.tensor(counts, device="cpu").clamp(min=1), seen.device)
         trace = torch.stack([squares.sum(2).sqrt(), shares], 2)
-    return Report((changed > 0).sum(0), compared[last].amax(1), trace)
+    return Clipped((changed > 0).sum(0), compared[last].amax(1), trace)
 
 
 def _limits(clip: Clip, device: torch.device) -> Tensor:
