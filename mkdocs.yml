@@ -18,9 +18,11 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/fence_examples.py]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

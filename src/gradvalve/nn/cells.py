@@ -59,9 +59,16 @@ class LSTMCell(_Cell, torch.nn.LSTMCell):
 
     _keeps_state_precision = True
 
-    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        gate_grad: RuleLike | None = None,
+        state_grad: RuleLike | None = None,
+        peephole: bool = False,
+        **kwargs: Any,
+    ) -> None:
         check_flag("peephole", peephole)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, gate_grad=gate_grad, state_grad=state_grad, **kwargs)
         if peephole:
             self.weight_peephole = new_peepholes(self.weight_ih)
         self.peephole = peephole

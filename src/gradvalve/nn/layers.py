@@ -177,9 +177,17 @@ class LSTM(_Layer, torch.nn.LSTM):
     tensor(50.)
     """
 
-    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        gate_grad: RuleLike | None = None,
+        state_grad: RuleLike | None = None,
+        record: bool = False,
+        peephole: bool = False,
+        **kwargs: Any,
+    ) -> None:
         check_flag("peephole", peephole)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, gate_grad=gate_grad, state_grad=state_grad, record=record, **kwargs)
         # Drawn last, so that the other weights are those of nn.LSTM for the same seed.
         for suffix in self._suffixes() if peephole else ():
             self.register_parameter("weight_peephole" + suffix, new_peepholes(self.weight_ih_l0))
