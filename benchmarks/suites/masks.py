@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import gradvalve as gv
 from benchmarks.harness import compare, compare_bytes
+from benchmarks.recurrent_work import SHAPES, layers
 from benchmarks.transformer import StockTransformer, training_step
 
 
@@ -43,6 +44,22 @@ def transformer_rows():
     )
 
 
+def recurrent_rows():
+    shape = steps, batch, *_ = SHAPES[3]
+    ours, stock = layers("LSTM", shape)
+    valid = torch.arange(steps)[:, None] < torch.randint(steps // 2, steps + 1, (batch,))
+
+    def both_passes(layer, wrap, padding):
+        x = torch.randn(shape[:3]).masked_fill(~valid[..., None], padding)
+        return lambda: torch.autograd.grad(wrap(layer(x)[0][valid].square().sum()), list(layer.parameters()))
+
+    peer = both_passes(stock, lambda loss: loss, 0.0)
+    for work, padding in (("nothing to repair", 0.0), ("NaN padding", torch.nan)):
+        yield compare(
+            f"Clipped LSTM {shape}, {work}", both_passes(ours, gv.respect_masks, padding), "stock", peer
+        )
+
+
 def elementwise_rows():
     x = torch.randn(1_000_000).relu().requires_grad_()
 
@@ -71,5 +88,6 @@ def chain(length, repeats=1):
 
 def rows():
     yield from transformer_rows()
+    yield from recurrent_rows()
     yield from elementwise_rows()
     yield compare("One chain of 1,000 `where` calls", chain(1000), "ten chains of 100", chain(100, 10))

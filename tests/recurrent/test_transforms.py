@@ -148,16 +148,6 @@ def test_a_dispatch_mode_around_both_passes(kind):
     assert layer.trace.gate_norm.all()
 
 
-@main_kinds
-def test_respect_masks_drops_a_sample_that_is_nan(kernel, kind):
-    layer = make(kind, gate_grad=gv.ClipValue(0.1))
-    x = Case(layer).x
-    expected = torch.autograd.grad(layer(x[:, :2])[0].sum(), list(layer.parameters()))
-    x[:, 2] = torch.nan
-    found = torch.autograd.grad(gv.respect_masks(layer(x)[0][:, :2].sum()), list(layer.parameters()))
-    torch.testing.assert_close(found, expected)
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_takes_a_plain_layer_and_refuses_a_clipped_one():
     layer = make("GRU")

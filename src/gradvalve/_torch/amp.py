@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 
-
 def create_scale(scaler: Any) -> None:
     """A scaler has no scale tensor until its first use."""
     if scaler._scale is None:

@@ -14,8 +14,11 @@ from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
 from gradvalve.kernels.autocast import autocast_off
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.program import moved, widest_dtype
-from gradvalve.kernels.recurrent import Clip, Scan, State, Weights
+from gradvalve.kernels.recurrent import Clip, Clipped, Scan, State, Weights
 from gradvalve.kernels.reference import recurrent as reference
+from gradvalve.masks.bypass import Bypass, bypassed
+from gradvalve.masks.usage import is_finite
+from gradvalve.nn import padding
 from gradvalve.nn.recording import ON_GATES, ON_STATE, Probes, Recorder
 from gradvalve.rules import ClipNorm, ClipValue
 from gradvalve.runner import Rules
@@ -85,11 +88,13 @@ class Direction(NamedTuple):
             return [None] * len(operands)
         kernel = _kernel(operands)
         plain = all(map(is_plain_memory if kernel is cpu else kernel.is_plain, given))
-        if torch.is_grad_enabled() or operations_are_watched() or not plain:
-            saved = None
-        if saved is None or not self.can_fuse():
-            return self._replay(operands, arriving, wanted)
-        return self._native_backward(kernel, operands, saved, arriving, wanted)
+        if saved is not None and plain and self.can_fuse() and not torch.is_grad_enabled():
+            with bypassed(arriving) as bypass:
+                if not operations_are_watched() and (kernel is cpu or bypass is None):
+                    found = self._native_backward(kernel, operands, saved, arriving, wanted, bypass)
+                    if found is not None:
+                        return found
+        return self._replay(operands, arriving, wanted)
 
     def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
         create_graph = torch.is_grad_enabled()
@@ -110,23 +115,43 @@ class Direction(NamedTuple):
         return [next(found) if want else None for want in wanted]
 
     def _native_backward(
-        self, kernel: Any, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]
-    ) -> Gradients:
+        self,
+        kernel: Any,
+        operands: Operands,
+        saved: Tensor,
+        arriving: Gradients,
+        wanted: Sequence[bool],
+        bypass: Bypass | None,
+    ) -> Gradients | None:
+        """None, with nothing counted, if masks are followed and leaving out whole steps is not enough."""
         number: Callable[..., Any] = _number if kernel is cpu else partial(_unread, saved.device)
         factor = 1.0 if self.scale is None else number(self.scale.value(), 1.0)
         places = self.gate_rules, self.state_rules
         clips = [self._clip(rules[0], factor, number) if rules else None for rules in places]
+        input, state, weights = split(operands)
+        if bypass is not None:
+            if not all(clip is None or clip.low <= 0 <= clip.high for clip in clips):
+                return None
+            masks = padding.operand_masks(self.scan, len(input), len(state[0]), bypass.masks)
+            input, saved = padding.cleared(input, masks[0]), padding.cleared(saved, masks[0])
         record = self.recorder is not None
-        gradients, report = kernel.backward(
-            self.scan, *split(operands), saved, arriving, wanted, clips, record
+        gradients, clipped = kernel.backward(
+            self.scan, input, state, weights, saved, arriving, wanted, clips, record
         )
-        for place, rules in enumerate(places):
-            if rules and rules[0]._tally is not None:
-                rules[0]._tally.add(self.scan.steps, report.acted[place], report.compared[place] / factor)
-        if self.recorder is not None and report.trace is not None:
-            report.trace[:, :, 0] /= factor
-            self.recorder.write(self.row, report.trace)
+        if bypass is not None:
+            if not all(gradient is None or is_finite(gradient) for gradient in gradients):
+                return None
+            bypass.hand_on(gradients, partial(padding.operand_masks, self.scan, len(input), len(state[0])))
+        self._count(clipped, factor)
         return gradients
+
+    def _count(self, clipped: Clipped, factor: Any) -> None:
+        for place, rules in enumerate((self.gate_rules, self.state_rules)):
+            if rules and rules[0]._tally is not None:
+                rules[0]._tally.add(self.scan.steps, clipped.acted[place], clipped.compared[place] / factor)
+        if self.recorder is not None and clipped.trace is not None:
+            clipped.trace[:, :, 0] /= factor
+            self.recorder.write(self.row, clipped.trace)
 
     def _clip(self, rule: Any, factor: Any, number: Callable[..., Any]) -> Clip:
         rule._check([])

@@ -72,7 +72,9 @@ class Rule:
         copies = [tensor.clone() for tensor in given]
         with autocast_off(given[0]):
             results = self._checked(given, self.apply(copies, context))
-        changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
+        changes = [
+            differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)
+        ]
         if self._tally is not None:
             self._tally.add(1, stacked(changes).any(), context._last_norm)
         flow.restart(results)
