@@ -1,6 +1,7 @@
 // Runs an element-wise program (see gradvalve/kernels/program.py) in one pass over memory: every operation
 // in turn on one tile that stays in the L1 cache, with the chunks of all tensors shared out among threads.
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "simd.h"
@@ -19,6 +20,8 @@ using Wide = Vec<double>;
 constexpr Index width = lanes<float>;
 // Short enough that the hardware keeps prefetching every buffer of the program at once.
 constexpr Index tile = 8 * width;
+// Asking this far ahead for what the hardware would also fetch saves a quarter of the time on Zen 5.
+constexpr Index bytes_ahead = 4096;
 // Results are summed chunk by chunk, in order, so that they do not depend on the number of threads.
 constexpr Index chunk = 65536;
 
@@ -100,6 +103,7 @@ struct Tile {
 
     GV_INLINE V get(Buffer from, Index i) const {
         const float* floats = reinterpret_cast<const float*>(from.data);
+        prefetch_line(from.data, (start + i) * (!whole && from.half ? 2 : 4) + bytes_ahead);
         if (whole) return load(floats + start + i);
         if (!from.half) return load(floats + start + i, size() - i);
         HalfBits bits{};
@@ -137,12 +141,12 @@ struct Tile {
         return magnitude(old - now) > magnitude(step) ? neighbour : now;
     }
 
-    GV_INLINE void run(Step& step) {
+    GV_INLINE void run(Code code, Step& step) {
         const Buffer a = step.buffers[0], b = step.buffers[1], c = step.buffers[2];
         const double* s = step.scalars;
         const V s0 = splat(step.narrow[0]), s1 = splat(step.narrow[1]), s2 = splat(step.narrow[2]);
         const V rest0 = splat(step.rests[0]), rest1 = splat(step.rests[1]);
-        switch (step.code) {
+        switch (code) {
             case Load:
                 return each([&](V& v, Index i) { v = get(a, i); });
             case Difference:
@@ -155,7 +159,7 @@ struct Tile {
                     changes |= ((Bits)v ^ (Bits)result) & (Bits)inside(i);
                     v = result;
                 };
-                if (step.code == Clamp) each([&](V& v, Index i) { replace(v, clamp(v, s0, s1), i); });
+                if (code == Clamp) each([&](V& v, Index i) { replace(v, clamp(v, s0, s1), i); });
                 else each([&](V& v, Index i) { replace(v, is_finite(v) ? v : v > 0 ? s1 : v < 0 ? s2 : s0, i); });
                 step.peak = peak, step.flags = (Flags)changes;
                 return;
@@ -334,14 +338,37 @@ struct Program {
         for (; start < end; start += tile) {
             values.start = start;
             values.given_size = end - start < tile ? end - start : tile;
-            for (Index k = 0; k < length(); ++k) values.run(steps[k]);
+            for (Index k = 0; k < length(); ++k) values.run(steps[k].code, steps[k]);
         }
+    }
+
+    // The same on whole tiles, if these are the operations. Looking them up for each tile would slow a short
+    // program below the speed of memory.
+    template <Code... codes>
+    bool run_tiles_if(Step* steps, Index start, Index end) const {
+        Index k = 0;
+        if (length() != sizeof...(codes) || !((steps[k++].code == codes) && ...)) return false;
+        Step own[sizeof...(codes)];  // A copy, which no store to a tensor can change.
+        std::copy_n(steps, sizeof...(codes), own);
+        Tile<true> values;
+        values.rehearse = rehearses();
+        for (values.start = start; values.start < end; values.start += tile) {
+            k = 0;
+            (values.run(codes, own[k++]), ...);
+        }
+        std::copy_n(own, sizeof...(codes), steps);
+        return true;
     }
 
     void run_chunk(Chunk part, Step* steps, Result* results) const {
         const auto [tensor, start, end] = part;
         const Index whole_end = read(tensor, steps) ? end - (end - start) % tile : start;
-        run_tiles<true>(steps, start, whole_end);
+        const bool done = run_tiles_if<Load, Norm>(steps, start, whole_end) ||
+                          run_tiles_if<Load, Store>(steps, start, whole_end) ||
+                          run_tiles_if<Load, Clamp, Store>(steps, start, whole_end) ||
+                          run_tiles_if<Load, Scale, Store>(steps, start, whole_end) ||
+                          run_tiles_if<Difference, Clamp, Restore>(steps, start, whole_end);
+        if (!done) run_tiles<true>(steps, start, whole_end);
         run_tiles<false>(steps, whole_end, end);
         for (Index k = 0; k < length(); ++k) results[k] = result_of(steps[k]);
     }

@@ -52,11 +52,9 @@ void copy(Matrix<T> to, Matrix<T> from) {
     for (Index row = 0; row < std::min(to.rows, from.rows); ++row) copy(to[row], from[row], from.columns);
 }
 
-// A hint, so the address need not be valid.
 template <class T>
 GV_INLINE void prefetch(const T* from, Index count, Index bytes_further = 0) {
-    for (Index byte = 0; byte < count * Index(sizeof(T)); byte += cache_line)
-        __builtin_prefetch(reinterpret_cast<const char*>(std::uintptr_t(from) + bytes_further + byte));
+    for (Index byte = 0; byte < count * Index(sizeof(T)); byte += cache_line) prefetch_line(from, bytes_further + byte);
 }
 
 template <int half, class V, int... lane>

@@ -94,6 +94,11 @@ GV_INLINE void store(T* to, Vec<T> v, Index count) {
 #endif
 }
 
+// A hint, so the address need not be valid.
+GV_INLINE void prefetch_line(const void* from, Index bytes_further) {
+    __builtin_prefetch(reinterpret_cast<const char*>(std::uintptr_t(from) + bytes_further));
+}
+
 template <class V>
 GV_INLINE V magnitude(V v) { return (V)((Mask<V>)v & ~(Mask<V>)(-V{})); }
 
