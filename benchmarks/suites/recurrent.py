@@ -6,8 +6,13 @@ Forward plus backward, with gradients for the input and every weight, in float32
 "Products alone" is the time that the pass's multiplications would take at the best rate that a large matrix
 product reached in this run, in MKL or oneDNN. It is a yardstick, not a strict bound: our own products can
 be faster than theirs. In the AVX2 rows the peer keeps its widest instructions.
+
+The peer allocates its workspace at every pass, and part of its time goes to faulting those pages in. In the
+"memory kept" rows glibc's allocator is told never to give memory back, which is the peer's best case.
 """
 
+import ctypes
+import platform
 from functools import partial
 
 import torch
@@ -24,6 +29,13 @@ def best_rate(size=1536):
         blocked = a.to_mkldnn(), b.to_mkldnn()
         products.append(lambda: torch.nn.functional.linear(*blocked))
     return 2 * size**3 / min(map(min, interleave(products)))
+
+
+def keep_freed_memory():
+    trim_threshold, mmap_max = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
 
 
 def seconds(duration):
@@ -54,3 +66,6 @@ def rows():
     if kernels.instruction_set() == "avx512":
         with kernels.forced("cpu", isa="avx2"):
             yield from over_shapes("LSTM, AVX2 build", "LSTM", training, seconds=1.5)
+    if platform.libc_ver()[0] == "glibc":  # Last, because it cannot be undone.
+        keep_freed_memory()
+        yield from over_shapes("LSTM, memory kept", "LSTM", training, seconds=3)
