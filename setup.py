@@ -19,6 +19,7 @@ HEADERS = sorted(Path("csrc").glob("*.h"))
 PROBE = Path("csrc/probe.cpp")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fvisibility=hidden", "-fno-math-errno"]
 FLAGS += ["-ffp-contract=fast", "-fno-exceptions", "-fno-rtti"]
+LIBGOMP = "-l:libgomp.so.1"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 # Narrowest first: of several copies of one inline function, the linker keeps the first.
@@ -36,8 +37,11 @@ class BuildLibrary(build_ext):
     def build_extension(self, extension: Extension) -> None:
         if self.compiler.compiler_type != "unix":
             raise CompileError("the C++ kernels need GCC or Clang")
-        compile_flags = FLAGS + self.openmp_flags()
-        link_flags = compile_flags[len(FLAGS) :]
+        self.compiler.force = True
+        compile_flags, link_flags = list(FLAGS), []
+        if self.has_libgomp():
+            compile_flags.append("-DGV_LIBGOMP")
+            link_flags.append(LIBGOMP)
         if os.environ.get("GRADVALVE_SANITIZE"):
             compile_flags += [*SANITIZE, "-O1", "-g1"]
             link_flags += SANITIZE
@@ -50,7 +54,6 @@ class BuildLibrary(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda job: self.compile_if_stale(*job), jobs))
         library = self.get_ext_fullpath(extension.name)
-        self.compiler.force = True
         self.compiler.link_shared_object(objects, library, extra_postargs=link_flags, target_lang="c++")
 
     def compile_if_stale(self, source: Path, flags: list[str]) -> str:
@@ -63,20 +66,16 @@ class BuildLibrary(build_ext):
             self.compiler.compile([str(source)], output_dir=folder, extra_postargs=flags)
         return target
 
-    def openmp_flags(self) -> list[str]:
+    def has_libgomp(self) -> bool:
         # Elsewhere a second OpenMP runtime beside PyTorch's own would abort the process.
         if platform.system() != "Linux":
-            return []
-        trial = Path(self.build_temp, "openmp.cpp")
-        trial.parent.mkdir(parents=True, exist_ok=True)
-        trial.write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
+            return False
         try:
-            objects = self.compiler.compile([str(trial)], self.build_temp, extra_postargs=["-fopenmp"])
-            self.compiler.link_shared_object(objects, f"{trial}.so", extra_postargs=["-fopenmp"])
+            self.compiler.link_shared_object([], "trial.so", self.build_temp, extra_postargs=[LIBGOMP])
         except (CCompilerError, ExecError):
-            self.warn("this compiler has no OpenMP: the C++ kernels will run on one thread")
-            return []
-        return ["-fopenmp"]
+            self.warn("libgomp is missing: the C++ kernels will run on one thread")
+            return False
+        return True
 
 
 class WheelForEveryPython(bdist_wheel):

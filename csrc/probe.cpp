@@ -15,7 +15,7 @@ GV_PUBLIC int widest_instruction_set() {
 }
 
 GV_PUBLIC int has_openmp() {
-#if defined(_OPENMP)
+#if defined(GV_LIBGOMP)
     return 1;
 #else
     return 0;

@@ -12,8 +12,15 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
-#if defined(_OPENMP)
-#include <omp.h>
+
+// PyTorch's threads are libgomp's. Its ABI is called directly, because for a pragma Clang would bring in a
+// second runtime with threads of its own.
+#if defined(GV_LIBGOMP)
+extern "C" {
+void GOMP_parallel(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+int omp_get_num_threads();
+}
 #endif
 
 #define GV_PASTE(name, isa) name##_##isa
@@ -153,12 +160,11 @@ struct Team {
 // Runs `work(team)` on up to `threads` threads: OpenMP may grant fewer.
 template <class Work>
 void in_parallel([[maybe_unused]] int threads, Work work) {
-#if defined(_OPENMP)
-    if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-        work(Team{omp_get_thread_num(), omp_get_num_threads()});
-        return;
-    }
+#if defined(GV_LIBGOMP)
+    const auto in_team = [](void* data) {
+        (*static_cast<Work*>(data))(Team{omp_get_thread_num(), omp_get_num_threads()});
+    };
+    if (threads > 1) return GOMP_parallel(in_team, &work, threads, 0);
 #endif
     work(Team{0, 1});
 }
