@@ -50,19 +50,25 @@ class _Process:
 
     def __init__(self) -> None:
         self.lasting: LossScale | None = None
-        self.blocks: list[LossScale] = []
+        # Each with the autograd node that was running when it began, if any.
+        self.blocks: list[tuple[LossScale, object]] = []
         self.current: LossScale | None = None
         self.warned = False
 
     def refresh(self) -> None:
-        parts = [part for part in (self.lasting, *self.blocks) if part is not None]
-        constants = tuple(constant for part in parts for constant in part.constants)
-        # One scaler declared twice, as by a script and its trainer, still multiplies the loss once.
-        scalers = tuple({id(scaler): scaler for part in parts for scaler in part.scalers}.values())
-        self.current = LossScale(constants, scalers, bool(scalers)) if parts else None
+        self.current = _product([self.lasting, *(block for block, _ in self.blocks)])
+
+
+def _product(declarations: list[LossScale | None]) -> LossScale | None:
+    parts = [part for part in declarations if part is not None]
+    constants = tuple(constant for part in parts for constant in part.constants)
+    # One scaler declared twice, as by a script and its trainer, still multiplies the loss once.
+    scalers = tuple({id(scaler): scaler for part in parts for scaler in part.scalers}.values())
+    return LossScale(constants, scalers, bool(scalers)) if parts else None
 
 
 _process = _Process()
+_AT_ENTRY = "gradvalve_loss_scale"
 
 
 @contextlib.contextmanager
@@ -80,12 +86,16 @@ def loss_scale(scale: GradScaler | float | Tensor) -> Iterator[None]:
     tensor(1.)
     """
     block = _declaration(scale)
-    _process.blocks.append(block)
+    node = None
+    if not torch.compiler.is_compiling():
+        declared()  # A checkpoint that this block lies in must remember what held outside it.
+        node = running_node()
+    _process.blocks.append((block, node))
     _process.refresh()
     try:
         yield
     finally:
-        _process.blocks = [other for other in _process.blocks if other is not block]
+        _process.blocks = [other for other in _process.blocks if other[0] is not block]
         _process.refresh()
 
 
@@ -105,10 +115,12 @@ def declared() -> LossScale | None:
     if torch.compiler.is_compiling():
         return current
     # Reentrant checkpointing replays a forward pass during backward, when its block may have ended.
-    current = getattr(running_node(), "gradvalve_loss_scale", current)
-    if current is not None and not torch.is_grad_enabled():
+    if hasattr(node := running_node(), _AT_ENTRY):
+        inside = [block for block, began_in in _process.blocks if began_in is node]
+        current = _product([getattr(node, _AT_ENTRY), *inside])
+    if not torch.is_grad_enabled():
         for context in amp.enclosing_function_contexts():
-            context.gradvalve_loss_scale = current
+            vars(context).setdefault(_AT_ENTRY, current)
     return current
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvalve import checks, trees
 from gradvalve._torch.operators import applier, is_traced, operator
-from gradvalve._torch.tensors import transforms_active
+from gradvalve._torch.tensors import one_per_sample, transforms_active
 from gradvalve.checks import Number
 from gradvalve.kernels.program import moved, working_dtype
 
@@ -179,6 +179,8 @@ def _clamp(x: Tensor, low: Any, min: Any, high: Any, max: Any, slope: float, inw
         return _apply_straight_through(x, torch.clamp, low, high)
     if not x.is_cpu:
         low, high = _beside(low, x), _beside(high, x)
+    if inward and transforms_active():
+        x = one_per_sample(x)
     return _apply_clamp(x, low, high, slope, inward)
 
 

@@ -122,3 +122,31 @@ def test_an_overflow_also_passes_while_a_graph_is_created(device):
         math.inf,
         4,
     ]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_keeps_blocks_inside_it_apart_from_those_outside(use_reentrant):
+    def segment(x):
+        with gv.loss_scale(8):
+            first = 8 * clipped(x)
+        return first + clipped(x)
+
+    with gv.loss_scale(4):
+        loss = checkpoint(segment, x := pair(), use_reentrant=use_reentrant)
+    (4 * loss).backward()
+    assert (x.grad / 4).tolist() == [4.5, 9]
+
+
+def test_a_replay_ignores_a_block_around_backward():
+    loss = checkpoint(clipped, x := pair(), use_reentrant=True)
+    with gv.loss_scale(1024):
+        loss.backward()
+    assert x.grad.tolist() == [0.5, 1]
+
+
+def test_a_replayed_cell_knows_the_scale_of_its_first_pass():
+    cell = gv.nn.RNNCell(2, 1, gate_grad=gv.ClipValue(1))
+    with gv.loss_scale(4):
+        output = checkpoint(cell, pair(), use_reentrant=True)
+    (4 * 1e6 * output.sum()).backward()
+    assert cell.bias_ih.grad / 4 == 1

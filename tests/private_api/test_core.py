@@ -111,3 +111,17 @@ def test_code_can_be_kept_out_of_a_graph():
         True,
         False,
     )
+
+
+def test_a_shared_tensor_is_batched_only_inside_its_differentiation():
+    dimensions = []
+
+    def look(w, x):
+        dimensions.append(tensors.unwrapped(w := tensors.one_per_sample(w)).ndim)
+        return w * x
+
+    w, xs = torch.ones(()), torch.ones(3)
+    torch.vmap(torch.func.grad(look), (None, 0))(w, xs)
+    torch.func.jacrev(torch.vmap(look, (None, 0)))(w, xs)
+    torch.vmap(look, (None, 0))(w.requires_grad_(), xs)
+    assert dimensions == [0, 1, 1]

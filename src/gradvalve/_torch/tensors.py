@@ -1,6 +1,7 @@
 """What stands behind a tensor: plain memory, a function transform's wrapper, or no data at all."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -52,6 +53,27 @@ def requires_grad_at_any_level(tensor: Tensor) -> bool:
     while not tensor.requires_grad and _is_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor.requires_grad
+
+
+def one_per_sample(tensor: Tensor) -> Tensor:
+    """The tensor, batched by every vmap that runs inside its differentiation.
+
+    The gradient of a tensor that the samples share is summed over them before a backward function sees it.
+    """
+    inner, lowest = tensor, math.inf
+    while _is_wrapper(inner):
+        lowest = _functorch.maybe_get_level(inner) if inner.requires_grad else lowest
+        inner = _functorch.get_unwrapped(inner)
+    for interpreter in _functorch.get_interpreter_stack() or ():
+        level = interpreter.level()
+        if interpreter.key() == _functorch.TransformType.Vmap and (inner.requires_grad or level > lowest):
+            size = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+            with torch._C._DisableFuncTorch():
+                batch = _functorch._add_batch_dim(
+                    torch.ones(size, dtype=torch.bool, device=tensor.device), 0, level
+                )
+            tensor = torch.where(batch, tensor, tensor)
+    return tensor
 
 
 def has_values(tensor: Tensor) -> bool:

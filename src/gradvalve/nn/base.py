@@ -47,6 +47,7 @@ class Valved:
 
     def _is_plain_inference(self, input: Tensor) -> bool:
         """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
+        scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
         return not (
             self.peephole
             or torch.is_grad_enabled()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvalve import scaling, trees
 from gradvalve._torch.operators import applier, is_exporting, is_traced, leave_graph, never_compiled, operator
-from gradvalve._torch.tensors import requires_grad_at_any_level
+from gradvalve._torch.tensors import one_per_sample, requires_grad_at_any_level, transforms_active
 from gradvalve.rules import encoding
 from gradvalve.runner.passage import Passage
 from gradvalve.runner.resolution import Rules
@@ -17,7 +17,8 @@ from gradvalve.scaling import LossScale
 
 def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
-    if type(tree) is Tensor and tree.requires_grad and not is_traced(tree) and encoding.can_encode(rules):
+    is_plain = type(tree) is Tensor and tree.requires_grad and not (is_traced(tree) or transforms_active())
+    if is_plain and encoding.can_encode(rules):
         for rule in rules:
             rule._check([tree])
         return _apply_gate(Passage(rules, scale, [0], None), tree)[0]
@@ -75,6 +76,8 @@ def gated(tensors: list[Tensor], rules: Rules, scale: LossScale | None, outline:
         rule._check(members)
     if not live or not torch.is_grad_enabled():
         return [tensor.clone() for tensor in tensors]
+    if transforms_active():
+        members = [one_per_sample(member) for member in members]
     tree = outline and UsersTree(outline, tensors)
     outputs = dict(zip(live, _apply_gate(Passage(rules, scale, live, tree), *members), strict=True))
     return [outputs[slot] if slot in outputs else tensor.clone() for slot, tensor in enumerate(tensors)]
