@@ -8,7 +8,9 @@
 
 namespace {
 
-enum Code { Load, Difference, Clamp, NanToNum, Scale, Decay, Momentum, Adam, RMSprop, Lion, Store, Subtract, Restore, Norm };
+enum Code {
+    Load, Difference, Clamp, NanToNum, Scale, Decay, Momentum, Adam, RMSprop, Lion, Store, Subtract, Confine, Restore, Norm
+};
 
 using V = Vec<float>;
 using Flags = Mask<V>;
@@ -220,13 +222,39 @@ struct Tile {
                     return each([&](V& v, Index i) { stream(reinterpret_cast<float*>(a.data) + start + i, v); });
                 return each([&](V& v, Index i) { put(a, i, v); });
             case Subtract:
-                if (s[0] != 0) return each([&](V& v, Index i) { put(a, i, stepped_inward(a, get(a, i), v)); });
                 return each([&](V& v, Index i) { put(a, i, get(a, i) - v); });
+            case Confine:
+                return confine(step);
             case Restore:
                 return restore(step);
             case Norm:
                 return measure(step);
         }
+    }
+
+    // `limited` is the step where a rule has set it, and zero elsewhere.
+    GV_INLINE static void count_stuck(Flags& stuck, Flags& meant, V limited, V old, V now) {
+        const V lost = now == old ? limited : V{};
+        meant = limited != 0 ? meant + 1 : meant;
+        stuck = lost != 0 ? stuck + 1 : stuck;
+    }
+
+    GV_INLINE void confine(Step& step) {
+        const Buffer weights = step.buffers[0];
+        const V low = splat(step.narrow[1]), high = splat(step.narrow[2]);
+        const bool rescaled = step.scalars[3] != 0;
+        Flags stuck = step.flags, meant = step.counts;
+        each([&](V& v, Index i) {
+            V old = get(weights, i), now = old - v;
+            if (!whole && weights.half) {
+                now = rounded_to_bfloat16(now);
+                now = clamp(old - now, low, high) == old - now ? now : stepped_inward(weights, old, v);
+            }
+            put(weights, i, now);
+            const V limited = rescaled ? v : v <= low ? v : v >= high ? v : V{};
+            count_stuck(stuck, meant, whole ? limited : inside(i) ? limited : V{}, old, now);
+        });
+        step.flags = stuck, step.counts = meant;
     }
 
     GV_INLINE void restore(Step& step) {
@@ -240,9 +268,7 @@ struct Tile {
         each([&](V& v, Index i) {
             V old = get(olds, i), now = stepped_inward(news, old, v);
             put(news, i, changes[i / width] != 0 ? now : get(news, i));
-            V wanted = changes[i / width] != 0 ? v : V{}, lost = now == old ? wanted : V{};
-            meant = wanted != 0 ? meant + 1 : meant;
-            stuck = lost != 0 ? stuck + 1 : stuck;
+            count_stuck(stuck, meant, changes[i / width] != 0 ? v : V{}, old, now);
         });
         step.flags = stuck, step.counts = meant;
     }
@@ -288,7 +314,7 @@ struct Result {
 };
 
 Result result_of(const Step& step) {
-    if (step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts - step.flags)};
+    if (step.code == Confine || step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts - step.flags)};
     if (step.code == Norm && step.scalars[0] <= 2) return {0, lane_sum(step.sums[0] + step.sums[1])};
     std::uint32_t bits = lane_max(step.peak);
     float peak;

@@ -26,11 +26,21 @@ PROGRAMS = {
     "rmsprop": lambda new, n, report: [Op("rmsprop", (new(True),), (0.9, 0.0, 0.1))],
     "centered": lambda new, n, report: [Op("rmsprop", (new(True), new()), (0.9, 0.5, 0.0))],
     "lion": lambda new, n, report: [Op("lion", (new(),), (0.75, 0.99))],
-    "subtract": lambda new, n, report: [Op("subtract", (new(),), (0.0,))],
-    "inward": lambda new, n, report: [Op("clamp", (), (-0.01, 0.01)), Op("subtract", (new(),), (1.0,))],
+    "subtract": lambda new, n, report: [Op("subtract", (new(),))],
+    "confine": lambda new, n, report: confining(new(), 0.7, 0.0, report),
+    "confined-and-frozen": lambda new, n, report: confining(new(), 1e-9, 0.0, report),
+    "rescaled-and-frozen": lambda new, n, report: [
+        Op("scale", (), (1e-12,)),
+        *confining(new(), math.inf, 1.0, report),
+    ],
     "restore": lambda new, n, report: restoring(new(), new(), 0.7, report),
     "frozen": lambda new, n, report: restoring(new(), new(), 1e-9, report),
 }
+
+
+def confining(weights, limit, rescaled, report):
+    confine = Op("confine", (weights,), ([0.0] * len(weights), -limit, limit, rescaled), report)
+    return [Op("clamp", (), (-limit, limit)), confine]
 
 
 def restoring(old, now, limit, report):

@@ -39,9 +39,9 @@ def number(name: str, value: Any, must_be: str, example: str) -> Number:
     """The same, but a 0-d tensor is also taken, and kept so that its owner can change it."""
     if not isinstance(value, Tensor):
         return real(name, value, must_be, example)
-    if value.ndim or value.is_complex() or value.dtype == torch.bool:
+    if value.ndim or value.is_complex() or not value.dtype.is_signed:
         raise ValueError(
-            f"{name} must be a number or a real 0-d tensor, but it is a {value.dtype} tensor of shape "
+            f"{name} must be a number or a real, signed 0-d tensor, but it is a {value.dtype} tensor of shape "
             f"{list(value.shape)}. Write, say, {example}."
         )
     require(_RANGES[must_be](value), f"{name} must be {must_be}. Write, say, {example}.")

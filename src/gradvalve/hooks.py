@@ -1,6 +1,5 @@
 """Rules on tensors and on modules, in the middle of backprop."""
 
-from collections.abc import Iterator, ValuesView
 from typing import Any, TypeVar
 
 import torch
@@ -38,15 +37,7 @@ def hook(rule: RuleLike, tree: Tree) -> Tree:
 
 def _check_tree(tree: Any) -> None:
     leaves, _ = trees.flatten(tree)
-    for leaf in leaves:
-        if isinstance(leaf, torch.nn.Module):
-            raise TypeError(
-                f"hook takes tensors, not a module. {_USE_ATTACH} For its calls, use gv.hook_module."
-            )
-        if not isinstance(leaf, Tensor) and isinstance(leaf, (Iterator, ValuesView, set)):
-            raise TypeError(
-                f"hook takes tensors in tuples, lists or dicts, not a {type(leaf).__name__}. {_USE_ATTACH}"
-            )
+    trees.refuse_unopened(leaves, f"{_USE_ATTACH} For a module's calls, use gv.hook_module.")
     if not any(trees.is_differentiable(leaf) for leaf in leaves):
         raise TypeError(f"hook found no floating-point tensor in {trees.describe(tree)}. {_USE_ATTACH}")
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
 import torch
@@ -30,9 +30,19 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     return leaves, lambda new: build(iter(new))
 
 
+def refuse_unopened(leaves: list[Any], advice: str) -> None:
+    """These may hold tensors, which would pass through untouched if they counted as leaves."""
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor) and isinstance(leaf, (Iterator, ValuesView, set, torch.nn.Module)):
+            raise TypeError(
+                f"Expected tensors in tuples, lists or dicts, not a {type(leaf).__name__}. {advice}"
+            )
+
+
 def map_differentiable(function: Callable[[list[Tensor]], list[Tensor]], tree: Any) -> Any:
     """The tree with its floating and complex tensors replaced, all at once, by `function`."""
     leaves, rebuild = flatten(tree)
+    refuse_unopened(leaves, "Pass a list, as in list(gradients.values()).")
     positions = [i for i, leaf in enumerate(leaves) if is_differentiable(leaf)]
     if positions:
         for i, tensor in zip(positions, function([leaves[i] for i in positions]), strict=True):

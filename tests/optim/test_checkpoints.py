@@ -166,3 +166,32 @@ def test_attach_refuses_a_loaded_history_of_other_rules():
     plain.load_state_dict(z_clipped(new_weights()).state_dict())
     with pytest.raises(ValueError, match="Attach the rules that it was saved with"):
         gv.attach(plain, grads=gv.AdaGC())
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "width"),
+    [
+        (optim.SGD, optim.Adam, 3),
+        (optim.Adam, optim.SGD, 3),
+        (optim.RMSprop, optim.SGD, 3),
+        (optim.Adagrad, optim.Adagrad, 4),
+    ],
+)
+def test_the_checkpoint_of_another_optimizer_changes_nothing(saver, loader, width):
+    train(other := saver(new_weights(width), 0.1), [0])
+    gv.attach(optimizer := loader(new_weights(), 0.1), grads=gv.ZClip())
+    twin = copy.deepcopy(optimizer)
+    train(optimizer, [0]), train(twin, [0])
+    with pytest.raises(ValueError, match="Nothing was loaded"):
+        optimizer.load_state_dict(other.state_dict())
+    assert all(map(torch.equal, train(optimizer, [1]), train(twin, [1])))
+
+
+def test_a_run_resumes_without_the_rule_that_was_removed():
+    first = optim.Adam(new_weights(), 0.1)
+    with gv.attach(first, grads=gv.ZClip()):
+        gv.attach(first, grads=gv.ZClip(warmup=2, max_norm=None))
+        weights = train(first, range(4))
+    second = attached(copy.deepcopy(weights), grads=gv.ZClip(warmup=2, max_norm=None))
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert all(map(torch.equal, train(first, range(4, 12)), train(second, range(4, 12))))

@@ -165,3 +165,15 @@ def test_adagc_keeps_each_tensors_history_when_another_has_no_gradient():
     large.grad, small.grad = None, torch.tensor([50.0])
     optimizer.step()
     assert small.grad.item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize("call", [gv.ClipNorm(1), gv.stop_gradient], ids=["rule", "stop_gradient"])
+def test_tensors_in_a_view_or_an_iterator_are_not_passed_over(call):
+    for hidden in ({"a": torch.ones(1)}.values(), [iter([torch.ones(1)])]):
+        with pytest.raises(TypeError, match="Pass a list"):
+            call(hidden)
+
+
+def test_an_unsigned_limit_is_refused():
+    with pytest.raises(ValueError, match="signed 0-d tensor"):
+        gv.ClipValue(torch.tensor(1, dtype=torch.uint8))

@@ -205,3 +205,33 @@ def test_lowering_an_exported_program_says_that_it_drops_the_gradient():
     with pytest.warns(RuntimeWarning, match="drops their gradients"):
         lowered = program.run_decompositions()
     assert lowered.module()(torch.tensor(X)).tolist() == [-3, 0, 3]
+
+
+SHARING = {
+    "idle": lambda w, x: gv.hook(gv.ClipNorm(1e9), (w, x)),
+    "joint": lambda w, x: gv.hook(gv.ClipNorm(1), (w, x)),
+    "alone": lambda w, x: (gv.hook(CLIP, w), x),
+    "inward": lambda w, x: (gv.clamp(w, -1, 1, grad="inward"), x),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+@pytest.mark.parametrize("wrap", WRAPPERS[:2])
+def test_a_tensor_that_the_samples_share_is_ruled_sample_by_sample(name, wrap):
+    def loss(w, x):
+        return torch.dot(*SHARING[name](w, x))
+
+    def total(w, xs):
+        return vmap(vmap(loss, (None, 0)), (None, 0))(w, xs).sum()
+
+    inputs = w, xs = torch.tensor(X, requires_grad=True), torch.randn(2, 4, 3, requires_grad=True)
+    expected = torch.autograd.grad(sum(loss(w, x) for x in xs.flatten(0, 1)), inputs)
+    torch.testing.assert_close(torch.autograd.grad(wrap(total)(w, xs), inputs), expected)
+    torch.testing.assert_close(wrap(grad(total, (0, 1)))(w.detach(), xs.detach()), expected)
+
+
+def test_a_limit_may_be_set_to_an_integer_between_compiled_calls():
+    rule = gv.ClipValue(1)
+    function = compiled("aot_eager")(lambda x: gv.hook(rule, x))
+    for rule.limit in (1, 2, 3):
+        assert_gradient(function, [rule.limit, -0.5, min(rule.limit, 2)])

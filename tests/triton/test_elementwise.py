@@ -52,9 +52,9 @@ def test_inward_rounding_matches_the_reference_bit_for_bit(dtype):
     old = torch.cat([torch.tensor([least, -least, 0, 0, 1, -1]), torch.randn(999)]).to(dtype)
     step = torch.cat([torch.tensor([0.75, -0.75, 0.75, -0.75, 1, 1]) * least, torch.randn(999) / 100])
     found, expected = old.clone(), old.clone()
-    elementwise.run([Op("load", ([step],)), Op("subtract", ([found],), (1.0,))])
+    elementwise.run([Op("load", ([step],)), Op("confine", ([found],), (0.0,) * 4)])
     with kernels.forced("reference"):
-        elementwise.run([Op("load", ([step],)), Op("subtract", ([expected],), (1.0,))])
+        elementwise.run([Op("load", ([step],)), Op("confine", ([expected],), (0.0,) * 4)])
     assert torch.equal(found, expected)
 
 

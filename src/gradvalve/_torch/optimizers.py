@@ -56,6 +56,12 @@ def with_closure_wrapped(
     return None
 
 
+def forget_scaler(optimizer: Optimizer) -> None:
+    """A GradScaler leaves these on a fused optimizer whose step raises, and would use them again."""
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
+
+
 def in_nested_step(optimizer: Optimizer) -> bool:
     """From within a step hook. A counter would be left wrong by a step that raises, so this reads the stack."""
     depth = 0

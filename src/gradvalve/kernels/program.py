@@ -15,12 +15,14 @@ A value x passes through the operations in turn, in float32 or wider.
 | rmsprop    | square[, mean]         | α, ε inside, ε outside the root |                                    |
 | lion       | mean                   | β₁, β₂                          |                                    |
 | store      | target                 | [not read again soon]           |                                    |
-| subtract   | weights                | inward                          | weights −= x                       |
+| subtract   | weights                |                                 | weights −= x                       |
+| confine    | weights                | tolerance, low, high, rescaled  | the same, for an x that is limited |
 | restore    | old, new               | tolerance                       | new = old − x where x was changed  |
 
-With `inward`, and always in `restore`, 16-bit weights are rounded toward their old value, so that they move
-no further than x. `restore` reports whether, in some tensor, the changed elements that rounding left at
-their old value outnumber `tolerance` times those that moved.
+A 16-bit weight is rounded toward its old value if `restore` writes it, or if `confine` would otherwise move
+it beyond [low, high]. Both report whether, in some tensor, the limited elements that rounding left at their old
+value outnumber `tolerance` times those that moved. For `confine` these are the ones on a bound, or all of them
+if `rescaled`.
 """
 
 import operator
@@ -49,9 +51,11 @@ WRITES = {
     "lion": (0,),
     "store": (0,),
     "subtract": (0,),
+    "confine": (0,),
     "restore": (1,),
     "norm": (),
 }
+REPORTING_FREEZES = ("confine", "restore")
 _requires_grad = operator.attrgetter("requires_grad")
 
 

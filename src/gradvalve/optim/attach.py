@@ -37,7 +37,11 @@ class OptimizerHandle:
         if optimizer is None or hooks is None or self._attachment not in hooks.attachments:
             return
         hooks.attachments.remove(self._attachment)
-        histories.release(optimizer, [key for keys in self._attachment.keys.values() for key in keys])
+        renamed = histories.release(
+            optimizer, [key for keys in self._attachment.keys.values() for key in keys]
+        )
+        for other in hooks.attachments:
+            other.keys = {place: [renamed[key] for key in keys] for place, keys in other.keys.items()}
         if not hooks.attachments:
             optimizers.uninstall(optimizer, "hooks")
             if not isinstance(optimizer, Chain):

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories
 from gradvalve.optim.in_place import transform_gradients, write_back
-from gradvalve.optim.parameters import Member
+from gradvalve.optim.parameters import Member, OverlapCheck
 from gradvalve.rules import storage
 from gradvalve.rules.encoding import can_encode
 from gradvalve.rules.flow import Flow
@@ -21,7 +21,7 @@ class Attachment:
     def __init__(self, places: dict[str, Rules], only: list[Tensor] | None) -> None:
         self.places, self.only = places, only
         self.keys: dict[str, list[str]] = {}
-        self._alarm = freezing.FreezeAlarm()
+        self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         self._state_is_known = not any(place.startswith(STATE) for place in places)
 
     def claim_histories(self, optimizer: Optimizer) -> None:
@@ -40,11 +40,16 @@ class Attachment:
     def may_fail_after_the_step(self) -> bool:
         """Then the old weights of all parameters must be at hand, to be put back."""
         late = [rule for place, rules in self.places.items() if place != GRADS for rule in rules]
-        return not self._state_is_known or not can_encode(late)
+        on_state = [rule for place, rules in self.places.items() if place.startswith(STATE) for rule in rules]
+        # The state of a parameter that gets its first gradient later may not suit these.
+        minds_shapes = any(rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state)
+        return not self._state_is_known or not can_encode(late) or minds_shapes
 
     def check(self, members: list[Member]) -> None:
         """Raises before the step all that can be known before it."""
         weights = [member.weight for member in self.chosen(members) if member.weight.requires_grad]
+        if UPDATES in self.places:
+            self._overlaps(weights)
         for place, rules in self.places.items():
             for rule in rules:
                 rule._check([] if place.startswith(STATE) else weights)

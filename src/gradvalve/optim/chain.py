@@ -15,9 +15,18 @@ from gradvalve._torch.operators import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories
-from gradvalve.optim.parameters import members, writable_values
-from gradvalve.optim.steps import LR, Adam, Momentum, Slice, Step, WeightDecay, checked_setting
-from gradvalve.rules import Rule, SkipNonFinite, shards
+from gradvalve.optim.parameters import OverlapCheck, members, writable_values
+from gradvalve.optim.steps import (
+    LR,
+    Adam,
+    Momentum,
+    Slice,
+    Step,
+    WeightDecay,
+    checked_setting,
+    warn_of_float16_squares,
+)
+from gradvalve.rules import ClipValue, Rule, SkipNonFinite, shards
 from gradvalve.rules.flow import Flow
 from gradvalve.rules.skipping import SkipStep
 from gradvalve.runner import RuleLike
@@ -66,12 +75,16 @@ class Chain(Optimizer):
         weights = [member.weight for member in members(self)]
         shards.refuse_flat_shards(weights)
         self._check_rules([weight for weight in weights if weight.requires_grad])
+        self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
+        self._overlaps(weights)
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
+        warn_of_float16_squares(self.steps, weights)
         self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
         histories.record(self)["steps"] = self._outline()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "steps": self.steps, "_names": self._names, "_keys": self._keys}
+        own = {name: vars(self)[name] for name in ("steps", "_names", "_keys", "_alarm", "_overlaps")}
+        return {**super().__getstate__(), **own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -94,6 +107,7 @@ class Chain(Optimizer):
         weights = [member.weight for member in stepping]
         targets = writable_values(weights)
         self._check_rules(weights)
+        self._overlaps(weights)
         gradients: list[Any] = [weight.grad for weight in weights]
         if targets is not weights:
             gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
@@ -104,17 +118,24 @@ class Chain(Optimizer):
         states = functools.cache(
             lambda: [self.state[weight] for weight in weights] if self._state_keys() else []
         )
+        rescaled: bool | Tensor = False
         try:
             for step, names in zip(self.steps, self._names, strict=True):
                 if isinstance(step, Step):
                     flow.add(step._op(Slice(weights, groups, states(), names)))
+                    rescaled = False if isinstance(step, LR) else rescaled
                 else:
-                    step._run(flow, histories.context_for(self, next(keys), stepping))
+                    step._run(flow, context := histories.context_for(self, next(keys), stepping))
+                    rescaled = rescaled if type(step) is ClipValue else rescaled | context._acted
         except SkipStep:
             if (hooks := companion(self, "hooks")) is not None:
                 hooks.note_skipped_step()
             return
-        flow.finish(Op("subtract", (targets,), (float(bool(self._rules_after_lr())),)))
+        if limits := self._rules_after_lr():
+            scalars = freezing.tolerances(limits, targets), *freezing.final_bounds(self.steps), rescaled * 1.0
+            flow.finish(Op("confine", (targets,), scalars, self._alarm))
+        else:
+            flow.finish(Op("subtract", (targets,)))
 
     def state_dict(self) -> dict[str, Any]:
         """As `Optimizer.state_dict`. The torch.optim optimizer that the chain spells can load it too."""

@@ -1,12 +1,14 @@
-"""Warns when a limit on the update is too small for a weight to move by."""
+"""Keeps a limit on the update through the rounding of the weights, and warns when it freezes them."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradvalve.rules import ClipValue, Rule, shards
+from gradvalve.checks import Number
+from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Rule, shards
 
 _ADVICE = "Raise the limit, or keep the weights in a wider dtype and use autocast."
 
@@ -29,6 +31,13 @@ def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
                     stacklevel=3,
                 )
                 return
+
+
+def final_bounds(steps: Sequence[object]) -> tuple[Number, Number]:
+    """Those of a chain's last `ClipValue`, if what follows it can only shrink the update."""
+    last = next(step for step in reversed(steps) if type(step) not in (ClipNorm, ClipRMS))
+    low, high = (last.min, last.max) if type(last) is ClipValue else (None, None)
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def tolerances(rules: Sequence[Rule], weights: list[Tensor]) -> list[float]:

@@ -30,6 +30,23 @@ _SHAPED_LIKE_THE_WEIGHT = (
     "momentum_buffer",
     "square_avg",
     "grad_avg",
+    "sum",
+    "exp_inf",
+    "acc_delta",
+    "ax",
+    "prev",
+)
+# A checkpoint that lacks one of an optimizer's settings of these names is from another kind of optimizer.
+_TELLING_SETTINGS = (
+    "betas",
+    "momentum",
+    "dampening",
+    "alpha",
+    "rho",
+    "etas",
+    "lr_decay",
+    "lambd",
+    "history_size",
 )
 _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
 
@@ -43,6 +60,7 @@ class Claims:
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
         groups = checkpoint["param_groups"] = parallel.with_entry_intact(checkpoint["param_groups"], KEY)
         _check_record(groups[0].get(KEY) if groups else None, self.rules, optimizer)
+        _check_kind(optimizer, groups)
         if [len(group["params"]) for group in groups] != [
             len(group["params"]) for group in optimizer.param_groups
         ]:
@@ -69,8 +87,7 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     claims = optimizers.companion(optimizer, "claims") or Claims()
     rules, keys = dict(claims.rules), []
     for place, rule in placed:
-        candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
-        keys.append(next(key for key in candidates if key not in rules))
+        keys.append(_first_free(f"{place}/{type(rule).__name__}", rules))
         rules[keys[-1]] = rule
     _check_record(optimizer.param_groups[0].get(KEY), rules, optimizer)
     claims.rules = rules
@@ -79,15 +96,25 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     return keys
 
 
-def release(optimizer: Optimizer, keys: list[str]) -> None:
+def release(optimizer: Optimizer, keys: list[str]) -> dict[str, str]:
+    """Returns the new keys of the other rules: those that they would have in a run without the released ones."""
     claims = optimizers.companion(optimizer, "claims")
-    claims.rules = {key: rule for key, rule in claims.rules.items() if key not in keys}
+    before, claims.rules, renamed = claims.rules, {}, {}
+    for key, rule in before.items():
+        if key not in keys:
+            renamed[key] = _first_free(key.rpartition("/")[0], claims.rules)
+            claims.rules[renamed[key]] = rule
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
+        kept = tuple((renamed.get(key, key), found) for key, found in stored["histories"] if key not in keys)
         # A new dict: a state_dict that was taken earlier holds the old one.
-        stored = {**stored, "histories": tuple(pair for pair in stored["histories"] if pair[0] not in keys)}
-        optimizer.param_groups[0][KEY] = stored
-        if not stored["histories"] and "steps" not in stored:
+        optimizer.param_groups[0][KEY] = {**stored, "histories": kept}
+        if not kept and "steps" not in stored:
             del optimizer.param_groups[0][KEY]
+    return renamed
+
+
+def _first_free(stem: str, taken: dict[str, Rule]) -> str:
+    return next(key for rank in itertools.count() if (key := f"{stem}/{rank}") not in taken)
 
 
 def record(optimizer: Optimizer) -> dict[str, Any]:
@@ -112,6 +139,15 @@ def context_for(
         functools.partial(history, optimizer, key),
         functools.partial(name_of, optimizer),
     )
+
+
+def _check_kind(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    for name in _TELLING_SETTINGS if type(optimizer).__module__.startswith("torch.optim.") else ():
+        if name in optimizer.defaults and any(name not in group for group in groups):
+            raise ValueError(
+                f"The checkpoint has no {name!r}, so it was not saved by {type(optimizer).__name__}. Nothing was "
+                "loaded. Build the optimizer as it was when it was saved."
+            )
 
 
 def _check_record(stored: Any, rules: dict[str, Rule], optimizer: Optimizer) -> None:

@@ -1,13 +1,16 @@
 """Lists of parameters: those that a user passes, and those that an optimizer holds."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from gradvalve.rules import storage
+from gradvalve.kernels.program import span
+from gradvalve.rules import shards, storage
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
 
@@ -59,6 +62,34 @@ def name_of(optimizer: Optimizer, number: int) -> str:
         return repr(group["param_names"][number])
     position = next(i for i, other in enumerate(optimizer.param_groups) if other is group)
     return f"param_groups[{position}]['params'][{number}] of shape {list(group['params'][number].shape)}"
+
+
+class OverlapCheck:
+    """Refuses two parameters in the same memory, which one pass over all the weights would write to twice.
+
+    Looking at every step would be slow, so it looks when it is given more parameters than ever before.
+    """
+
+    def __init__(self) -> None:
+        self._most = 0
+
+    def __call__(self, weights: list[Tensor]) -> None:
+        if len(weights) <= self._most:
+            return
+        parts = [
+            part for part in map(shards.local, weights) if not is_lazy(part) and part.layout is torch.strided
+        ]
+        gapless = [
+            part for part in parts if part.numel() == span(part) > 0 and part.data_ptr() and not part.is_meta
+        ]
+        ranges = sorted((str(part.device), part.data_ptr(), part.nbytes) for part in gapless)
+        for (device, start, size), (next_device, next_start, _) in itertools.pairwise(ranges):
+            if device == next_device and next_start < start + size:
+                raise ValueError(
+                    "Two of the optimizer's parameters share their memory, so its update has no one meaning. Tie "
+                    "them as one Parameter, as in decoder.weight = encoder.weight, and transpose it in forward."
+                )
+        self._most = len(weights)
 
 
 def writable_values(weights: list[Tensor]) -> list[Tensor]:

@@ -16,6 +16,7 @@ from gradvalve.kernels.program import Op
 from gradvalve.optim.attachment import GRADS, UPDATES, Attachment
 from gradvalve.optim.in_place import transform_gradients
 from gradvalve.optim.parameters import Member, members, writable_values
+from gradvalve.rules.encoding import can_encode
 from gradvalve.rules.skipping import SkipStep
 
 
@@ -26,7 +27,8 @@ class _Step:
         self.everyone = everyone
         self.with_gradient: set[int] = set()
         self.withheld: list[tuple[Tensor, Tensor | None]] = []
-        self.skipped = False
+        self.skipped = self.has_evaluated = False
+        self.remembered: list[Member] = []
 
     def skip(self) -> None:
         """A hook cannot call a step off, but an optimizer passes over a parameter that has no gradient."""
@@ -59,11 +61,14 @@ class StepHooks:
         # A GradScaler calls a fused optimizer even on overflow, and leaves the unscaling to it.
         if getattr(optimizer, "found_inf", False):
             return step.skip()
-        for attachment in self.attachments:
-            attachment.check(step.everyone)
-        self._remember_weights(optimizer, step.everyone)
         wrap = functools.partial(self._followed_by_rules, optimizer, step)
-        return optimizers.with_closure_wrapped(args, kwargs, wrap) or self._on_gradients(optimizer, step)
+        with_closure = optimizers.with_closure_wrapped(args, kwargs, wrap)
+        with self._undone_on_error(optimizer, step):
+            for attachment in self.attachments:
+                attachment.check(step.everyone)
+            if with_closure is None or not _calls_closure_first(optimizer):
+                self._remember_weights(optimizer, step)
+            return with_closure or self._on_gradients(optimizer, step)
 
     @never_compiled
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -77,7 +82,7 @@ class StepHooks:
         stepping = [member for member in step.everyone if member.number in step.with_gradient]
         # An optimizer that works without gradients may move any parameter.
         moving = stepping or [member for member in step.everyone if member.weight.requires_grad]
-        with torch.no_grad(), self._weights_put_back_on_error(step):
+        with torch.no_grad(), self._undone_on_error(optimizer, step):
             unruled = [member.weight.clone() for member in moving] if isinstance(optimizer, LBFGS) else None
             for attachment in self.attachments:
                 attachment.on_updates(
@@ -91,8 +96,13 @@ class StepHooks:
 
     def _followed_by_rules(self, optimizer: Optimizer, step: _Step, closure: Callable[..., Any]) -> Any:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
+            # What the forward pass does to the weights, as an embedding's max_norm does, is not the update.
+            is_first = not step.has_evaluated and not self._has_moved(step)
             loss = closure(*args, **kwargs)
-            with self._weights_put_back_on_error(step):
+            step.has_evaluated = True
+            if is_first:
+                self._remember_weights(optimizer, step)
+            with self._undone_on_error(optimizer, step):
                 self._on_gradients(optimizer, step)
             return loss
 
@@ -102,21 +112,38 @@ class StepHooks:
     def _on_gradients(self, optimizer: Any, step: _Step) -> None:
         stepping = [member for member in step.everyone if member.weight.grad is not None]
         step.with_gradient.update(member.number for member in stepping)
-        if not stepping or not any(GRADS in attachment.places for attachment in self.attachments):
+        on_gradients = [attachment for attachment in self.attachments if GRADS in attachment.places]
+        if not stepping or not on_gradients:
             return
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             inverse = scale.double().reciprocal().reshape(())
             transform_gradients([member.weight for member in stepping], lambda flow: flow.scale(inverse))
             optimizer.grad_scale = None
+        # One attachment writes nothing until all its rules have run, but the one before it has written by then.
+        may_fail_late = not all(can_encode(attachment.places[GRADS]) for attachment in on_gradients[1:])
+        copies = [
+            (m.weight, m.weight.grad.clone()) for m in stepping if may_fail_late and m.weight.grad is not None
+        ]
         try:
-            for attachment in self.attachments:
+            for attachment in on_gradients:
                 attachment.on_gradients(optimizer, stepping)
         except SkipStep:
             step.skip()
+        except BaseException:
+            for weight, gradient in copies:
+                weight.grad = gradient
+            raise
 
+    @never_compiled
     @torch.no_grad()
-    def _remember_weights(self, optimizer: Optimizer, everyone: list[Member]) -> None:
-        trainable = [m for m in everyone if m.weight.requires_grad or m.weight.grad is not None]
+    def _has_moved(self, step: _Step) -> bool:
+        weights = writable_values([member.weight for member in step.remembered])
+        return not all(map(torch.equal, weights, self._before.values()))
+
+    @never_compiled
+    @torch.no_grad()
+    def _remember_weights(self, optimizer: Optimizer, step: _Step) -> None:
+        trainable = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
         if not (isinstance(optimizer, LBFGS) or any(a.may_fail_after_the_step for a in self.attachments)):
             ruled = [a.chosen(trainable) for a in self.attachments if UPDATES in a.places]
             trainable = list({member.number: member for chosen in ruled for member in chosen}.values())
@@ -132,14 +159,20 @@ class StepHooks:
             self._before[member.number] = copy if copy is not None and fits else torch.empty_like(source)
         if sources:
             elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),), (1.0,))])
+        step.remembered = trainable
 
     @contextlib.contextmanager
-    def _weights_put_back_on_error(self, step: _Step) -> Iterator[None]:
+    def _undone_on_error(self, optimizer: Optimizer, step: _Step) -> Iterator[None]:
         try:
             yield
         except BaseException:
             with torch.no_grad():
-                for member in step.everyone:
-                    if member.number in self._before:
-                        writable_values([member.weight])[0].copy_(self._before[member.number])
+                for member in step.remembered:
+                    writable_values([member.weight])[0].copy_(self._before[member.number])
+            optimizers.forget_scaler(optimizer)
             raise
+
+
+def _calls_closure_first(optimizer: Optimizer) -> bool:
+    """Other optimizers, such as sharpness-aware ones, may move the weights before they call it."""
+    return type(optimizer).step.__module__.startswith(("torch.optim.", "gradvalve."))

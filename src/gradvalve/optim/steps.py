@@ -1,6 +1,7 @@
 """The parts of an optimizer that are not rules. A `Chain` runs them."""
 
 import operator
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -191,6 +192,17 @@ class RMSprop(Step):
         inside, outside = (eps, 0.0) if self._settings["eps_inside_root"] else (0.0, eps)
         buffers = tuple(chain.buffer(key) for key in self._state_keys()[1:])
         return Op("rmsprop", buffers, (chain.setting("alpha"), inside, outside))
+
+
+def warn_of_float16_squares(steps: Iterable[object], weights: list[Tensor]) -> None:
+    squaring = next((step for step in steps if isinstance(step, (Adam, RMSprop))), None)
+    if squaring is not None and any(w.dtype is torch.float16 and w.requires_grad for w in weights):
+        warnings.warn(
+            f"{type(squaring).__name__} keeps its state in the weights' dtype, and in float16 the squares of small "
+            "gradients underflow, which makes its steps far too large. Use bfloat16, or float32 with autocast.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 class Lion(Step):

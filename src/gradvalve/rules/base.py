@@ -75,8 +75,9 @@ class Rule:
         changes = [
             differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)
         ]
+        context._acted = stacked(changes).any()
         if self._tally is not None:
-            self._tally.add(1, stacked(changes).any(), context._last_norm)
+            self._tally.add(1, context._acted, context._last_norm)
         flow.restart(results)
 
     def _checked(self, given: list[Tensor], returned: Any) -> list[Tensor]:
@@ -137,6 +138,7 @@ class BuiltIn(Rule):
             return super()._run(flow, context)
 
         def report(acted: bool | Tensor, norm: float | Tensor | None) -> None:
+            context._acted = acted
             if self._tally is not None and (receipt := self._tally.add(1, acted, norm)) is not None:
                 receipts.append(receipt)
 

@@ -23,6 +23,7 @@ class Context:
     ) -> None:
         self._weights, self._indices, self._history, self._name_of = weights, indices, history, name_of
         self._last_norm: float | Tensor | None = None
+        self._acted: bool | Tensor = False
 
     @property
     def weights(self) -> list[Tensor]:

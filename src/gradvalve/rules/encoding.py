@@ -37,8 +37,8 @@ def encode(rules: Sequence[Any]) -> tuple[str, list[float], list[Tensor]]:
             if isinstance(value, Tensor):
                 tensors.append(value.detach())
                 words.append(f"{name}=tensor")
-            elif isinstance(value, float):
-                numbers.append(value)
+            elif isinstance(value, (float, int)) and not isinstance(value, bool) and name != "dim":
+                numbers.append(value * 1.0)
                 words.append(f"{name}=number")
             else:
                 words.append(f"{name}={value}")

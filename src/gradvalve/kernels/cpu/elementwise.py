@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.tensors import is_plain_memory
-from ..program import WRITES, Op, in_same_order, untracked
+from ..program import REPORTING_FREEZES, WRITES, Op, in_same_order, untracked
 from ..selection import native_function
 
 _CODES = {name: code for code, name in enumerate(WRITES)}
@@ -55,7 +55,7 @@ class Launch:
                 continue
             start = 2 * k * count
             first, second = found[start : start + count], found[start + count : start + 2 * count]
-            if op.name == "restore":
+            if op.name in REPORTING_FREEZES:
                 triples = zip(first, second, op.scalars[0], strict=True)  # type: ignore[arg-type]
                 op.report(any(stuck > tolerance * moved for stuck, moved, tolerance in triples), None)
             else:

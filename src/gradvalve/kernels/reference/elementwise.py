@@ -194,11 +194,28 @@ def _stepped_inward(old: Tensor, step: Tensor) -> Tensor:
 
 
 def _subtract(values: Tensors, op: Op) -> Tensors:
-    (weights,) = op.buffers
-    if op.scalars[0]:
-        _torch.foreach_copy_(weights, [_stepped_inward(*pair) for pair in zip(weights, values, strict=True)])
-    else:
-        _torch.foreach_sub_(weights, values)
+    _torch.foreach_sub_(op.buffers[0], values)
+    return values
+
+
+def _is_frozen(limited: Tensor, old: Tensor, new: Tensor, tolerance: float) -> Tensor:
+    stuck = (limited & (new == old)).sum()
+    return stuck > tolerance * (limited.sum() - stuck)
+
+
+def _confine(values: Tensors, op: Op) -> Tensors:
+    frozen = []
+    for value, weight, tolerance, *limits in zip(values, op.buffers[0], *_columns(op, values), strict=True):
+        low, high, rescaled = (_fitted(limit, value) for limit in limits)
+        new = (weight - value).to(weight.dtype)
+        if weight.itemsize == 2:
+            step = weight.float() - new.float()
+            new = torch.where((step < low) | (step > high), _stepped_inward(weight, value), new)
+        limited = (value != 0) & ((value <= low) | (value >= high) | (rescaled != 0))
+        frozen.append(_is_frozen(limited, weight, new, tolerance))
+        weight.copy_(new)
+    if op.report is not None:
+        op.report(stacked(frozen).any(), None)
     return values
 
 
@@ -208,9 +225,7 @@ def _restore(values: Tensors, op: Op) -> Tensors:
         (before,) = _difference([], Op("difference", ([old], [new])))
         changed = differs(before, value)
         new.copy_(torch.where(changed, _stepped_inward(old, value), new))
-        meant = changed & (value != 0)
-        stuck = (meant & (new == old)).sum()
-        frozen.append(stuck > tolerance * (meant.sum() - stuck))
+        frozen.append(_is_frozen(changed & (value != 0), old, new, tolerance))
     if op.report is not None:
         op.report(stacked(frozen).any(), None)
     return values
@@ -229,5 +244,6 @@ _OPERATIONS: dict[str, Callable[[Tensors, Op], Tensors]] = {
     "lion": _lion,
     "store": _store,
     "subtract": _subtract,
+    "confine": _confine,
     "restore": _restore,
 }

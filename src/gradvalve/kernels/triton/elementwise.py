@@ -7,7 +7,7 @@ from array import array
 import torch
 from torch import Tensor
 
-from ..program import WRITES, Op, Scalar, detached, in_same_order, untracked
+from ..program import REPORTING_FREEZES, WRITES, Op, Scalar, detached, in_same_order, untracked
 from . import numbers, operations
 from .launching import is_plain, launch, serves
 
@@ -39,7 +39,7 @@ class Launch:
             if op.report is None:
                 continue
             first, second, floats = table[:, start], table[:, start + 1], table.view(torch.float64)
-            if op.name == "restore":
+            if op.name in REPORTING_FREEZES:
                 op.report((first > floats[:, start + 2] * second).any(), None)
             else:
                 op.report(first.any(), floats[:, start + 1].amax())

@@ -27,6 +27,15 @@ def write(buffer: tl.tensor, index: tl.tensor, mask: tl.tensor, x: tl.tensor) ->
 
 
 @triton.jit
+def rounded(buffer: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The nearest number that the buffer can hold."""
+    dtype = tl.load(buffer + 1)
+    if dtype != FLOAT32:
+        x = _from_bits(_to_bits(x, dtype), dtype)
+    return x
+
+
+@triton.jit
 def stepped_inward(buffer: tl.tensor, old: tl.tensor, step: tl.tensor) -> tl.tensor:
     """old − step, as a number that the buffer can hold. In 16 bits it is no further from `old` than `step`."""
     dtype, new = tl.load(buffer + 1), old - step

@@ -7,11 +7,11 @@ results, the scalars as float64, and an address and a dtype for each buffer.
 import triton
 import triton.language as tl
 
-from .numbers import clamp, count, differs, is_finite, peak, read, stepped_inward, write
+from .numbers import clamp, count, differs, is_finite, peak, read, rounded, stepped_inward, write
 
 BLOCK = tl.constexpr(1024)
 LOAD, DIFFERENCE, CLAMP, NAN_TO_NUM, SCALE, DECAY = map(tl.constexpr, range(6))
-MOMENTUM, ADAM, RMSPROP, LION, STORE, SUBTRACT, RESTORE = map(tl.constexpr, range(6, 13))
+MOMENTUM, ADAM, RMSPROP, LION, STORE, SUBTRACT, CONFINE, RESTORE = map(tl.constexpr, range(6, 14))
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -130,18 +130,31 @@ def _apply(
     elif CODE == STORE:
         write(a, index, writes, x)
     elif CODE == SUBTRACT:
-        old = read(a, index, inside)
-        write(a, index, writes, tl.where(tl.load(s) != 0, stepped_inward(a, old, x), old - x))
+        write(a, index, writes, read(a, index, inside) - x)
+    elif CODE == CONFINE:
+        old, low, high = read(a, index, inside), _number(s + 1), _number(s + 2)
+        nearest = rounded(a, old - x)
+        new = tl.where((old - nearest < low) | (old - nearest > high), stepped_inward(a, old, x), nearest)
+        write(a, index, writes, new)
+        limited = inside & (x != 0) & ((x <= low) | (x >= high) | (tl.load(s + 3) != 0))
+        _count_stuck(found, limited, old, new, REPORTS and REAL)
     else:
         tl.static_assert(CODE == RESTORE)
         old = read(a, index, inside)
         changed = writes & differs(x, _difference(old, read(b, index, inside)))
         new = stepped_inward(b, old, x)
         write(b, index, changed, new)
-        if REPORTS and REAL:
-            tl.atomic_add(found, count(changed & (x != 0) & (new == old)), sem="relaxed")
-            tl.atomic_add(found + 1, count(changed & (x != 0) & (new != old)), sem="relaxed")
+        _count_stuck(found, changed & (x != 0), old, new, REPORTS and REAL)
     return x
+
+
+@triton.jit
+def _count_stuck(
+    found: tl.tensor, limited: tl.tensor, old: tl.tensor, new: tl.tensor, REPORTS: tl.constexpr
+) -> None:
+    if REPORTS:
+        tl.atomic_add(found, count(limited & (new == old)), sem="relaxed")
+        tl.atomic_add(found + 1, count(limited & (new != old)), sem="relaxed")
 
 
 @triton.jit
