@@ -116,6 +116,12 @@ def saved(node: Node, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
+def saved_dim(node: Node) -> int | None:
+    dim = saved(node, "dim")
+    # A negative dimension comes back as an unsigned 64-bit number.
+    return dim if dim is None or dim < 2**63 else dim - 2**64
+
+
 def transform_levels(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, then what each of torch.func's wrappers holds, outermost first."""
     yield tensor

@@ -149,7 +149,7 @@ class Clips:
         for site in self._sites.values():
             reasons = [site.pending.pop(weight) for weight in weights if weight in site.pending]
             # A limit that the script has multiplied by the scale is right as it is.
-            is_scaled_too = site.limit >= max(100, 1e-3 * scale)
+            is_scaled_too = site.limit >= max(100, 1e-2 * scale)
             if reasons:
                 site.scale = max(site.scale, scale)
                 self._note(site, "effective" if is_scaled_too or scale <= 1 else "scaled", site.pending_since)

@@ -167,7 +167,7 @@ def _explained(cut: Cut) -> tuple[str, str]:
             f"{name} takes the value out of PyTorch.",
             "Keep it a tensor, and compute with torch functions.",
         )
-    if name in ("detach", "data", "nn.Parameter"):
+    if name in ("detach", "data", "nn.Parameter", "Variable"):
         return (
             f"{name} cuts the graph.",
             "Use the tensor itself. To freeze these parameters on purpose, call requires_grad_(False) on them.",

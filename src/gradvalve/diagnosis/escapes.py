@@ -1,13 +1,13 @@
 """Whether a value that left PyTorch as a number or an array finds its way back into the loss.
 
-No tensor carries it, so the source is read: the value is followed from name to name, in any order, through
-the function that took it out and then through the callers that it is returned to.
+No tensor carries it, so the source is read: the value is followed from name to name through the function that
+took it out, then through the callers that it is returned to, and by its name if it is kept in an attribute.
 """
 
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradvalve.diagnosis.sites import Line, Stack
 
@@ -21,8 +21,11 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
         statements = _statements_around(line)
         reached = [statement for statement in statements if line.number in _span(statement)]
         for statement in reached:
-            names = set(_written(statement))
-            reached += [other for other in statements if other not in reached and names & _read(other)]
+            reached += [x for x in statements if x not in reached and _feeds(statement, x, statements)]
+        if (kept := _attributes(reached, ast.Store)) and kept & _attributes(
+            _statements_at(in_graph), ast.Load
+        ):
+            return True
         # A caller's own line is in the graph whatever the call does with the value.
         used = (
             reached[1:] if depth and not isinstance(reached[0] if reached else None, ast.Assign) else reached
@@ -34,10 +37,30 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
     return False
 
 
+def _feeds(writer: ast.stmt, reader: ast.stmt, statements: list[ast.stmt]) -> bool:
+    names = set(_written(writer)) & _read(reader)
+    if reader.lineno < writer.lineno:  # Only by way of a loop, in which the name may get a new value first.
+        for other in statements:
+            is_between = other.lineno < reader.lineno and other.col_offset >= reader.col_offset
+            if is_between and isinstance(other, ast.Assign):
+                names -= set(map(ast.unparse, other.targets))
+    return bool(names)
+
+
+def _attributes(statements: Iterable[ast.stmt], use: type) -> set[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, use)}
+
+
+def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
+    for line in lines:
+        yield from (statement for statement in _statements_around(line) if line.number in _span(statement))
+
+
 def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
     """Whether this line is a bare call of the function, whose result goes nowhere."""
-    for statement in _statements_around(line):
-        if line.number in _span(statement) and isinstance(statement, ast.Expr):
+    for statement in _statements_at({line}):
+        if isinstance(statement, ast.Expr):
             return isinstance(statement.value, ast.Call) and ast.unparse(statement.value.func).endswith(
                 function
             )
@@ -63,6 +86,8 @@ def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
         if isinstance(child, _SIMPLE):
             yield child
         elif not isinstance(child, _SCOPES):
+            if isinstance(child, ast.For):
+                yield ast.copy_location(ast.Assign([child.target], child.iter), child.iter)
             yield from _statements(child)
 
 

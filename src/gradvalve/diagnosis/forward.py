@@ -101,10 +101,10 @@ class Watcher(TorchFunctionMode):
         session.guarded(self._observe_function, Call(stack, name), args, result)
         return result
 
-    def rewrap(self, source: Tensor, parameter: Tensor) -> None:
-        """`nn.Parameter(source)`, which a mode does not see at all."""
+    def rewrap(self, name: str, source: Tensor, leaf: Tensor) -> None:
+        """`nn.Parameter(source)` or `Variable(source)`, which a mode does not see at all."""
         if self._lineages.is_on:
-            self._lineages.follow("nn.Parameter", [source], [parameter])
+            self._lineages.follow(name, [source], [leaf])
 
     def _observe(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         arguments = (*args, *kwargs.values()) if kwargs else args

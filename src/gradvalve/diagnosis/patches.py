@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import GeneratorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +53,7 @@ def _rebind(pairs: list[tuple[Any, Any]]) -> None:
 def _watched_clip(session: "Session", clip: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(clip)
     def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if session.is_idle or not isinstance(parameters, (Tensor, Module, Iterator, list, tuple)):
+        if session.is_idle or not isinstance(parameters, (Tensor, Module, Iterator, Collection)):
             return clip(parameters, *args, **kwargs)
         if isinstance(parameters, (Tensor, Module)):
             tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters.parameters())
@@ -117,7 +117,17 @@ def new_parameters(session: "Session") -> contextlib.AbstractContextManager[None
     def watched(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         parameter = new(cls, data, requires_grad)
         if isinstance(data, Tensor) and not data.is_leaf and not session.is_idle:
-            session.guarded(session.watcher.rewrap, data, parameter)
+            session.guarded(session.watcher.rewrap, "nn.Parameter", data, parameter)
         return parameter
 
     return replaced(Parameter, "__new__", staticmethod(watched))
+
+
+def new_variables(session: "Session") -> contextlib.AbstractContextManager[None]:
+    def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
+        variable = type.__call__(cls, *args, **kwargs)
+        if args and isinstance(args[0], Tensor) and not args[0].is_leaf and not session.is_idle:
+            session.guarded(session.watcher.rewrap, "Variable", args[0], variable)
+        return variable
+
+    return replaced(type(torch.autograd.Variable), "__call__", watched)

@@ -75,7 +75,12 @@ class Session:
             stack.enter_context(watching.around_engine(Passes(self).run))
             stack.enter_context(watching.around_functions(self.watcher.apply_function))
             stack.enter_context(watching.hidden_from_fast_paths(self.watcher))
-            for patch in (patches.clip_functions, patches.scalers, patches.new_parameters):
+            for patch in (
+                patches.clip_functions,
+                patches.scalers,
+                patches.new_parameters,
+                patches.new_variables,
+            ):
                 stack.enter_context(patch(self))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
