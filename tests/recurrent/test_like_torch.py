@@ -286,3 +286,13 @@ def test_convert_changes_nothing_if_it_cannot_change_everything():
     assert type(model["first"]) is torch.nn.LSTM
     with pytest.warns(UserWarning, match="no recurrent layer"):
         gv.nn.convert(torch.nn.Linear(2, 3))
+
+
+def test_the_output_can_be_detached_in_place():
+    assert not gv.nn.GRU(3, 4)(torch.ones(5, 2, 3))[0].detach_().requires_grad
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+def test_a_cell_can_skip_its_initialisation(name):
+    cell = torch.nn.utils.skip_init(getattr(gv.nn, name), 3, 4, gate_grad=gv.ClipValue(1))
+    assert cell.weight_hh.is_cpu and cell.gate_grad.limit == 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _functorch
 
 transforms_active = torch._C._are_functorch_transforms_active
+reshaped_as_new: Any = torch.ops.aten._unsafe_view.default  # Autograd does not know it for a view.
 assert_on_device = torch._assert_async
 foreach_add: Any = torch._foreach_add
 foreach_add_: Any = torch._foreach_add_

@@ -14,9 +14,16 @@ from gradvalve.runner import RuleLike
 
 class _Cell(Valved, torch.nn.RNNCellBase):
     def __init__(
-        self, *args: Any, gate_grad: RuleLike | None = None, state_grad: RuleLike | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        gate_grad: RuleLike | None = None,
+        state_grad: RuleLike | None = None,
+        device: Any = None,
+        **kwargs: Any,
     ) -> None:
         valves = Valves(gate_grad, state_grad)
+        # `skip_init` looks for `device` in the signature, but it may also come by position.
+        kwargs |= {} if device is None else {"device": device}
         super().__init__(*args, **kwargs)
         self._set_valves(valves)
 
@@ -65,10 +72,11 @@ class LSTMCell(_Cell, torch.nn.LSTMCell):
         gate_grad: RuleLike | None = None,
         state_grad: RuleLike | None = None,
         peephole: bool = False,
+        device: Any = None,
         **kwargs: Any,
     ) -> None:
         check_flag("peephole", peephole)
-        super().__init__(*args, gate_grad=gate_grad, state_grad=state_grad, **kwargs)
+        super().__init__(*args, gate_grad=gate_grad, state_grad=state_grad, device=device, **kwargs)
         if peephole:
             self.weight_peephole = new_peepholes(self.weight_ih)
         self.peephole = peephole

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradvalve._torch.operators import is_exporting
 from gradvalve._torch.recurrent import admit_to_dynamo
+from gradvalve._torch.tensors import reshaped_as_new
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.nn import routing
 from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes
@@ -76,7 +77,7 @@ class _Layer(Valved, torch.nn.RNNBase):
         elif input.dim() == 2:
             last = [part.squeeze(1) for part in last]
         else:
-            output = output.view(scan.steps, state[0].shape[1], output.shape[1])
+            output = reshaped_as_new(output, (scan.steps, state[0].shape[1], output.shape[1]))
             output = output.transpose(0, 1) if self.batch_first else output
         return output, (tuple(last) if self.mode == "LSTM" else last[0])
 
