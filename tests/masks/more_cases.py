@@ -101,6 +101,10 @@ IN_LOG_SPACE = {
     "logaddexp": lambda z: torch.logaddexp(z, z[-1].detach())[:-1].sum(),
     "logaddexp2": lambda z: torch.logaddexp2(z, z[-1].detach())[:-1].sum(),
     "logcumsumexp": lambda z: z.logcumsumexp(0)[-1],
+    "logcumsumexp_backwards": lambda z: z.flip(0).logcumsumexp(0)[-1],
+    "softmax_of_a_second_term": lambda z: (z[-1].sin() + z).softmax(0)[-1],
+    "softmax_of_a_concatenation": lambda z: torch.cat([z[-1:].sin(), z]).softmax(0)[-1],
+    "exp_of_log_softmax": lambda z: z.log_softmax(0).exp().square().sum(),
 }
 for name, reduce in IN_LOG_SPACE.items():
     MASKED[f"{name}_of_distances"] = (
@@ -118,6 +122,33 @@ for name, reduce in IN_LOG_SPACE.items():
         lambda p, reduce=reduce: reduce(p.log().masked_fill(~KEEP, -INF)),
         lambda p, reduce=reduce: reduce(p[1:].log()),
     )
+
+
+def added_to_a_view(x):
+    z = -x.sqrt()[None]
+    z[0] += BIAS
+    return z.softmax(1)[0, -1]
+
+
+def attending(scores, values):
+    return scores.softmax(0)[None] @ values[:, None]
+
+
+MASKED["constant_added_to_a_view"] = (
+    ZERO_FIRST,
+    added_to_a_view,
+    lambda x: (BIAS[1:] - x[1:].sqrt()).softmax(0)[-1],
+)
+MASKED["values_that_attention_masks"] = (
+    ZERO_FIRST,
+    lambda x: attending(x.sin() + BIAS, x.sqrt()).sum(),
+    lambda x: attending(x[1:].sin() + BIAS[1:], x[1:].sqrt()).sum(),
+)
+MASKED["pooling_by_filled_scores"] = (
+    ZERO_FIRST,
+    lambda x: (x.sqrt() * x.sin().masked_fill(~KEEP, -INF).softmax(0)).sum(),
+    lambda x: (x[1:].sqrt() * x[1:].sin().softmax(0)).sum(),
+)
 
 
 def viterbi_like(scores, steps):
@@ -284,6 +315,10 @@ GENUINE = {
     "hardtanh_on_its_bound": lambda x: F.hardtanh(x.sqrt(), 0, 10).square().sum(),
     "threshold_on_its_bound": lambda x: F.threshold(x.sqrt(), 0, 0).square().sum(),
     "maximum_tie": lambda x: x.sqrt().maximum(torch.zeros_like(x)).square().sum(),
+    "fmax_tie": lambda x: torch.zeros_like(x).fmax(x.sqrt()).square().sum(),
+    "values_that_attention_reads": lambda x: attending(x.sin() + BIAS.flip(0), x.sqrt()).sum(),
+    "weights_times_a_variable_zero": lambda x: ((x + BIAS.flip(0)).softmax(0) * x.sqrt() * x.sqrt()).sum(),
+    "weights_of_log_zero": lambda x: attending(x.log() / 2 + 1, x.sqrt()).sum(),
     "amin_winner": lambda x: x.sqrt().amin().square(),
     "used_once_and_dropped_once": lambda x: (lambda y: y[1:].sum() + y.square().sum())(x.sqrt()),
     "dropped_once_and_used_once": lambda x: (lambda y: y.square().sum() + y[1:].sum())(x.sqrt()),

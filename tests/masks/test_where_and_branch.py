@@ -186,3 +186,12 @@ def test_masks_downstream_pass_through_branch():
 def test_branch_says_what_to_write(call, error, message):
     with pytest.raises(error, match=message):
         call(leaf(1.0, 2.0))
+
+
+@pytest.mark.parametrize("function", [lambda x, w: x * (1 - w), lambda x, w: x.float() * (1 - w)])
+def test_a_scalar_operand_keeps_its_digits_and_the_result_its_dtype(function):
+    x = torch.tensor([1.0, -2.0], dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.tensor(0.999, requires_grad=True)
+    found, expected = gv.branch(x > 0, function, function, x, weight), function(x, weight)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (found, expected)))

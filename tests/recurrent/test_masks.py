@@ -28,11 +28,14 @@ def one_by_one(layer, x):
 
 @every_kind
 @pytest.mark.parametrize("fill", [0.0, torch.nan, torch.inf])
-def test_padding_is_left_out(kernel, kind, fill):
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_padding_is_left_out(kernel, kind, fill, create_graph):
     layer = clipped(kind, num_layers=2)
     x, valid = padded(Case(layer).x, fill)
     sources = [x.requires_grad_(), *layer.parameters()]
-    found = torch.autograd.grad(gv.respect_masks(layer(x)[0][valid].sum()), sources)
+    found = torch.autograd.grad(
+        gv.respect_masks(layer(x)[0][valid].sum()), sources, create_graph=create_graph
+    )
     torch.testing.assert_close(found, torch.autograd.grad(one_by_one(layer, x), sources))
 
 

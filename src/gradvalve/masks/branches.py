@@ -41,13 +41,22 @@ def branch(
         )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
-    widened = [_widen(operand, chosen, tensors) for operand in operands]
+    result = _branch(chosen, if_true, if_false, [_expanded(operand, chosen) for operand in operands])
+    sizes = [(tensor.ndim, tensor.dtype.itemsize) for tensor in tensors if tensor.is_floating_point()]
+    if any(rank == 0 < other_rank and size > other for rank, size in sizes for other_rank, other in sizes):
+        # A 0-d tensor does not widen the dtype of what it meets, but its expansion does.
+        plain = [operand.detach() if isinstance(operand, Tensor) else operand for operand in operands]
+        result = result.to(torch.where(chosen, if_true(*plain), if_false(*plain)).dtype)
+    return result
+
+
+def _branch(chosen: Tensor, if_true: Callable, if_false: Callable, operands: list[Any]) -> Tensor:
     if torch.compiler.is_compiling() or transforms_active():
-        sides = [_fork_by_where(chosen, operand) for operand in widened]
+        sides = [_fork_by_where(chosen, operand) for operand in operands]
         first, second = _evaluate(chosen, if_true, if_false, sides)
         return torch.where(chosen, first, second)
 
-    sides = [_Fork.apply(chosen, x) if is_differentiable(x) else (x, x) for x in widened]
+    sides = [_Fork.apply(chosen, x) if is_differentiable(x) else (x, x) for x in operands]
     forks, start = {side.grad_fn for side, _ in sides if isinstance(side, Tensor)}, next_node_number()
     for fork in forks - {None}:
         hold_sources(fork)
@@ -93,14 +102,11 @@ def _sources(value: Tensor, start: int) -> set[Node]:
     return {node for node in seen if not is_made_since(node, start)}
 
 
-def _widen(operand: Any, chosen: Tensor, tensors: list[Tensor]) -> Any:
+def _expanded(operand: Any, chosen: Tensor) -> Any:
     if not isinstance(operand, Tensor) or operand.shape == chosen.shape:
         return operand
-    if operand.ndim == 0:
-        # A 0-d tensor takes on the precision and device of what it meets, but not once it is expanded.
-        peers = [x.dtype for x in tensors if x.ndim and x.is_floating_point() and operand.is_floating_point()]
-        operand = operand.to(chosen.device, peers[0] if peers else operand.dtype)
-    return operand.expand(chosen.shape)
+    # Only as a 0-d tensor may it lie on another device.
+    return (operand if operand.ndim else operand.to(chosen.device)).expand(chosen.shape)
 
 
 def _fork_by_where(chosen: Tensor, operand: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradvalve._torch.backward import Signature, storage_of
 from gradvalve.masks.ledger import Mark
-from gradvalve.masks.nodes import Scope
+from gradvalve.masks.nodes import Scope, makes_masked_weights
 from gradvalve.masks.usage import NOWHERE, Used, both, broadcasts_to, either, fit, shrink, simplify
 
 _COMPUTED = "_gradvalve_computed"
@@ -69,7 +69,7 @@ class Call:
             return NOWHERE if operand == 0 and not self.scope.is_custom else None
         if mark := self.marks.get(id(operand)):
             return self.term(operand) if mark.is_gradient or not self.scope.is_custom else None
-        if not self.is_fixed(operand):
+        if not self.is_fixed(operand) and (self.strict or not is_masked_weights(operand, self.scope)):
             return None
         return fit(self.unless_undecided(operand, simplify(shrink(operand).bool())), operand)
 
@@ -155,6 +155,20 @@ def is_variable(tensor: Tensor, scope: Scope) -> bool:
     if tensor.requires_grad or _label(tensor, scope):
         return True
     return not scope.sees_constants and is_floating(tensor)
+
+
+def is_masked_weights(tensor: Tensor, scope: Scope) -> bool:
+    if not scope.has_masked_weights or storage_of(tensor) is None:
+        return False
+    label = _label(tensor, scope)
+    return label == "masked weights" if label else makes_masked_weights(tensor.grad_fn)
+
+
+def label_alias(result: Tensor, operand: Tensor, scope: Scope) -> None:
+    if is_masked_weights(operand, scope):
+        setattr(result, _COMPUTED, (scope.serial, "masked weights", None))
+    elif is_variable(operand, scope):
+        label_computed(result, [operand], scope)
 
 
 def label_computed(result: Tensor, operands: list[Tensor], scope: Scope, of_gradient: bool = False) -> None:

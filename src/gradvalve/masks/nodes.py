@@ -30,40 +30,34 @@ _CANCELLING = {"Logsumexp": -torch.inf, "Logaddexp": torch.inf, "Logaddexp2": to
 # These keep only their result, where a zero may as well be an underflow: a constant must have been added.
 _EXPONENTIALS = {"Exp", "Exp2", "Softmax", "SafeSoftmax"}
 # Each addition comes with the number of its leading inputs that are terms.
-_ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1}
-_RESHAPES = {
+_ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1, "Addcmul": 1, "CopySlices": 2}
+_PERMUTING = {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"}
+_MOVING = _PERMUTING | {
     "View",
     "UnsafeView",
     "ReshapeAlias",
+    "AsStrided",
     "ToCopy",
-    "Clone",
-    "Transpose",
-    "Permute",
     "Expand",
-    "Squeeze",
-}
-_BETWEEN = _RESHAPES | {
-    "Unsqueeze",
-    "Mul",
-    "Div",
-    "Neg",
-    "Add",
-    "Sub",
-    "MaskedFill",
-    "Where",
     "Slice",
     "Select",
 }
-_LOOK_BACK = 6
+_MOVING |= {"Cat", "Stack", "Index", "IndexSelect", "Gather", "Split", "SplitWithSizes", "Unbind"}
+# What may lie between the constant and the exponential, and how many such nodes are looked at.
+_BETWEEN = _MOVING | {"Mul", "Div", "Neg", "Add", "Sub", "Addcmul", "MaskedFill", "Where", "LogSoftmax"}
+_BETWEEN |= {"CopySlices"}
+_LOOK_BACK = 16
+_FILLS = ("MaskedFill", "Where")
+# The zeros of a masked softmax mask the other factor of these, as attention's weights do its values.
+_PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot"}
 
 # These cannot make an infinity of finite inputs, so a −inf that they hand on came from somewhere else.
 _WITHOUT_POLES = {"Mul", "Div", "Sqrt", "Acos", "Asin", "Acosh", "Hypot", "Atan2", "LinalgVectorNorm", "Norm"}
 _WITHOUT_POLES |= {"Mm", "Bmm", "Addmm", "Baddbmm", "Mv", "Dot", "Convolution", "Addcmul", "LogSoftmax"}
 _WITHOUT_POLES |= {"Softmax", "SafeSoftmax", "Abs", "Tanh", "Sigmoid", "Softplus", "LogSigmoid", *_CANCELLING}
 
-_PERMUTING = {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"}
 _SELECTING = _COMPARING | _DROPPING
-_OBSERVED = {*_COMPARING, *_CANCELLING, "Div"}
+_OBSERVED = {*_COMPARING, *_CANCELLING, "Fmax", "Fmin", "Div"}
 _IN_LOG_SPACE = {*_CANCELLING, "LogSoftmax"}
 
 _serials = itertools.count()
@@ -87,15 +81,16 @@ class Scope:
         self.selects = _selects(node, kind)
         self.observes = kind in _OBSERVED
         self.cancels = kind in _IN_LOG_SPACE or (kind in _EXPONENTIALS and _follows_constant(node))
+        self.has_masked_weights = kind in _PRODUCTS and any(map(makes_masked_weights, _sources(node)))
         self.undecided: list[Tensor] = []
         self.weighted: Used = None
         self._divisors: list[Tensor | float] = []
 
     def observe(self, name: str, args: tuple[Any, ...]) -> None:
         """Learns from an operation that the node is about to run."""
-        if self.kind in _COMPARING and name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        if self.kind in _SELECTING and name in ("eq", "ne", "lt", "le", "gt", "ge"):
             left, right = args
-            undecided = (left != left) | (right != right)
+            undecided = left == right if self.kind in _DROPPING else (left != left) | (right != right)
             if self.kind in _CLAMPS:
                 undecided = undecided | (left == right)
             if undecided.any():
@@ -111,7 +106,7 @@ class Scope:
         The weight may have underflowed instead. If the loss is finite all the same, as with an entropy, the
         weight times its slope tends to 0; if not, as with a logarithm, dropping it would be wrong.
         """
-        is_masked = _follows_constant(self.node, ("MaskedFill", "Where"))
+        is_masked = _follows_constant(self.node, _FILLS)
         return is_masked and bool(self._losses) and all(loss.isfinite() for loss in self._losses)
 
     def may_make_infinity(self) -> bool:
@@ -136,16 +131,27 @@ def only_aliases(node: Node, gradients: Sequence[Tensor | None]) -> bool:
     return kind in _PERMUTING
 
 
+def _sources(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
 def _follows_constant(node: Node, fills: tuple[str, ...] = ()) -> bool:
+    waiting = _sources(node)
+    for source in itertools.islice(waiting, _LOOK_BACK):
+        kind = kind_of(source)
+        if kind in fills or any(term is None for term, _ in source.next_functions[: _ADDITIONS.get(kind, 0)]):
+            return True
+        if kind in _BETWEEN:
+            waiting += _sources(source)
+    return False
+
+
+def makes_masked_weights(node: Node | None) -> bool:
+    """Whether its result is that of a masked softmax, moved about or scaled by constants such as dropout's."""
     for _ in range(_LOOK_BACK):
-        node = next((source for source, _ in node.next_functions if source is not None), None)
-        kind = kind_of(node)
-        if kind in _ADDITIONS and any(
-            source is None for source, _ in node.next_functions[: _ADDITIONS[kind]]
-        ):
-            return True
-        if kind in fills:
-            return True
-        if kind not in _BETWEEN:
+        if (kind := kind_of(node)) in ("Softmax", "SafeSoftmax"):
+            return _follows_constant(node, _FILLS)
+        if not (kind in _MOVING or kind in ("Mul", "NativeDropout")) or len(sources := _sources(node)) != 1:
             break
+        (node,) = sources
     return False

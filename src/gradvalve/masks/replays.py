@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
-from gradvalve._torch.backward import Node, saved
+from gradvalve._torch.backward import Node, saved, saved_dim
 from gradvalve.masks.ledger import Mark
 from gradvalve.masks.nodes import kind_of
 from gradvalve.masks.usage import Used, along, fit, is_finite, up_to_last
@@ -36,22 +36,27 @@ def follow(node: Node, gradient: Tensor, mark: Mark, result: Tensor) -> tuple[Te
     kind = kind_of(node)
     in_log_space = kind == "Logcumsumexp"
     mark = mark._replace(used=used, strict=strict)
-    if is_finite(result) or (used is None and not in_log_space):
+    is_spoiled = not is_finite(result)
+    needs_input = (is_spoiled or not result.all()) if in_log_space else (is_spoiled and used is not None)
+    if not needs_input:
         return result, mark
     try:
         values = saved(node, "A" if kind == "LinalgDet" else "self")
     except CheckpointError:
         return result, mark._replace(lost_at=f"{node.name()} in a checkpoint that is not reentrant")
+    if in_log_space:
+        cancelled = values == -torch.inf
+        used = ~cancelled if used is None else used & ~cancelled
+    if not is_spoiled:
+        return result, mark._replace(used=used)
     records_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         clean = (values if records_graph else values.detach().requires_grad_()).clone()
         if in_log_space:
-            cancelled = values == -torch.inf
-            used = ~cancelled if used is None else used & ~cancelled
             clean = clean.masked_fill(cancelled, torch.finfo(values.dtype).min / 4)
         harmless = torch.eye(clean.shape[-1], device=clean.device) if kind == "LinalgDet" else 1
         inner = clean if mark.used is None else torch.where(mark.used, clean, harmless)
-        dim = _dim(node)
+        dim = saved_dim(node)
         output = _FORWARD[kind](inner, *(() if dim is None else (dim,)))
         if in_log_space and (gradient[values.logcumsumexp(dim) == -torch.inf] != 0).any():
             return result, mark
@@ -62,7 +67,7 @@ def follow(node: Node, gradient: Tensor, mark: Mark, result: Tensor) -> tuple[Te
 
 def _feeding(node: Node, used: Used, result: Tensor) -> Used:
     """The inputs that the used outputs are made of."""
-    dim = _dim(node)
+    dim = saved_dim(node)
     if kind_of(node) == "LinalgDet":
         return None if used is None else used[..., None, None]
     if kind_of(node) == "LinalgMatrixExp":
@@ -72,9 +77,3 @@ def _feeding(node: Node, used: Used, result: Tensor) -> Used:
     if kind_of(node) != "Prod":
         return up_to_last(used, dim)
     return used if used.ndim == result.ndim else used.unsqueeze(dim)
-
-
-def _dim(node: Node) -> int | None:
-    dim = saved(node, "dim")
-    # A negative dimension comes back as an unsigned 64-bit number.
-    return dim if dim is None or dim < 2**63 else dim - 2**64

@@ -27,6 +27,7 @@ from gradvalve.masks.call import (
     as_list,
     is_floating,
     is_variable,
+    label_alias,
     label_computed,
 )
 from gradvalve.masks.ledger import Ledger, Mark
@@ -97,8 +98,8 @@ class Tracer(Interceptor):
         name = signature.name
         if name in _ALIASES and not signature.written:
             result = operator(*args, **kwargs)
-            if operands and is_variable(operands[0], self.scope):
-                label_computed(result, operands, self.scope)
+            if operands:
+                label_alias(result, operands[0], self.scope)
             return result
         if name in _FILLED or name in _SHAPED_LIKE or name == "lift_fresh":
             result = operator(*args, **kwargs)
@@ -151,7 +152,8 @@ class Tracer(Interceptor):
             if handler is None:
                 raise UnsupportedError
             used = strict = handler.masks(call)
-            if self.scope.cancels or any(mark.strict is not mark.used for mark in marks):
+            is_lenient = self.scope.cancels or self.scope.has_masked_weights
+            if is_lenient or any(mark.strict is not mark.used for mark in marks):
                 call.strict = True
                 strict = handler.masks(call)
         except RuntimeError:  # A kernel may also refuse a probe; the gradient is then PyTorch's own.

@@ -76,13 +76,12 @@ def _clamp(values: Tensors, op: Op) -> Tensors:
     results, changed = [], []
     for value, low, high in zip(values, *_columns(op, values), strict=True):
         low, high = _fitted(low, value), _fitted(high, value)
-        below, above = value < low, value > high
-        if torch.is_grad_enabled() or type(low) is not type(high):
-            # The slope of torch.clamp on a bound depends on the version of PyTorch.
-            results.append(torch.where(below, low, torch.where(above, high, value)))
-        else:
-            results.append(value.clamp(low, high))
-        changed.append(below | above)
+        if isinstance(low, Tensor) != isinstance(high, Tensor):
+            low, high = (x if isinstance(x, Tensor) else value.new_full((), x) for x in (low, high))
+        changed.append((value < low) | (value > high))
+        clamped = value.clamp(low, high)
+        # The slope of torch.clamp on a bound depends on the version of PyTorch.
+        results.append(torch.where(changed[-1], clamped, value) if torch.is_grad_enabled() else clamped)
     _report(op, values, changed)
     return results
 
