@@ -241,7 +241,8 @@ def test_other_forms_compile_whole(form):
     x = torch.randn(5, 4)
     if form in ("packed", "sorted"):
         x = torch.nn.utils.rnn.pack_sequence([x, x[:2]], enforce_sorted=form == "sorted")
-    with torch.inference_mode(form == "inference"):
+    needs_item = {"capture_scalar_outputs": True} if form == "sorted" and torch.__version__ < "2.10" else {}
+    with torch.inference_mode(form == "inference"), torch._dynamo.config.patch(needs_item):
         results = [call(x)[1][0] for call in (torch.compile(module, fullgraph=True), module)]
     if form != "inference":
         results = [torch.autograd.grad(result.sum(), list(module.parameters())) for result in results]

@@ -260,7 +260,7 @@ def skipped_steps():
             twins.give_gradients()
             if spoiled is not None:
                 twins.plain[spoiled].grad.fill_(value)
-                if last or (spoiled == 3 and meshes()[2].get_coordinate() == (1,)):
+                if last or (spoiled == 3 and meshes()[2].get_coordinate()[0] == 1):
                     twins.sharded[spoiled].grad.to_local().fill_(value)
             for optimizer in optimizers:
                 optimizer.step()

@@ -1,5 +1,6 @@
 """Puts a tracer on each autograd node upstream of a gate, one node ahead of the engine."""
 
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -74,6 +75,8 @@ class Pass:
         self._adopted: set[Ledger] = outer._adopted if outer else {self.ledger}
         self.awaited: dict[Node, Tracer | None] = {}
         self._runs: dict[Node, _Run] = {}
+        # By thread. torch 2.9 crashes when Dynamo sets aside a mode that only the dispatcher holds.
+        self._latest: dict[int, Tracer] = {}
 
     @classmethod
     def running(cls, outer: "Pass | None" = None) -> "Pass":
@@ -85,6 +88,7 @@ class Pass:
 
     def _end(self) -> None:
         self.awaited.clear()
+        self._latest.clear()
 
     def await_sources(self, node: Node, sender: Tracer | None = None) -> None:
         for source, _ in hold_sources(node):
@@ -110,7 +114,7 @@ class Pass:
         if is_idle and node.next_functions[0][0] not in self.awaited:
             self.await_sources(node, sender)
             return
-        tracer = Tracer(node, self)
+        tracer = self._latest[threading.get_ident()] = Tracer(node, self)
         self.await_sources(node, tracer)
         marks = [self._receive(gradient, sender) for gradient in _plain(gradients)]
         tracer.has_masks = any(mark.used is not None for mark in marks)

@@ -10,8 +10,9 @@ from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import derivatives_are_transformed
 from gradvalve.kernels.autocast import autocast_is_on
 from gradvalve.kernels.program import working_dtype
-from gradvalve.kernels.recurrent import GATES, State
+from gradvalve.kernels.recurrent import GATES, State, Weights
 from gradvalve.nn.valves import OPTIONS, Valves
+from gradvalve.rules.shards import is_sharded
 from gradvalve.runner import RuleLike
 
 
@@ -85,6 +86,14 @@ def agree(weight: Tensor, tensors: tuple[Tensor, ...]) -> bool:
         if tensor.dtype != weight.dtype and not (mixable and autocast_is_on(tensor)):
             return False
     return True
+
+
+def refuse_shards(input: Tensor, weights: Weights) -> None:
+    if is_sharded(input) or is_sharded(weights.ih):
+        raise TypeError(
+            "A recurrent layer cannot run on DTensors. "
+            "Pass it x.full_tensor(), and leave it out of the tensor-parallel plan."
+        )
 
 
 def initial_state(input: Tensor, hx: Any, shapes: list[tuple[Any, ...]]) -> State | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvalve.kernels.recurrent import Scan, Weights
 from gradvalve.nn import routing
-from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes
+from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.valves import Valves, check_flag
 from gradvalve.runner import RuleLike
 
@@ -37,6 +37,7 @@ class _Cell(Valved, torch.nn.RNNCellBase):
         mode = self._mode()
         peephole: Any = self.weight_peephole if self.peephole else None
         weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, None, peephole)
+        refuse_shards(input, weights)
         state = initial_state(
             input, hx, [(*input.shape[:-1], self.hidden_size)] * (2 if mode == "LSTM" else 1)
         )

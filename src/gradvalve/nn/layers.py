@@ -11,7 +11,7 @@ from gradvalve._torch.recurrent import admit_to_dynamo
 from gradvalve._torch.tensors import reshaped_as_new
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.nn import routing
-from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes
+from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.recording import Trace
 from gradvalve.nn.valves import Valves, check_flag
 from gradvalve.runner import RuleLike
@@ -56,6 +56,7 @@ class _Layer(Valved, torch.nn.RNNBase):
         if not packed and self._is_one_step(input) and self._is_plain_inference(input):
             return super().forward(input, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
+        refuse_shards(data, weights[0])
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
         if (
             arranged is None

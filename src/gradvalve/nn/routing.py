@@ -11,18 +11,12 @@ from gradvalve.nn import operators
 from gradvalve.nn.base import widened
 from gradvalve.nn.direction import Direction, OneNode, has_native_kernel
 from gradvalve.nn.valves import Valves
-from gradvalve.rules.shards import is_sharded
 
 
 def run(
     scan: Scan, input: Tensor, state: State, weights: Weights, valves: Valves, row: int = 0
 ) -> list[Tensor]:
     """The output and the last state, in float32 or wider. `row` is the direction's place in `h_n`."""
-    if is_sharded(input) or is_sharded(weights.ih):
-        raise TypeError(
-            "A recurrent layer cannot run on DTensors. "
-            "Pass it x.full_tensor(), and leave it out of the tensor-parallel plan."
-        )
     operands = [widened(tensor) for tensor in (input, *state, *weights)]
     scale = scaling.declared()
     if is_traced(input):

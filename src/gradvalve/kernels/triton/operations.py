@@ -136,7 +136,8 @@ def _apply(
         nearest = rounded(a, old - x)
         new = tl.where((old - nearest < low) | (old - nearest > high), stepped_inward(a, old, x), nearest)
         write(a, index, writes, new)
-        limited = inside & (x != 0) & ((x <= low) | (x >= high) | (tl.load(s + 3) != 0))
+        rescaled = tl.zeros_like(x) + _number(s + 3) != 0  # Triton 3.5 cannot broadcast a condition.
+        limited = inside & (x != 0) & ((x <= low) | (x >= high) | rescaled)
         _count_stuck(found, limited, old, new, REPORTS and REAL)
     else:
         tl.static_assert(CODE == RESTORE)
