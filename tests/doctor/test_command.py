@@ -212,3 +212,20 @@ def test_a_hard_exit_a_shadowed_module_and_a_narrow_pipe(tmp_path):
     )
     assert done.returncode == 1, done.stderr
     assert r"# \xe9" in done.stdout
+
+
+@pytest.mark.heavy
+def test_children_end_as_they_would_and_a_bare_except_cannot_outlast_the_steps(tmp_path):
+    source = HEALTHY + (
+        "import multiprocessing, os, sys, time\n"
+        "child = multiprocessing.get_context('fork').Process(target=time.sleep, args=(60,))\n"
+        "child.start(), time.sleep(1), child.terminate(), child.join()\n"
+        "if os.fork() == 0:\n    sys.exit(7)\n"
+        "print('ends', child.exitcode, os.waitstatus_to_exitcode(os.wait()[1]))\n"
+        "while True:\n    try:\n        w.sum().backward()\n        opt.step()\n    except:\n        pass\n"
+    )
+    command = [*COMMAND, "--steps", "3", written(tmp_path, source)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert "ends -15 7" in result.stdout and "stopped after 3 steps" in result.stdout
+    assert result.stdout.count("No findings") == 1

@@ -61,6 +61,7 @@ class _Site:
     first_steps: dict[str, int] = dataclasses.field(default_factory=dict)
     scale: float = 1.0
     was_last_empty: bool = False
+    knew_scale: bool = False
     # Its calls since the last backward pass or step: for each weight, what goes wrong if backward comes next.
     pending: dict[Weight, str] = dataclasses.field(default_factory=dict)
     pending_since: int = 0
@@ -74,6 +75,8 @@ class Clips:
         self._sites: dict[Line, _Site] = {}
         self._used_up: set[Weight] = set()
         self._has_unclipped_steps = False
+        # Whether the script has asked for the loss scale since it scaled this loss.
+        self.knows_scale = False
         self._gradients: dict[int, Weight] | None = None
 
     @property
@@ -87,7 +90,7 @@ class Clips:
             return
         line = session.sites.here()[0]
         site = self._sites.setdefault(line, _Site(call, limit))
-        site.limit, site.was_last_empty = limit, not tensors
+        site.limit, site.was_last_empty, site.knew_scale = limit, not tensors, self.knows_scale
         if not tensors:
             self._note(site, "empty", session.step)
             return
@@ -149,7 +152,7 @@ class Clips:
         for site in self._sites.values():
             reasons = [site.pending.pop(weight) for weight in weights if weight in site.pending]
             # A limit that the script has multiplied by the scale is right as it is.
-            is_scaled_too = site.limit >= max(100, 1e-2 * scale)
+            is_scaled_too = site.limit >= (1e-3 * scale if site.knew_scale else max(100, 1e-2 * scale))
             if reasons:
                 site.scale = max(site.scale, scale)
                 self._note(site, "effective" if is_scaled_too or scale <= 1 else "scaled", site.pending_since)

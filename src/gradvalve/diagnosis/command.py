@@ -44,7 +44,13 @@ def examine(
     if problem := _problem_with([path for path, _ in outputs], target):
         return _refuse(problem)
 
+    process = os.getpid()
+
     def finish(has_failed: bool) -> int:
+        if os.getpid() != process:  # The script has forked, and this is the child.
+            return int(has_failed)
+        if session.was_stopped:
+            report._remarks.append(f"The script was stopped after {counted(session.step, 'step')}, as asked.")
         with _signal(signal.SIGTERM, signal.SIG_IGN):
             has_failed |= not _deliver(report, outputs, stream)
         return FAILED if has_failed else FINDINGS if report.findings else CLEAN if report.clean else FAILED
@@ -56,8 +62,10 @@ def examine(
     except script.CannotRunError as error:
         return _refuse(str(error))
     except Enough:
-        report._remarks.append(f"The script was stopped after {counted(session.step, 'step')}, as asked.")
+        pass
     except SystemExit as error:
+        if os.getpid() != process:
+            raise
         if error.code not in (None, 0):
             if not isinstance(error.code, int):
                 print(error.code, file=sys.stderr)
@@ -122,6 +130,15 @@ def _deliver(report: Report, outputs: list[tuple[Path, Callable[[], str]]], stre
 
 def _terminate(*_: object) -> None:
     raise _Terminated
+
+
+def _let_child_be_terminated() -> None:
+    if signal.getsignal(signal.SIGTERM) is _terminate:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_child_be_terminated)
 
 
 @contextlib.contextmanager

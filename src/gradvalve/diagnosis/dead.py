@@ -71,7 +71,7 @@ def inspect(vertex: Vertex, results: Gradients, given: Gradients) -> None:
     has_died = 0 in vertex.sent and vertex.received > 0
     if vertex.kind in _JOINS:
         if has_died and len(vertex.users) == 1:
-            _blame_user(vertex, results)
+            _blame_user(vertex, given[0], results)
         return
     # Behind a join, this function may be flat for one of the parts and not for the others.
     follows_join = bool(vertex.sources) and getattr(vertex.sources[0], "kind", "") in _JOINS
@@ -87,10 +87,11 @@ def inspect(vertex: Vertex, results: Gradients, given: Gradients) -> None:
         vertex.facts["stuck"] = torch.empty_like(results[0], dtype=torch.bool).copy_(stuck)
 
 
-def _blame_user(join: Vertex, parts: Gradients) -> None:
+def _blame_user(join: Vertex, gradient: Tensor, parts: Gradients) -> None:
     """The parts are views of the gradient, so their strides also pick their elements of a mask on it."""
     user = join.users[0][0]
-    if (stuck := user.facts.pop("stuck", None)) is not None:
+    stuck = user.facts.pop("stuck", None)
+    if stuck is not None and (stuck.stride(), 0) == (gradient.stride(), gradient.storage_offset()):
         silent = [
             part for part, size in zip(parts, join.sent, strict=False) if part is not None and size == 0
         ]

@@ -22,9 +22,9 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
         reached = [statement for statement in statements if line.number in _span(statement)]
         for statement in reached:
             reached += [x for x in statements if x not in reached and _feeds(statement, x, statements)]
-        if (kept := _attributes(reached, ast.Store)) and kept & _attributes(
-            _statements_at(in_graph), ast.Load
-        ):
+        # A module's forward may leave a term of the loss in an attribute.
+        kept = _attributes(reached, ast.Store) if getattr(_scope_of(line), "name", "") == "forward" else None
+        if kept and kept & _attributes(_statements_at(in_graph), ast.Load):
             return True
         # A caller's own line is in the graph whatever the call does with the value.
         used = (
@@ -38,18 +38,25 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
 
 
 def _feeds(writer: ast.stmt, reader: ast.stmt, statements: list[ast.stmt]) -> bool:
-    names = set(_written(writer)) & _read(reader)
-    if reader.lineno < writer.lineno:  # Only by way of a loop, in which the name may get a new value first.
-        for other in statements:
+    """Whether the reader uses a name that the writer set, and that nothing in between has set anew."""
+    names = (set(_written(writer)) - _own_names(writer)) & _read(reader)
+    for other in statements if names else ():
+        if reader.lineno < writer.lineno:  # By way of a loop, which what is indented less may lie outside.
             is_between = other.lineno < reader.lineno and other.col_offset >= reader.col_offset
-            if is_between and isinstance(other, ast.Assign):
-                names -= set(map(ast.unparse, other.targets))
+        else:
+            is_between = (
+                writer.lineno < other.lineno <= reader.lineno and other.col_offset <= reader.col_offset
+            )
+        if is_between and other is not reader and isinstance(other, ast.Assign):
+            names -= {name for target in other.targets for name in _names(target, ast.Store)}
     return bool(names)
 
 
 def _attributes(statements: Iterable[ast.stmt], use: type) -> set[str]:
-    nodes = (node for statement in statements for node in ast.walk(statement))
-    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, use)}
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    methods = [node.func for node in nodes if isinstance(node, ast.Call)]
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute) and node not in methods)
+    return {node.attr for node in attributes if isinstance(node.ctx, use)}
 
 
 def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
@@ -75,10 +82,14 @@ def _parsed(source: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _statements_around(line: Line) -> list[ast.stmt]:
+def _scope_of(line: Line) -> ast.AST:
     tree = _parsed("".join(linecache.getlines(line.file)))
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and line.number in _span(node)]
-    return list(_statements(scopes[-1] if scopes else tree))
+    return scopes[-1] if scopes else tree
+
+
+def _statements_around(line: Line) -> list[ast.stmt]:
+    return list(_statements(_scope_of(line)))
 
 
 def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
@@ -87,7 +98,9 @@ def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
             yield child
         elif not isinstance(child, _SCOPES):
             if isinstance(child, ast.For):
-                yield ast.copy_location(ast.Assign([child.target], child.iter), child.iter)
+                header = ast.copy_location(ast.Assign([child.target], child.iter), child.iter)
+                header.col_offset = child.body[0].col_offset
+                yield header
             yield from _statements(child)
 
 
@@ -95,9 +108,19 @@ def _span(statement: ast.stmt) -> range:
     return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
 
 
+def _names(tree: ast.AST, use: type) -> set[str]:
+    named = (node for node in ast.walk(tree) if isinstance(node, (ast.Name, ast.Attribute)))
+    return {ast.unparse(node) for node in named if isinstance(node.ctx, use)}
+
+
+def _own_names(statement: ast.stmt) -> set[str]:
+    """The variables of its comprehensions."""
+    loops = (node for node in ast.walk(statement) if isinstance(node, ast.comprehension))
+    return {name for loop in loops for name in _names(loop.target, ast.Store)}
+
+
 def _read(statement: ast.stmt) -> set[str]:
-    named = (node for node in ast.walk(statement) if isinstance(node, (ast.Name, ast.Attribute)))
-    return {ast.unparse(node) for node in named if isinstance(node.ctx, ast.Load)}
+    return _names(statement, ast.Load) - _own_names(statement)
 
 
 def _written(statement: ast.stmt) -> Iterator[str]:

@@ -58,6 +58,12 @@ def _name_of(function: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
+def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
+    """The node of an in-place clamp on a view does not show its bounds, so its name must."""
+    sides = (("clamp_min", min), ("clamp_max", max))
+    return next((name for name, bound in sides if bound is not None and (result == bound).all()), "")
+
+
 class Watcher(TorchFunctionMode):
     def __init__(self, session: "Session") -> None:
         super().__init__()
@@ -119,6 +125,8 @@ class Watcher(TorchFunctionMode):
             self._session.nonfinite.inspected(inputs[0], birth)
         if name in ("clamp", "clip") and inputs:
             self._session.clips.clamped(name, inputs[0], result, arguments[1:])
+            if result is inputs[0] and result.requires_grad and watching.base_of(result) is not None:
+                name = _saturated_side(result, *args[1:], **kwargs) or name
         met = self._births.follow(name, inputs, outputs, arguments)
         is_gated = False
         if self._lineages.is_on:

@@ -75,7 +75,12 @@ def _watched_clip(session: "Session", clip: Callable[..., Any]) -> Callable[...,
 
 @contextlib.contextmanager
 def scalers(session: "Session") -> Iterator[None]:
-    scale, unscale, step = GradScaler.scale, GradScaler.unscale_, GradScaler.step
+    scale, unscale, step, get_scale = (
+        GradScaler.scale,
+        GradScaler.unscale_,
+        GradScaler.step,
+        GradScaler.get_scale,
+    )
 
     def note_unscaling(scaler: GradScaler, optimizer: Optimizer) -> None:
         if scaler.is_enabled() and session.scale is not None and not has_unscaled(scaler, optimizer):
@@ -85,8 +90,13 @@ def scalers(session: "Session") -> Iterator[None]:
     def watched_scale(scaler: GradScaler, outputs: Any) -> Any:
         result = scale(scaler, outputs)
         if scaler.is_enabled():
-            session.scale = scaler.get_scale()
+            session.scale, session.clips.knows_scale = get_scale(scaler), False
         return result
+
+    @functools.wraps(get_scale)
+    def watched_get_scale(scaler: GradScaler) -> float:
+        session.clips.knows_scale = True
+        return get_scale(scaler)
 
     @functools.wraps(unscale)
     def watched_unscale(scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -105,6 +115,7 @@ def scalers(session: "Session") -> Iterator[None]:
 
     with (
         replaced(GradScaler, "scale", watched_scale),
+        replaced(GradScaler, "get_scale", watched_get_scale),
         replaced(GradScaler, "unscale_", watched_unscale),
         replaced(GradScaler, "step", watched_step),
     ):

@@ -55,7 +55,7 @@ class Session:
         self.step = self.passes = self.step_calls = self.unseen_passes = 0
         # What a GradScaler has multiplied the loss by.
         self.scale: float | None = None
-        self.is_open = self.is_replaying = False
+        self.is_open = self.is_replaying = self.was_stopped = False
         # Forward calls are not looked at: at all, because they are the doctor's own, or without grad mode.
         self.is_idle, self.is_working, self.is_stepping = True, False, False
         self.failures: dict[str, str] = {}
@@ -118,6 +118,9 @@ class Session:
 
     def stop_if_done(self) -> None:
         if self._most_steps is not None and self.step >= self._most_steps:
+            if self.was_stopped:
+                os._exit(0)  # A bare `except:` has swallowed it. The command reports before a hard exit.
+            self.was_stopped = True
             raise Enough
 
     def after_pass(self, graph: Graph, roots: list[Tensor], replay: Replay) -> None:
