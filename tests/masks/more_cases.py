@@ -124,21 +124,33 @@ for name, reduce in IN_LOG_SPACE.items():
     )
 
 
-def added_to_a_view(x):
-    z = -x.sqrt()[None]
-    z[0] += BIAS
-    return z.softmax(1)[0, -1]
+def overwritten_by_infinity(x):
+    z = x.clone()
+    z[~KEEP] = -INF
+    return z
+
+
+def scaled_on_a_view(x):
+    z = x.sqrt() + 2000 * (x.sign() - x[1].sign())
+    z[1:] *= 2
+    return z.exp().sum()
 
 
 def attending(scores, values):
     return scores.softmax(0)[None] @ values[:, None]
 
 
-MASKED["constant_added_to_a_view"] = (
-    ZERO_FIRST,
-    added_to_a_view,
-    lambda x: (BIAS[1:] - x[1:].sqrt()).softmax(0)[-1],
-)
+for name, fill in {
+    "assignment": overwritten_by_infinity,
+    "scatter": lambda x: x.scatter(0, torch.tensor([0]), -INF),
+    "padding": lambda x: F.pad(x[1:], (1, 0), value=-INF),
+    "concatenation": lambda x: torch.cat([BIAS[:1], x[1:]]),
+}.items():
+    MASKED[f"entropy_after_{name}"] = (
+        ZERO_FIRST,
+        lambda x, fill=fill: torch.special.entr(fill(x).softmax(0)).sum(),
+        lambda x: torch.special.entr(x[1:].softmax(0)).sum(),
+    )
 MASKED["values_that_attention_masks"] = (
     ZERO_FIRST,
     lambda x: attending(x.sin() + BIAS, x.sqrt()).sum(),
@@ -319,6 +331,13 @@ GENUINE = {
     "values_that_attention_reads": lambda x: attending(x.sin() + BIAS.flip(0), x.sqrt()).sum(),
     "weights_times_a_variable_zero": lambda x: ((x + BIAS.flip(0)).softmax(0) * x.sqrt() * x.sqrt()).sum(),
     "weights_of_log_zero": lambda x: attending(x.log() / 2 + 1, x.sqrt()).sum(),
+    "underflow_after_an_in_place_product": scaled_on_a_view,
+    "underflow_after_a_choice_of_variables": lambda x: attending(
+        torch.where(x > 0, x, 900 * (x - x[1])), x.sqrt()
+    ).sum(),
+    "weights_that_float16_loses": lambda x: (
+        (5 * x + BIAS.flip(0)).softmax(0).half() * x.sqrt().half()
+    ).sum(),
     "amin_winner": lambda x: x.sqrt().amin().square(),
     "used_once_and_dropped_once": lambda x: (lambda y: y[1:].sum() + y.square().sum())(x.sqrt()),
     "dropped_once_and_used_once": lambda x: (lambda y: y.square().sum() + y[1:].sum())(x.sqrt()),

@@ -188,10 +188,37 @@ def test_branch_says_what_to_write(call, error, message):
         call(leaf(1.0, 2.0))
 
 
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
 @pytest.mark.parametrize("function", [lambda x, w: x * (1 - w), lambda x, w: x.float() * (1 - w)])
-def test_a_scalar_operand_keeps_its_digits_and_the_result_its_dtype(function):
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_a_scalar_operand_keeps_its_digits_and_the_result_its_dtype(function, wrap):
     x = torch.tensor([1.0, -2.0], dtype=torch.bfloat16, requires_grad=True)
     weight = torch.tensor(0.999, requires_grad=True)
-    found, expected = gv.branch(x > 0, function, function, x, weight), function(x, weight)
+    found, expected = (
+        wrap(lambda x, w: gv.branch(x > 0, function, function, x, w))(x, weight),
+        function(x, weight),
+    )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_the_gradient_of_a_narrow_shared_operand_is_summed_before_it_is_rounded(shape, wrap):
+    x = torch.tensor([-1.0, 4.0]).repeat(50_000).requires_grad_()
+    weight = torch.ones(shape, dtype=torch.float16, requires_grad=True)
+    y = wrap(lambda x, w: gv.branch(x > 0, lambda x, w: x.sqrt() * w, lambda x, w: x, x, w))(x, weight)
+    (y.mean() * 1e-3).backward()
+    assert weight.grad.item() == pytest.approx(1e-3, rel=1e-2) and x.grad.isfinite().all()
+
+
+def test_a_scalar_of_another_dtype_meets_the_tensors_as_it_does_outside():
+    x, weight = torch.tensor([0.3, -1.0], requires_grad=True), leaf(0.3)[0]
+    y = gv.branch(x > 0, lambda x, w: torch.lerp(x, x.sqrt() * (x <= w), w), lambda x, w: x, x, weight)
+    found = torch.autograd.grad(y.sum(), (x, weight))
+    assert found[0].tolist() == pytest.approx([0.7 + 0.15 / 0.3**0.5, 1])
+    assert found[1].item() == pytest.approx(0.3**0.5 - 0.3)

@@ -20,7 +20,7 @@ def branch(
     Both functions must be element-wise. Pass everything that is to be differentiated as an operand, shared
     weights included: they are broadcast against the condition and each other. Shapes are static and nothing
     waits for the device, so it works under `torch.compile(fullgraph=True)`, `vmap` and `jvp`. A weight that a
-    function captures instead is handled as by `gv.where`, in eager mode only.
+    function captures instead is handled as by `gv.where`, in eager mode only; so is one of another dtype.
 
     >>> x = torch.tensor([0.0, 4.0], requires_grad=True)
     >>> gv.branch(x > 0, torch.sqrt, lambda x: x, x).sum().backward()
@@ -41,23 +41,12 @@ def branch(
         )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
-    result = _branch(chosen, if_true, if_false, [_expanded(operand, chosen) for operand in operands])
-    sizes = [(tensor.ndim, tensor.dtype.itemsize) for tensor in tensors if tensor.is_floating_point()]
-    if any(rank == 0 < other_rank and size > other for rank, size in sizes for other_rank, other in sizes):
-        # A 0-d tensor does not widen the dtype of what it meets, but its expansion does.
-        plain = [operand.detach() if isinstance(operand, Tensor) else operand for operand in operands]
-        result = result.to(torch.where(chosen, if_true(*plain), if_false(*plain)).dtype)
-    return result
-
-
-def _branch(chosen: Tensor, if_true: Callable, if_false: Callable, operands: list[Any]) -> Tensor:
     if torch.compiler.is_compiling() or transforms_active():
-        sides = [_fork_by_where(chosen, operand) for operand in operands]
-        first, second = _evaluate(chosen, if_true, if_false, sides)
-        return torch.where(chosen, first, second)
-
-    sides = [_Fork.apply(chosen, x) if is_differentiable(x) else (x, x) for x in operands]
-    forks, start = {side.grad_fn for side, _ in sides if isinstance(side, Tensor)}, next_node_number()
+        return _traced(chosen, if_true, if_false, operands)
+    # An operand that cannot be expanded stays as it is, like a weight that the functions capture.
+    sides = [(x, x) if _would_change_type(x, chosen, operands) else _fork(chosen, x) for x in operands]
+    forks = {first.grad_fn for first, second in sides if first is not second}
+    start = next_node_number()
     for fork in forks - {None}:
         hold_sources(fork)
     values = _evaluate(chosen, if_true, if_false, sides)
@@ -70,6 +59,38 @@ def _branch(chosen: Tensor, if_true: Callable, if_false: Callable, operands: lis
             if sources - forks:
                 open_gate(result)
     return result
+
+
+def _traced(chosen: Tensor, if_true: Callable, if_false: Callable, operands: tuple[Any, ...]) -> Tensor:
+    """Masks cannot be followed here, so an operand that would change type is expanded in the widest one."""
+    sides, is_widened = [], False
+    for operand in operands:
+        if _would_change_type(operand, chosen, operands):
+            if not is_differentiable(operand) or not (operand.requires_grad or transforms_active()):
+                sides.append((operand, operand))
+                continue
+            for other in operands:
+                if isinstance(other, Tensor) and other.is_floating_point():
+                    operand = operand.to(torch.promote_types(operand.dtype, other.dtype))
+            is_widened = True
+        sides.append(_fork_by_where(chosen, _expanded(operand, chosen)))
+    first, second = _evaluate(chosen, if_true, if_false, sides)
+    result = torch.where(chosen, first, second)
+    return (
+        result.to(torch.where(chosen, if_true(*operands), if_false(*operands)).dtype)
+        if is_widened
+        else result
+    )
+
+
+def _would_change_type(operand: Any, chosen: Tensor, operands: tuple[Any, ...]) -> bool:
+    """Expanded, a 0-d tensor would widen what it meets, and a narrow one would round each term of its gradient."""
+    if not isinstance(operand, Tensor) or operand.shape == chosen.shape:
+        return False
+    others = [other.dtype for other in operands if is_differentiable(other) and other.dtype != operand.dtype]
+    if operand.ndim == 0:
+        return bool(others)
+    return is_differentiable(operand) and any(dtype.itemsize > operand.dtype.itemsize for dtype in others)
 
 
 def _evaluate(chosen: Tensor, if_true: Callable, if_false: Callable, sides: list[tuple[Any, Any]]) -> tuple:
@@ -107,6 +128,11 @@ def _expanded(operand: Any, chosen: Tensor) -> Any:
         return operand
     # Only as a 0-d tensor may it lie on another device.
     return (operand if operand.ndim else operand.to(chosen.device)).expand(chosen.shape)
+
+
+def _fork(chosen: Tensor, operand: Any) -> tuple[Any, Any]:
+    operand = _expanded(operand, chosen)
+    return _Fork.apply(chosen, operand) if is_differentiable(operand) else (operand, operand)
 
 
 def _fork_by_where(chosen: Tensor, operand: Any) -> tuple[Any, Any]:

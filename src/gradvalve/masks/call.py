@@ -158,7 +158,8 @@ def is_variable(tensor: Tensor, scope: Scope) -> bool:
 
 
 def is_masked_weights(tensor: Tensor, scope: Scope) -> bool:
-    if not scope.has_masked_weights or storage_of(tensor) is None:
+    """Never in float16, where weights that no mask has touched underflow as a matter of course."""
+    if not scope.has_masked_weights or tensor.dtype is torch.float16 or storage_of(tensor) is None:
         return False
     label = _label(tensor, scope)
     return label == "masked weights" if label else makes_masked_weights(tensor.grad_fn)

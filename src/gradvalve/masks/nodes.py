@@ -30,7 +30,7 @@ _CANCELLING = {"Logsumexp": -torch.inf, "Logaddexp": torch.inf, "Logaddexp2": to
 # These keep only their result, where a zero may as well be an underflow: a constant must have been added.
 _EXPONENTIALS = {"Exp", "Exp2", "Softmax", "SafeSoftmax"}
 # Each addition comes with the number of its leading inputs that are terms.
-_ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1, "Addcmul": 1, "CopySlices": 2}
+_ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1, "Addcmul": 1}
 _PERMUTING = {"T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias", "Clone"}
 _MOVING = _PERMUTING | {
     "View",
@@ -45,9 +45,11 @@ _MOVING = _PERMUTING | {
 _MOVING |= {"Cat", "Stack", "Index", "IndexSelect", "Gather", "Split", "SplitWithSizes", "Unbind"}
 # What may lie between the constant and the exponential, and how many such nodes are looked at.
 _BETWEEN = _MOVING | {"Mul", "Div", "Neg", "Add", "Sub", "Addcmul", "MaskedFill", "Where", "LogSoftmax"}
-_BETWEEN |= {"CopySlices"}
+_BETWEEN |= {"CopySlices", "Repeat", "Flip", "Roll"}
 _LOOK_BACK = 16
-_FILLS = ("MaskedFill", "Where")
+# These write constants among the elements: always, or if one of their inputs is a constant.
+_FILLS, _MERGES = {"MaskedFill", "IndexFill", "ConstantPadNd"}, {"Where", "IndexPut", "Scatter", "Cat"}
+_KEEPING_ZEROS = _MOVING | {"Mul", "NativeDropout", "MaskedFill", "NanToNum"}
 # The zeros of a masked softmax mask the other factor of these, as attention's weights do its values.
 _PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot"}
 
@@ -106,7 +108,7 @@ class Scope:
         The weight may have underflowed instead. If the loss is finite all the same, as with an entropy, the
         weight times its slope tends to 0; if not, as with a logarithm, dropping it would be wrong.
         """
-        is_masked = _follows_constant(self.node, _FILLS)
+        is_masked = _follows_constant(self.node, or_fill=True)
         return is_masked and bool(self._losses) and all(loss.isfinite() for loss in self._losses)
 
     def may_make_infinity(self) -> bool:
@@ -135,11 +137,22 @@ def _sources(node: Node) -> list[Node]:
     return [source for source, _ in node.next_functions if source is not None]
 
 
-def _follows_constant(node: Node, fills: tuple[str, ...] = ()) -> bool:
+def _is_fill(node: Node, kind: str) -> bool:
+    writes_a_number = type(node).__name__ == "ScatterBackward1"
+    return (
+        kind in _FILLS
+        or writes_a_number
+        or (kind in _MERGES and len(_sources(node)) < len(node.next_functions))
+    )
+
+
+def _follows_constant(node: Node, *, or_fill: bool = False) -> bool:
     waiting = _sources(node)
     for source in itertools.islice(waiting, _LOOK_BACK):
         kind = kind_of(source)
-        if kind in fills or any(term is None for term, _ in source.next_functions[: _ADDITIONS.get(kind, 0)]):
+        if (or_fill and _is_fill(source, kind)) or any(
+            term is None for term, _ in source.next_functions[: _ADDITIONS.get(kind, 0)]
+        ):
             return True
         if kind in _BETWEEN:
             waiting += _sources(source)
@@ -150,8 +163,8 @@ def makes_masked_weights(node: Node | None) -> bool:
     """Whether its result is that of a masked softmax, moved about or scaled by constants such as dropout's."""
     for _ in range(_LOOK_BACK):
         if (kind := kind_of(node)) in ("Softmax", "SafeSoftmax"):
-            return _follows_constant(node, _FILLS)
-        if not (kind in _MOVING or kind in ("Mul", "NativeDropout")) or len(sources := _sources(node)) != 1:
+            return _follows_constant(node, or_fill=True)
+        if kind not in _KEEPING_ZEROS or len(sources := _sources(node)) != 1:
             break
         (node,) = sources
     return False
