@@ -209,3 +209,47 @@ def test_engines_that_hide_the_gradients_are_refused(trainers, tmp_path, monkeyp
         trainers.for_accelerate.GradvalveCallback(accelerator)
     with pytest.raises(ValueError, match="Use DDP or FSDP2"):
         trainers.for_lightning.GradvalveCallback().setup(trainer, None, "fit")
+
+
+def test_lightning_rules_follow_an_optimizer_that_is_made_during_the_fit():
+    import lightning.pytorch as pl
+
+    from gradvalve.integrations.lightning import GradvalveCallback
+
+    class Restarting(pl.LightningModule):
+        def training_step(self, x):
+            return self.weight.sum()
+
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    module = Restarting()
+    module.weight = torch.nn.Parameter(torch.zeros(1))
+    callbacks = [GradvalveCallback(updates=gv.ClipValue(0.25))]
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=2, barebones=True, callbacks=callbacks)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.ones(2, 1)))
+    assert module.weight == -1
+
+
+def test_a_layer_wise_optimizer_is_refused():
+    from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
+
+    with pytest.raises(TypeError, match="steps during the backward pass"):
+        gv.attach(LayerWiseDummyOptimizer({}), grads=gv.ClipValue(1))
+
+
+def test_accelerate_callbacks_may_be_removed_in_any_order():
+    from accelerate import Accelerator
+
+    from gradvalve.integrations.accelerate import GradvalveCallback
+
+    accelerator, x = Accelerator(cpu=True), torch.ones(1, requires_grad=True)
+    first = GradvalveCallback(accelerator)
+    with GradvalveCallback(accelerator):
+        first.remove()
+        accelerator.gradient_accumulation_steps = 4
+        accelerator.backward(5 * gv.hook(gv.ClipValue(1), x).sum())
+    assert x.grad == 0.25

@@ -37,7 +37,7 @@ class GradvalveCallback(Glue):
             )
         check_accelerator(accelerator)
         self._attach(optimizers)
-        self._accelerator = accelerator
+        self._accelerator, self._is_removed = accelerator, False
         self._undo = contextlib.ExitStack()
         for handle in self._handles:
             self._undo.enter_context(handle)
@@ -59,6 +59,7 @@ class GradvalveCallback(Glue):
 
     def remove(self) -> None:
         """Takes the rules off, drops their histories and withdraws the loss scale."""
+        self._is_removed = True
         self._undo.close()
 
     def __enter__(self) -> "GradvalveCallback":
@@ -74,7 +75,8 @@ class GradvalveCallback(Glue):
         method = getattr(self._accelerator, name)
 
         def preceded(*args: Any, **kwargs: Any) -> Any:
-            action()
+            if not self._is_removed:
+                action()
             return method(*args, **kwargs)
 
         replace(self._accelerator, name, preceded, self._undo)

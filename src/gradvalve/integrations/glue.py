@@ -123,11 +123,14 @@ def check_accelerator(accelerator: Any) -> None:
 
 
 def replace(owner: Any, name: str, method: Any, undo: contextlib.ExitStack) -> None:
-    """Overrides a method of one object, until `undo` is closed."""
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(vars(owner).pop, name, None)
+    """Overrides a method of one object until `undo` is closed, unless a later override still stands on it."""
+    before = vars(owner).get(name)
+
+    @undo.callback
+    def restore() -> None:
+        if vars(owner).get(name) is method:
+            delattr(owner, name) if before is None else setattr(owner, name, before)
+
     setattr(owner, name, method)
 
 

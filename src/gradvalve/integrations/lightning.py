@@ -35,6 +35,7 @@ class GradvalveCallback(Glue, Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._withdraw()
+        self._attach(trainer.optimizers)  # The module may have made new ones.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._declaration = Declaration(scaler, 1 / trainer.accumulate_grad_batches)
         self._step_before = trainer.global_step
