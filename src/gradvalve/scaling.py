@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 from gradvalve import checks
 from gradvalve._torch import amp
 from gradvalve._torch.backward import running_node
+from gradvalve._torch.operators import is_exporting, opaque_operator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,8 @@ class _Process:
         self.blocks: list[tuple[LossScale, object]] = []
         self.current: LossScale | None = None
         self.warned = False
+        # A compiler keeps a call that says it writes to this.
+        self.anchor = torch.zeros((), device="cpu")
 
     def refresh(self) -> None:
         self.current = _product([self.lasting, *(block for block, _ in self.blocks)])
@@ -113,6 +116,8 @@ def declared() -> LossScale | None:
     """The declaration that a forward pass should capture now."""
     current = _process.current
     if torch.compiler.is_compiling():
+        if _process.blocks and not torch.is_grad_enabled() and not is_exporting():
+            _guard_replay(_process.anchor)
         return current
     # Reentrant checkpointing replays a forward pass during backward, when its block may have ended.
     if hasattr(node := running_node(), _AT_ENTRY):
@@ -122,6 +127,30 @@ def declared() -> LossScale | None:
         for context in amp.enclosing_function_contexts():
             vars(context).setdefault(_AT_ENTRY, current)
     return current
+
+
+def _guard_replay_now(anchor: Tensor) -> None:
+    """Compiled code knows only the process's declaration, so its replay must run under the one that it had."""
+    declared()
+    for context in amp.enclosing_function_contexts():
+        context.register_prehook(functools.partial(_require_same, getattr(context, _AT_ENTRY, None)))
+
+
+def _require_same(expected: LossScale | None, _: object) -> None:
+    facts = [
+        scale and (scale.scalers, [c.tolist() for c in scale.constants])
+        for scale in (expected, _process.current)
+    ]
+    if facts[0] != facts[1]:
+        raise RuntimeError(
+            "A checkpoint is about to run compiled code again, outside the loss_scale block that it first ran in. "
+            "Call backward() inside that block, or declare the scale with gv.set_loss_scale."
+        )
+
+
+_guard_replay = opaque_operator(
+    "guard_replay", "(Tensor(a!) anchor) -> ()", _guard_replay_now, lambda _: None
+)
 
 
 def warn_of_undeclared_float16() -> None:

@@ -33,7 +33,10 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
 def refuse_unopened(leaves: list[Any], advice: str) -> None:
     """These may hold tensors, which would pass through untouched if they counted as leaves."""
     for leaf in leaves:
-        if not isinstance(leaf, Tensor) and isinstance(leaf, (Iterator, ValuesView, set, torch.nn.Module)):
+        if not isinstance(leaf, Tensor) and (
+            isinstance(leaf, (Iterator, torch.nn.Module))
+            or (isinstance(leaf, (ValuesView, set)) and any(map(is_differentiable, leaf)))
+        ):
             raise TypeError(
                 f"Expected tensors in tuples, lists or dicts, not a {type(leaf).__name__}. {advice}"
             )

@@ -150,3 +150,17 @@ def test_a_replayed_cell_knows_the_scale_of_its_first_pass():
         output = checkpoint(cell, pair(), use_reentrant=True)
     (4 * 1e6 * output.sum()).backward()
     assert cell.bias_ih.grad / 4 == 1
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
+def test_compiled_code_in_a_checkpoint_is_replayed_in_its_block_or_refused(backend):
+    torch.compiler.reset()
+    segment = torch.compile(clipped, fullgraph=True, backend=backend)
+    with gv.loss_scale(8):
+        (8 * checkpoint(segment, x := pair(), use_reentrant=True)).backward()
+        late = checkpoint(segment, x, use_reentrant=True)
+        with torch.no_grad():
+            assert segment(x) == 3.5
+    with pytest.raises(RuntimeError, match="inside that block"):
+        late.backward()
+    assert (x.grad / 8).tolist() == [0.5, 1]

@@ -172,6 +172,7 @@ def test_tensors_in_a_view_or_an_iterator_are_not_passed_over(call):
     for hidden in ({"a": torch.ones(1)}.values(), [iter([torch.ones(1)])]):
         with pytest.raises(TypeError, match="Pass a list"):
             call(hidden)
+    assert call([torch.ones(1), {"a tag"}])[1] == {"a tag"}
 
 
 def test_an_unsigned_limit_is_refused():

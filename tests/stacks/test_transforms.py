@@ -235,3 +235,11 @@ def test_a_limit_may_be_set_to_an_integer_between_compiled_calls():
     function = compiled("aot_eager")(lambda x: gv.hook(rule, x))
     for rule.limit in (1, 2, 3):
         assert_gradient(function, [rule.limit, -0.5, min(rule.limit, 2)])
+
+
+def test_one_compiled_function_takes_rules_over_different_dimensions():
+    function = compiled("aot_eager")(gv.hook)
+    for dim in (0, 1, (-1, 0)):
+        x, rule = torch.ones(4, 9, requires_grad=True), gv.ClipNorm(1, dim=dim)
+        function(rule, x).sum().backward()
+        torch.testing.assert_close(x.grad, x.detach() / x.detach().norm(dim=dim, keepdim=True))

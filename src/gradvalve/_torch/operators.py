@@ -17,8 +17,8 @@ from gradvalve._torch.tensors import transforms_active
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # Inductor's disk cache knows an operator by its name and arguments alone, so this is passed as one.
-# Raise it whenever the maths of a surrogate or of a built-in rule changes.
-VERSION = 1
+# Raise it whenever an operator's schema, or the maths of a surrogate or of a built-in rule, changes.
+VERSION = 2
 
 _library = torch.library.Library("gradvalve", "FRAGMENT")
 

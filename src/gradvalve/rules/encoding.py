@@ -37,7 +37,10 @@ def encode(rules: Sequence[Any]) -> tuple[str, list[float], list[Tensor]]:
             if isinstance(value, Tensor):
                 tensors.append(value.detach())
                 words.append(f"{name}=tensor")
-            elif isinstance(value, (float, int)) and not isinstance(value, bool) and name != "dim":
+            elif name == "dim" and value is not None:
+                numbers += [dim * 1.0 for dim in rule._dims]
+                words += ["dim=dimension"] * len(rule._dims)
+            elif isinstance(value, (float, int)) and not isinstance(value, bool):
                 numbers.append(value * 1.0)
                 words.append(f"{name}=number")
             else:
@@ -51,10 +54,12 @@ def decode(text: str, numbers: Sequence[float], tensors: Sequence[Tensor]) -> tu
     rules = []
     for line in text.splitlines():
         kind, *words = line.split(";")
-        settings = {
-            name: next(sources[value]) if value in sources else ast.literal_eval(value)
-            for name, value in (word.split("=") for word in words)
-        }
+        settings: dict[str, Any] = {}
+        for name, value in (word.split("=") for word in words):
+            if value == "dimension":
+                settings[name] = (*settings.get(name, ()), int(next(sources["number"])))
+            else:
+                settings[name] = next(sources[value]) if value in sources else ast.literal_eval(value)
         rule = object.__new__(_classes[kind])
         rule._tally = tally_for(settings.pop("token", None))
         vars(rule).update(settings)
