@@ -187,11 +187,27 @@ def test_the_checkpoint_of_another_optimizer_changes_nothing(saver, loader, widt
     assert all(map(torch.equal, train(optimizer, [1]), train(twin, [1])))
 
 
-def test_a_run_resumes_without_the_rule_that_was_removed():
+@pytest.mark.parametrize("removes_again", [False, True])
+def test_a_run_resumes_after_a_rule_was_removed(removes_again):
     first = optim.Adam(new_weights(), 0.1)
     with gv.attach(first, grads=gv.ZClip()):
         gv.attach(first, grads=gv.ZClip(warmup=2, max_norm=None))
         weights = train(first, range(4))
-    second = attached(copy.deepcopy(weights), grads=gv.ZClip(warmup=2, max_norm=None))
-    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    second = optim.Adam(copy.deepcopy(weights), 0.1)
+    with gv.attach(second, grads=gv.ZClip() if removes_again else []):
+        gv.attach(second, grads=gv.ZClip(warmup=2, max_norm=None))
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
     assert all(map(torch.equal, train(first, range(4, 12)), train(second, range(4, 12))))
+
+
+def test_another_librarys_state_may_have_any_shape():
+    class RowWise(optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                self.state[weight]["sum"] = weight.grad.sum(-1, keepdim=True)
+
+    first, second = RowWise(new_weights(), {}), RowWise(new_weights(), {})
+    train(first, [0])
+    gv.attach(second, grads=gv.ClipValue(1))
+    second.load_state_dict(first.state_dict())
+    assert second.state_dict()["state"][0]["sum"].shape == (2, 1)

@@ -87,3 +87,45 @@ def test_a_second_attachment_that_fails_leaves_the_gradients():
     with pytest.raises(ValueError, match="Return the same structure"):
         optimizer.step()
     assert weight.grad == 1 and weight == 1
+
+
+def test_skipping_is_refused_where_the_weights_move_before_the_closure():
+    weight = torch.zeros(1, requires_grad=True)
+    gv.attach(optimizer := SharpnessAware([weight], 1.0), grads=gv.SkipNonFinite())
+    with pytest.raises(RuntimeError, match="cannot skip a step of SharpnessAware"):
+        optimizer.step(lambda: weight.sum().backward())
+    assert weight == 0
+
+
+def test_a_skipped_step_stays_skipped_when_the_closure_runs_again():
+    class Twice(optim.SGD):
+        def step(self, closure):
+            closure()
+            super().step(closure)
+
+    weight, gradients = torch.zeros(1, requires_grad=True), iter([torch.nan, 5.0])
+    gv.attach(optimizer := Twice([weight], 1.0), grads=gv.SkipNonFinite())
+    optimizer.step(lambda: setattr(weight, "grad", torch.tensor([next(gradients)])))
+    assert weight == 0
+
+
+def test_a_closure_that_is_never_called_is_refused():
+    class Deaf(optim.SGD):
+        def step(self, closure):
+            super().step()
+
+    gv.attach(optimizer := Deaf([weight := torch.zeros(1, requires_grad=True)], 1.0), grads=gv.ClipValue(1))
+    weight.grad = torch.tensor([100.0])
+    with pytest.raises(RuntimeError, match="did not call the closure"):
+        optimizer.step(lambda: None)
+    assert weight == 0
+
+
+def test_parameters_that_are_tied_before_the_first_step_are_refused_unless_frozen():
+    first, second = (nn.Parameter(torch.zeros(2, 3)) for _ in range(2))
+    optimizer = Chain([first, second], LR(1))
+    second.data = first.data[:, :2]
+    (first.sum() + second.sum()).backward()
+    with pytest.raises(ValueError, match="share their memory"):
+        optimizer.step()
+    Chain([first, second.requires_grad_(False)], LR(1))

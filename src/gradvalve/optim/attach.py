@@ -37,11 +37,7 @@ class OptimizerHandle:
         if optimizer is None or hooks is None or self._attachment not in hooks.attachments:
             return
         hooks.attachments.remove(self._attachment)
-        renamed = histories.release(
-            optimizer, [key for keys in self._attachment.keys.values() for key in keys]
-        )
-        for other in hooks.attachments:
-            other.keys = {place: [renamed[key] for key in keys] for place, keys in other.keys.items()}
+        histories.release(optimizer, [key for keys in self._attachment.keys.values() for key in keys])
         if not hooks.attachments:
             optimizers.uninstall(optimizer, "hooks")
             if not isinstance(optimizer, Chain):
@@ -89,7 +85,7 @@ def attach(
     attachment.check(everyone)
     freezing.warn_if_below_spacing(places.get(UPDATES, ()), [m.weight for m in attachment.chosen(everyone)])
     attachment.claim_histories(optimizer)
-    hooks.attachments.append(attachment)
+    hooks.add(attachment)
     optimizers.install(optimizer, "hooks", hooks)
     return OptimizerHandle(optimizer, attachment)
 
@@ -101,6 +97,11 @@ def stepping_optimizer(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"attach takes an optimizer, not {type(optimizer).__name__}. Write gv.attach(optimizer, grads=rule)."
+        )
+    if type(optimizer).__name__ == "LayerWiseDummyOptimizer":
+        raise TypeError(
+            "A layer-wise optimizer steps during the backward pass, and the one that the trainer holds does nothing, "
+            "so rules on it would never act. Use the optimizer without 'layerwise' in its name."
         )
     if not optimizers.runs_hooks(optimizer):
         raise TypeError(

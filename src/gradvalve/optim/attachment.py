@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories
 from gradvalve.optim.in_place import transform_gradients, write_back
-from gradvalve.optim.parameters import Member, OverlapCheck
+from gradvalve.optim.parameters import Member, OverlapCheck, refuse_overlaps
 from gradvalve.rules import storage
 from gradvalve.rules.encoding import can_encode
 from gradvalve.rules.flow import Flow
@@ -45,11 +45,11 @@ class Attachment:
         minds_shapes = any(rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state)
         return not self._state_is_known or not can_encode(late) or minds_shapes
 
-    def check(self, members: list[Member]) -> None:
+    def check(self, members: list[Member], *, is_stepping: bool = False) -> None:
         """Raises before the step all that can be known before it."""
         weights = [member.weight for member in self.chosen(members) if member.weight.requires_grad]
         if UPDATES in self.places:
-            self._overlaps(weights)
+            (self._overlaps if is_stepping else refuse_overlaps)(weights)
         for place, rules in self.places.items():
             for rule in rules:
                 rule._check([] if place.startswith(STATE) else weights)

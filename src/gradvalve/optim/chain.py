@@ -15,7 +15,7 @@ from gradvalve._torch.operators import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories
-from gradvalve.optim.parameters import OverlapCheck, members, writable_values
+from gradvalve.optim.parameters import OverlapCheck, members, refuse_overlaps, writable_values
 from gradvalve.optim.steps import (
     LR,
     Adam,
@@ -76,7 +76,7 @@ class Chain(Optimizer):
         shards.refuse_flat_shards(weights)
         self._check_rules([weight for weight in weights if weight.requires_grad])
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
-        self._overlaps(weights)
+        refuse_overlaps([weight for weight in weights if weight.requires_grad])
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
         warn_of_float16_squares(self.steps, weights)
         self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
-from gradvalve.optim.parameters import Member, name_of
+from gradvalve.optim.parameters import Member, is_known, name_of
 from gradvalve.rules import Context, Rule
 
 KEY = "gradvalve"
@@ -59,7 +59,12 @@ class Claims:
 
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
         groups = checkpoint["param_groups"] = parallel.with_entry_intact(checkpoint["param_groups"], KEY)
-        _check_record(groups[0].get(KEY) if groups else None, self.rules, optimizer)
+        if groups and KEY in groups[0]:
+            groups = checkpoint["param_groups"] = [
+                {**groups[0], KEY: _without_gaps(groups[0][KEY], self.rules)},
+                *groups[1:],
+            ]
+            _check_record(groups[0][KEY], self.rules, optimizer)
         _check_kind(optimizer, groups)
         if [len(group["params"]) for group in groups] != [
             len(group["params"]) for group in optimizer.param_groups
@@ -70,7 +75,9 @@ class Claims:
         for number, (weight, name) in enumerate(zip(weights, saved_names, strict=True)):
             for key in _SHAPED_LIKE_THE_WEIGHT:
                 value = checkpoint["state"].get(name, {}).get(key)
-                if isinstance(value, Tensor) and value.ndim and value.shape != weight.shape:
+                # Another library's optimizer may use the same name for a state of another shape.
+                like = optimizer.state.get(weight, {}).get(key, weight if is_known(optimizer) else None)
+                if isinstance(value, Tensor) and isinstance(like, Tensor) and value.shape != like.shape:
                     raise ValueError(
                         f"The checkpoint's {key!r} has shape {list(value.shape)} for {name_of(optimizer, number)}. "
                         "Nothing was loaded. Build the model and the optimizer as they were when it was saved."
@@ -87,7 +94,8 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     claims = optimizers.companion(optimizer, "claims") or Claims()
     rules, keys = dict(claims.rules), []
     for place, rule in placed:
-        keys.append(_first_free(f"{place}/{type(rule).__name__}", rules))
+        candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
+        keys.append(next(key for key in candidates if key not in rules))
         rules[keys[-1]] = rule
     _check_record(optimizer.param_groups[0].get(KEY), rules, optimizer)
     claims.rules = rules
@@ -96,25 +104,34 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     return keys
 
 
-def release(optimizer: Optimizer, keys: list[str]) -> dict[str, str]:
-    """Returns the new keys of the other rules: those that they would have in a run without the released ones."""
+def release(optimizer: Optimizer, keys: list[str]) -> None:
+    """The other rules keep their keys: a resumed run may attach all of them again, and remove these later."""
     claims = optimizers.companion(optimizer, "claims")
-    before, claims.rules, renamed = claims.rules, {}, {}
-    for key, rule in before.items():
-        if key not in keys:
-            renamed[key] = _first_free(key.rpartition("/")[0], claims.rules)
-            claims.rules[renamed[key]] = rule
+    claims.rules = {key: rule for key, rule in claims.rules.items() if key not in keys}
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
-        kept = tuple((renamed.get(key, key), found) for key, found in stored["histories"] if key not in keys)
+        kept = tuple(pair for pair in stored["histories"] if pair[0] not in keys)
         # A new dict: a state_dict that was taken earlier holds the old one.
         optimizer.param_groups[0][KEY] = {**stored, "histories": kept}
         if not kept and "steps" not in stored:
             del optimizer.param_groups[0][KEY]
-    return renamed
 
 
-def _first_free(stem: str, taken: dict[str, Rule]) -> str:
-    return next(key for rank in itertools.count() if (key := f"{stem}/{rank}") not in taken)
+def _without_gaps(stored: Any, rules: dict[str, Rule]) -> Any:
+    """The record under the keys of these rules, if it differs only by the ranks that removed rules left empty."""
+    wanted = sorted((key for key, rule in rules.items() if rule.keeps_history), key=_stem_and_rank)
+    try:
+        saved = sorted(stored["histories"], key=lambda pair: _stem_and_rank(pair[0]))
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError):
+        return stored
+    if [_stem_and_rank(pair[0])[0] for pair in saved] != [_stem_and_rank(key)[0] for key in wanted]:
+        return stored
+    renamed = {pair[0]: key for pair, key in zip(saved, wanted, strict=True)}
+    return {**stored, "histories": tuple((renamed[pair[0]], *pair[1:]) for pair in stored["histories"])}
+
+
+def _stem_and_rank(key: str) -> tuple[str, int]:
+    stem, _, rank = key.rpartition("/")
+    return stem, int(rank)
 
 
 def record(optimizer: Optimizer) -> dict[str, Any]:

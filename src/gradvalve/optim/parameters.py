@@ -53,6 +53,11 @@ def members(optimizer: Optimizer) -> list[Member]:
     return list(found.values())
 
 
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether its class is PyTorch's or ours: state has the weights' shapes, and a closure is called first."""
+    return type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
+
+
 def name_of(optimizer: Optimizer, number: int) -> str:
     for group in optimizer.param_groups:
         if number < len(group["params"]):
@@ -65,31 +70,35 @@ def name_of(optimizer: Optimizer, number: int) -> str:
 
 
 class OverlapCheck:
-    """Refuses two parameters in the same memory, which one pass over all the weights would write to twice.
-
-    Looking at every step would be slow, so it looks when it is given more parameters than ever before.
-    """
+    """`refuse_overlaps` at every step would be slow, so it looks when given more parameters than ever before."""
 
     def __init__(self) -> None:
         self._most = 0
 
     def __call__(self, weights: list[Tensor]) -> None:
-        if len(weights) <= self._most:
-            return
-        parts = [
-            part for part in map(shards.local, weights) if not is_lazy(part) and part.layout is torch.strided
-        ]
-        gapless = [
-            part for part in parts if part.numel() == span(part) > 0 and part.data_ptr() and not part.is_meta
-        ]
-        ranges = sorted((str(part.device), part.data_ptr(), part.nbytes) for part in gapless)
-        for (device, start, size), (next_device, next_start, _) in itertools.pairwise(ranges):
-            if device == next_device and next_start < start + size:
-                raise ValueError(
-                    "Two of the optimizer's parameters share their memory, so its update has no one meaning. Tie "
-                    "them as one Parameter, as in decoder.weight = encoder.weight, and transpose it in forward."
-                )
-        self._most = len(weights)
+        if len(weights) > self._most:
+            refuse_overlaps(weights)
+            self._most = len(weights)
+
+
+def refuse_overlaps(weights: list[Tensor]) -> None:
+    """One pass over all the weights would write twice to memory that two of them share."""
+    parts = [
+        part for part in map(shards.local, weights) if not is_lazy(part) and part.layout is torch.strided
+    ]
+    stored = [part for part in parts if part.numel() and part.data_ptr() and not part.is_meta]
+    ranges = sorted((str(part.device), part.data_ptr(), _sure_bytes(part)) for part in stored)
+    for (device, start, size), (next_device, next_start, _) in itertools.pairwise(ranges):
+        if device == next_device and next_start < start + size:
+            raise ValueError(
+                "Two of the optimizer's parameters share their memory, so its update has no one meaning. Tie "
+                "them as one Parameter, as in decoder.weight = encoder.weight, and transpose it in forward."
+            )
+
+
+def _sure_bytes(tensor: Tensor) -> int:
+    """How far from its address it surely reaches. The gaps of a slice may belong to another parameter."""
+    return tensor.nbytes if span(tensor) == tensor.numel() else tensor.itemsize
 
 
 def writable_values(weights: list[Tensor]) -> list[Tensor]:

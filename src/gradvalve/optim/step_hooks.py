@@ -12,12 +12,12 @@ from torch.optim import LBFGS, Optimizer
 from gradvalve._torch import optimizers
 from gradvalve._torch.operators import never_compiled
 from gradvalve.kernels import elementwise
-from gradvalve.kernels.program import Op
+from gradvalve.kernels.program import Op, differs
 from gradvalve.optim.attachment import GRADS, UPDATES, Attachment
 from gradvalve.optim.in_place import transform_gradients
-from gradvalve.optim.parameters import Member, members, writable_values
+from gradvalve.optim.parameters import Member, is_known, members, writable_values
 from gradvalve.rules.encoding import can_encode
-from gradvalve.rules.skipping import SkipStep
+from gradvalve.rules.skipping import SkipNonFinite, SkipStep
 
 
 class _Step:
@@ -27,7 +27,7 @@ class _Step:
         self.everyone = everyone
         self.with_gradient: set[int] = set()
         self.withheld: list[tuple[Tensor, Tensor | None]] = []
-        self.skipped = self.has_evaluated = False
+        self.skipped = self.has_closure = self.has_evaluated = False
         self.remembered: list[Member] = []
 
     def skip(self) -> None:
@@ -44,6 +44,12 @@ class StepHooks:
         self._step: _Step | None = None
         # Kept from step to step, since fresh memory costs more than the copy does.
         self._before: dict[int, Tensor] = {}
+        # Only a step shows whether a strange optimizer's use of its closure suits the rules.
+        self._closure_is_tried = False
+
+    def add(self, attachment: Attachment) -> None:
+        self.attachments.append(attachment)
+        self._closure_is_tried = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_step": None, "_before": {}}
@@ -63,10 +69,11 @@ class StepHooks:
             return step.skip()
         wrap = functools.partial(self._followed_by_rules, optimizer, step)
         with_closure = optimizers.with_closure_wrapped(args, kwargs, wrap)
+        step.has_closure = with_closure is not None
         with self._undone_on_error(optimizer, step):
             for attachment in self.attachments:
-                attachment.check(step.everyone)
-            if with_closure is None or not _calls_closure_first(optimizer):
+                attachment.check(step.everyone, is_stepping=True)
+            if with_closure is None or not is_known(optimizer):
                 self._remember_weights(optimizer, step)
             return with_closure or self._on_gradients(optimizer, step)
 
@@ -83,6 +90,12 @@ class StepHooks:
         # An optimizer that works without gradients may move any parameter.
         moving = stepping or [member for member in step.everyone if member.weight.requires_grad]
         with torch.no_grad(), self._undone_on_error(optimizer, step):
+            if step.has_closure and not step.has_evaluated:
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} did not call the closure that it was given, after which the "
+                    "rules were to act. Run the backward pass yourself, and call step() without it."
+                )
+            self._closure_is_tried |= step.has_closure
             unruled = [member.weight.clone() for member in moving] if isinstance(optimizer, LBFGS) else None
             for attachment in self.attachments:
                 attachment.on_updates(
@@ -96,17 +109,38 @@ class StepHooks:
 
     def _followed_by_rules(self, optimizer: Optimizer, step: _Step, closure: Callable[..., Any]) -> Any:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            # What the forward pass does to the weights, as an embedding's max_norm does, is not the update.
-            is_first = not step.has_evaluated and not self._has_moved(step)
-            loss = closure(*args, **kwargs)
-            step.has_evaluated = True
-            if is_first:
-                self._remember_weights(optimizer, step)
             with self._undone_on_error(optimizer, step):
-                self._on_gradients(optimizer, step)
+                is_at_start = self._is_at_start(optimizer, step)
+            loss = closure(*args, **kwargs)
+            if is_at_start:  # What a forward pass does to the weights, as max_norm does, is not the update.
+                self._remember_weights(optimizer, step)
+            step.has_evaluated = True
+            with self._undone_on_error(optimizer, step):
+                if step.skipped:
+                    step.skip()
+                else:
+                    self._on_gradients(optimizer, step)
             return loss
 
         return evaluate
+
+    @never_compiled
+    @torch.no_grad()
+    def _is_at_start(self, optimizer: Optimizer, step: _Step) -> bool:
+        """Whether the closure is about to run for the first time, on weights that have not moved."""
+        may_skip = any(
+            isinstance(r, SkipNonFinite) for a in self.attachments for r in a.places.get(GRADS, ())
+        )
+        if step.has_evaluated and not may_skip:
+            return False
+        weights = writable_values([member.weight for member in step.remembered])
+        has_moved = any(differs(*pair).any() for pair in zip(weights, self._before.values(), strict=False))
+        if has_moved and may_skip:
+            raise RuntimeError(
+                f"SkipNonFinite cannot skip a step of {type(optimizer).__name__}, which moves the weights before "
+                "it calls the closure. Check the loss in the closure instead."
+            )
+        return not (has_moved or step.has_evaluated)
 
     @never_compiled
     def _on_gradients(self, optimizer: Any, step: _Step) -> None:
@@ -136,15 +170,11 @@ class StepHooks:
 
     @never_compiled
     @torch.no_grad()
-    def _has_moved(self, step: _Step) -> bool:
-        weights = writable_values([member.weight for member in step.remembered])
-        return not all(map(torch.equal, weights, self._before.values()))
-
-    @never_compiled
-    @torch.no_grad()
     def _remember_weights(self, optimizer: Optimizer, step: _Step) -> None:
         trainable = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
-        if not (isinstance(optimizer, LBFGS) or any(a.may_fail_after_the_step for a in self.attachments)):
+        is_trial = step.has_closure and not (self._closure_is_tried or is_known(optimizer))
+        may_fail = is_trial or any(attachment.may_fail_after_the_step for attachment in self.attachments)
+        if not (may_fail or isinstance(optimizer, LBFGS)):
             ruled = [a.chosen(trainable) for a in self.attachments if UPDATES in a.places]
             trainable = list({member.number: member for chosen in ruled for member in chosen}.values())
         sources = writable_values([member.weight for member in trainable])
@@ -171,8 +201,3 @@ class StepHooks:
                     writable_values([member.weight])[0].copy_(self._before[member.number])
             optimizers.forget_scaler(optimizer)
             raise
-
-
-def _calls_closure_first(optimizer: Optimizer) -> bool:
-    """Other optimizers, such as sharpness-aware ones, may move the weights before they call it."""
-    return type(optimizer).step.__module__.startswith(("torch.optim.", "gradvalve."))
