@@ -109,8 +109,6 @@ class Worker {
     Index bytes_needed() const { return used; }
 
   protected:
-    static constexpr Index chunk_rows = 256;
-
     Scan& scan;
     const int rank, unit_group, row_group;
     const Range units, outputs;
@@ -231,6 +229,9 @@ class Worker {
 
     // Chunks of equal length, since a short last one would cost a whole pass over the weights.
     Index balanced_chunk() const {
+        // Short chunks stay in cache; but each is a pass over the weights' gradients, which may be far larger.
+        const Index weights = scan.gates() * scan.hidden * (scan.inputs + scan.outputs) / scan.unit_groups;
+        const Index chunk_rows = weights * sizeof(T) > 4 << 20 ? 768 : 256;
         const Index per_step = std::max<Index>(1, largest_share(scan.batch));
         const Index chunks = std::max<Index>(1, (scan.steps * per_step + chunk_rows / 2) / chunk_rows);
         return divide_up(scan.steps, chunks) * per_step;
