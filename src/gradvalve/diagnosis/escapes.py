@@ -18,12 +18,13 @@ _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
 def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
     """`in_graph` has the lines, callers included, that built the graph of the loss."""
     for depth, line in enumerate(stack):
-        statements = _statements_around(line)
+        scope = _scope_of(line)
+        statements = list(_statements(scope))
         reached = [statement for statement in statements if line.number in _span(statement)]
         for statement in reached:
             reached += [x for x in statements if x not in reached and _feeds(statement, x, statements)]
         # A module's forward may leave a term of the loss in an attribute.
-        kept = _attributes(reached, ast.Store) if getattr(_scope_of(line), "name", "") == "forward" else None
+        kept = _attributes(reached, ast.Store) if getattr(scope, "name", "") == "forward" else None
         if kept and kept & _attributes(_statements_at(in_graph), ast.Load):
             return True
         # A caller's own line is in the graph whatever the call does with the value.
@@ -61,7 +62,7 @@ def _attributes(statements: Iterable[ast.stmt], use: type) -> set[str]:
 
 def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
     for line in lines:
-        yield from (statement for statement in _statements_around(line) if line.number in _span(statement))
+        yield from (x for x in _statements(_scope_of(line)) if line.number in _span(x))
 
 
 def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
@@ -86,10 +87,6 @@ def _scope_of(line: Line) -> ast.AST:
     tree = _parsed("".join(linecache.getlines(line.file)))
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and line.number in _span(node)]
     return scopes[-1] if scopes else tree
-
-
-def _statements_around(line: Line) -> list[ast.stmt]:
-    return list(_statements(_scope_of(line)))
 
 
 def _statements(scope: ast.AST) -> Iterator[ast.stmt]:

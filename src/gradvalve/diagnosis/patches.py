@@ -122,13 +122,17 @@ def scalers(session: "Session") -> Iterator[None]:
         yield
 
 
+def _note_rewrapping(session: "Session", name: str, source: Any, leaf: Tensor) -> None:
+    if isinstance(source, Tensor) and not source.is_leaf and not session.is_idle:
+        session.guarded(session.watcher.rewrap, name, source, leaf)
+
+
 def new_parameters(session: "Session") -> contextlib.AbstractContextManager[None]:
     new: Any = Parameter.__new__
 
     def watched(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         parameter = new(cls, data, requires_grad)
-        if isinstance(data, Tensor) and not data.is_leaf and not session.is_idle:
-            session.guarded(session.watcher.rewrap, "nn.Parameter", data, parameter)
+        _note_rewrapping(session, "nn.Parameter", data, parameter)
         return parameter
 
     return replaced(Parameter, "__new__", staticmethod(watched))
@@ -137,8 +141,8 @@ def new_parameters(session: "Session") -> contextlib.AbstractContextManager[None
 def new_variables(session: "Session") -> contextlib.AbstractContextManager[None]:
     def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
         variable = type.__call__(cls, *args, **kwargs)
-        if args and isinstance(args[0], Tensor) and not args[0].is_leaf and not session.is_idle:
-            session.guarded(session.watcher.rewrap, "Variable", args[0], variable)
+        if args:
+            _note_rewrapping(session, "Variable", args[0], variable)
         return variable
 
     return replaced(type(torch.autograd.Variable), "__call__", watched)

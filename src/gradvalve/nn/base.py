@@ -48,15 +48,17 @@ class Valved:
 
     def _is_plain_inference(self, input: Tensor) -> bool:
         """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
-        scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
-        return not (
+        if (
             self.peephole
             or torch.is_grad_enabled()
             or is_traced(input)
             or derivatives_are_transformed()
             or autocast_is_on(input)
             or input.dtype.itemsize < 4
-        )
+        ):
+            return False
+        scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
+        return True
 
     def _result_dtype(self, input: Tensor, state: tuple[Tensor, ...]) -> torch.dtype:
         if input.dtype == torch.float64 or not autocast_is_on(input):

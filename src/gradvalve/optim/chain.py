@@ -74,9 +74,10 @@ class Chain(Optimizer):
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         weights = [member.weight for member in members(self)]
         shards.refuse_flat_shards(weights)
-        self._check_rules([weight for weight in weights if weight.requires_grad])
+        trainable = [weight for weight in weights if weight.requires_grad]
+        self._check_rules(trainable)
+        refuse_overlaps(trainable)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
-        refuse_overlaps([weight for weight in weights if weight.requires_grad])
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
         warn_of_float16_squares(self.steps, weights)
         self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
