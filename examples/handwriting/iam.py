@@ -5,9 +5,11 @@ The strokes of line 2 of a form are in FORM-02.xml. Its text is the second line 
 
 import codecs
 import math
+import os
 import re
 import unicodedata
 from collections import defaultdict
+from pathlib import Path
 from xml.etree import ElementTree
 
 from .lines import Line, Refusal, pen_of
@@ -20,7 +22,7 @@ def read(folder):
     if not folder.is_dir():
         raise Refusal(f"{folder} is not a folder. Give the one that holds IAM-OnDB's lineStrokes and ascii.")
     transcriptions, forms = {}, defaultdict(dict)
-    for path in sorted(folder.rglob("[!.]*")):
+    for path in _files(folder):
         if path.suffix.lower() == ".txt":
             transcriptions[path.stem] = path
         elif match := re.fullmatch(r"(.+)-(\d+)\.xml", path.name, re.IGNORECASE):
@@ -46,6 +48,19 @@ def read(folder):
     return lines, left_out
 
 
+def _files(folder):
+    """All that are not hidden, also behind links. A folder is read once, however many links lead to it."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
 def _texts(form, transcriptions, last_number):
     if form not in transcriptions:
         raise ValueError(f"there is no {form}.txt")
@@ -53,9 +68,14 @@ def _texts(form, transcriptions, last_number):
     if "CSR:" not in rows:
         raise ValueError(f"{form}.txt has no 'CSR:' line")
     texts = [row for row in rows[rows.index("CSR:") + 1 :] if row]
-    if last_number > len(texts):  # One is missing somewhere, so any of the others may be out of step.
+    if last_number != len(texts):  # Then any of the lines may be out of step with its strokes.
+        cause = (
+            "a line is missing"
+            if last_number > len(texts)
+            else "a line is wrapped, or the last strokes are missing"
+        )
         raise ValueError(
-            f"{form}.txt has {len(texts)} lines after 'CSR:', but the strokes go up to {last_number}"
+            f"{form}.txt has {len(texts)} lines after 'CSR:', but the strokes go up to {last_number}: {cause}"
         )
     return texts
 

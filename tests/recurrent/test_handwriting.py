@@ -60,6 +60,24 @@ def test_unusable_iam_files_are_named_and_left_out(tmp_path):
         iam.read(tmp_path / "lineStrokes")
 
 
+def test_a_wrapped_transcription_shifts_no_label(tmp_path):
+    write_form(tmp_path)
+    write_form(tmp_path, "wrapped", transcription="CSR:\nA long\nline\nthe second\n")
+    lines, left_out = iam.read(tmp_path)
+    assert [line.text for line in lines] == ["A café", "to stop"]
+    assert len(left_out) == 2 and all("a line is wrapped" in reason for reason in left_out)
+
+
+def test_linked_iam_folders_are_read_once(tmp_path):
+    write_form(tmp_path / "disk")
+    (data := tmp_path / "data").mkdir()
+    for name in ("lineStrokes", "ascii"):
+        (data / name).symlink_to(tmp_path / "disk" / name)
+    (tmp_path / "disk/ascii/loop").symlink_to(data)
+    lines, left_out = iam.read(data)
+    assert ([line.text for line in lines], left_out) == (["A café", "to stop"], [])
+
+
 def test_strokes_survive_the_trip_through_the_networks_input():
     line = Line("ab", pen_of(STROKES))
     coding = Coding.of([line])
