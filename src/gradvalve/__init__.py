@@ -1,6 +1,6 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
-from gradvalve import nn, optim
+from gradvalve import nn, optim, self_checks  # noqa: F401  (self_checks registers them)
 from gradvalve.examination import doctor
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where

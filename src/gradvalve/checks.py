@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch import features
 from gradvalve._torch.tensors import assert_on_device, has_values, unwrapped
 
 Number = float | Tensor
@@ -48,11 +49,13 @@ def number(name: str, value: Any, must_be: str, example: str) -> Number:
     return value
 
 
-def count(name: str, value: Any, least: int, example: str) -> int:
+def count(name: str, value: Any, least: int, example: str, *, most: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}. Write, say, {example}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but it is {value}. Write, say, {example}.")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, but it is {value:,}. Write, say, {example}.")
     return int(value)
 
 
@@ -61,6 +64,7 @@ def require(condition: bool | Tensor, message: str) -> None:
     if isinstance(condition, Tensor):
         if torch.compiler.is_dynamo_compiling():
             return  # The operator that receives the value checks it again.
+        features.FUNCTIONS.require()
         if hasattr(condition, "to_local"):
             condition = condition.to_local()
         assert isinstance(condition, Tensor)

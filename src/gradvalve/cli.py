@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import gradvalve
-from gradvalve import kernels
+from gradvalve import examination, kernels
+from gradvalve._torch import features
 
 
 def info() -> int:
@@ -23,6 +24,13 @@ def info() -> int:
         f"torch {torch.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
     print(f"kernels: {in_use}")
+    if features.torch_version() > features.NEWEST_TESTED:
+        print(
+            "This torch is newer than any that gradvalve was tested on, so its features checked themselves."
+        )
+    for feature in features.ALL:
+        if feature.has_check and (problem := feature.problem()):
+            print(f"cannot run {feature.title}: {problem}")
     return 0
 
 
@@ -67,6 +75,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(ours)
     if options.command == "info":
         return info()
+    try:
+        examination.prepare()
+    except RuntimeError as error:
+        print(f"gradvalve: {error}", file=sys.stderr)
+        return 2
     from gradvalve.diagnosis.command import examine
 
     return examine(

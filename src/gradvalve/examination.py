@@ -3,6 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from gradvalve import interrupts
+from gradvalve._torch import features
+
 if TYPE_CHECKING:
     from gradvalve.diagnosis import Report
 
@@ -19,6 +22,16 @@ def doctor() -> "AbstractContextManager[Report]":
     >>> [finding.kind for finding in report.findings]
     ['dead-gradient']
     """
+    prepare()
     from gradvalve.diagnosis import examination
 
-    return examination()
+    return interrupts.Block(examination)
+
+
+def prepare() -> None:
+    """Raises if the doctor cannot run on this PyTorch. It comes before the diagnosis is imported."""
+    features.DOCTOR.require()
+    # A self-check that ran later would be taken for a part of the user's run.
+    for feature in features.ALL:
+        if feature.has_check:
+            feature.problem()

@@ -1,5 +1,6 @@
 """Rules on tensors and on modules, in the middle of backprop."""
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradvalve import runner, scaling, trees
-from gradvalve._torch import parallel
+from gradvalve._torch import dynamo, parallel
 from gradvalve.rules import shards
 from gradvalve.runner import RuleLike
 
@@ -47,6 +48,11 @@ class _ModuleHook:
 
     def __init__(self, rule: RuleLike, side: str) -> None:
         self.rules = runner.resolve(rule, f"hook_module({side}=...)")
+        dynamo.guard_module_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dynamo.guard_module_hooks()
+        vars(self).update(state)
 
 
 class _OnInputs(_ModuleHook):
@@ -110,6 +116,13 @@ def hook_module(
     if type(module).forward is torch.nn.Module.forward and "forward" not in vars(module):
         raise TypeError(
             f"A {type(module).__name__} is never called, so a hook would never run. Hook its members."
+        )
+    if type(module).__name__ == "NonDynamicallyQuantizableLinear":
+        warnings.warn(
+            "MultiheadAttention uses the weights of its out_proj without calling it, so this hook will never run. "
+            "Hook the attention module itself.",
+            RuntimeWarning,
+            stacklevel=2,
         )
     before = None if inputs is None else _OnInputs(inputs, "inputs")
     after = None if outputs is None else _OnOutputs(outputs, "outputs")

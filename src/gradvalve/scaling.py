@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from gradvalve import checks
-from gradvalve._torch import amp
+from gradvalve import checks, interrupts
+from gradvalve._torch import amp, features
 from gradvalve._torch.backward import running_node
 from gradvalve._torch.operators import is_exporting, opaque_operator
 
@@ -58,6 +58,10 @@ class _Process:
         # A compiler keeps a call that says it writes to this.
         self.anchor = torch.zeros((), device="cpu")
 
+    def close(self, block: LossScale) -> None:
+        self.blocks = [other for other in self.blocks if other[0] is not block]
+        self.refresh()
+
     def refresh(self) -> None:
         self.current = _product([self.lasting, *(block for block, _ in self.blocks)])
 
@@ -74,8 +78,7 @@ _process = _Process()
 _AT_ENTRY = "gradvalve_loss_scale"
 
 
-@contextlib.contextmanager
-def loss_scale(scale: GradScaler | float | Tensor) -> Iterator[None]:
+def loss_scale(scale: GradScaler | float | Tensor) -> contextlib.AbstractContextManager[None]:
     """Declares, for the forward passes in this block, what the loss will be multiplied by.
 
     Rules inside backprop then act on the true gradient. Under a `GradScaler` they also let non-finite
@@ -88,18 +91,27 @@ def loss_scale(scale: GradScaler | float | Tensor) -> Iterator[None]:
     >>> x.grad / 1024
     tensor(1.)
     """
+    if torch.compiler.is_dynamo_compiling():
+        return _traced_block(scale)
+    return interrupts.Block(lambda: _block(scale))
+
+
+def _block(scale: GradScaler | float | Tensor) -> Generator[None, None, None]:
     block = _declaration(scale)
     node = None
     if not torch.compiler.is_compiling():
         declared()  # A checkpoint that this block lies in must remember what held outside it.
         node = running_node()
-    _process.blocks.append((block, node))
-    _process.refresh()
     try:
-        yield
-    finally:
-        _process.blocks = [other for other in _process.blocks if other[0] is not block]
+        _process.blocks.append((block, node))
         _process.refresh()
+        yield
+        _process.close(block)
+    finally:
+        _process.close(block)  # Again, since Ctrl-C may have cut the first call short.
+
+
+_traced_block = contextlib.contextmanager(_block)
 
 
 def set_loss_scale(scale: GradScaler | float | Tensor | None) -> None:
@@ -108,8 +120,11 @@ def set_loss_scale(scale: GradScaler | float | Tensor | None) -> None:
     >>> gv.set_loss_scale(torch.amp.GradScaler("cpu"))
     >>> gv.set_loss_scale(None)
     """
-    _process.lasting = None if scale is None else _declaration(scale)
-    _process.refresh()
+    try:
+        _process.lasting = None if scale is None else _declaration(scale)
+        _process.refresh()
+    finally:
+        _process.refresh()  # Again, since Ctrl-C may have cut the first call short.
 
 
 def declared() -> LossScale | None:
@@ -119,6 +134,8 @@ def declared() -> LossScale | None:
         if _process.blocks and not torch.is_grad_enabled() and not is_exporting():
             _guard_replay(_process.anchor)
         return current
+    if features.LOSS_SCALE.problem():  # Then nothing can have been declared.
+        return None
     # Reentrant checkpointing replays a forward pass during backward, when its block may have ended.
     if hasattr(node := running_node(), _AT_ENTRY):
         inside = [block for block, began_in in _process.blocks if began_in is node]
@@ -166,6 +183,7 @@ def warn_of_undeclared_float16() -> None:
 
 
 def _declaration(scale: GradScaler | float | Tensor) -> LossScale:
+    features.LOSS_SCALE.require()
     if isinstance(scale, GradScaler):
         if not scale.is_enabled():
             return LossScale()

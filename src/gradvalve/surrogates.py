@@ -234,7 +234,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.dtype, ctx.others = output.dtype, (None,) * (len(inputs) - 1)
+        ctx.dtype, ctx.others, ctx.is_elementwise = output.dtype, (None,) * (len(inputs) - 1), True
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -255,7 +255,7 @@ class Clamp(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, low, high, ctx.slope, ctx.inward = inputs
-        ctx.dtype = output.dtype
+        ctx.dtype, ctx.is_elementwise = output.dtype, True
         ctx.numbers = None if isinstance(low, Tensor) or isinstance(high, Tensor) else (low, high)
         saved = (x, low, high) if ctx.numbers is None else (x,)
         ctx.save_for_backward(*saved)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from torch.fx import Proxy
 from gradvalve._torch.pytree import open_registered
 
 Rebuild = Callable[[list[Any]], Any]
+
+DEEPEST, MOST_ITEMS = 200, 1_000_000
+_DEEPEST_DESCRIBED, _MOST_DESCRIBED = 4, 12
 
 
 def is_differentiable(leaf: object) -> bool:
@@ -26,8 +29,15 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     if isinstance(tree, Tensor):
         return [tree], _only
     leaves: list[Any] = []
-    build = _collect(tree, leaves)
+    build = _collect(tree, leaves, _Size(), 0)
     return leaves, lambda new: build(iter(new))
+
+
+def unnested(items: Sequence[Any]) -> list[Any]:
+    """What lies in a nest of lists and tuples, in order. No other container is opened."""
+    found: list[Any] = []
+    _unnest(items, found, _Size(), 0)
+    return found
 
 
 def refuse_unopened(leaves: list[Any], advice: str) -> None:
@@ -81,16 +91,21 @@ def matching_leaves(template: Any, tree: Any) -> list[Any] | None:
     return leaves
 
 
-def describe(tree: Any) -> str:
-    """The structure and the shapes of a tree, for an error message."""
+def describe(tree: Any, depth: int = 0) -> str:
+    """The structure and the shapes of a tree, for an error message. A large one is cut short."""
     if isinstance(tree, Tensor):
         return f"Tensor{list(tree.shape)}"
     opened = _open(tree)
     if opened is None:
         return "None" if tree is None else type(tree).__name__
+    shown = _MOST_DESCRIBED if depth < _DEEPEST_DESCRIBED else 0
     if isinstance(tree, dict):
-        return "{" + ", ".join(f"{key!r}: {describe(value)}" for key, value in tree.items()) + "}"
-    inside = ", ".join(describe(child) for child in opened[0])
+        parts = [f"{key!r}: {describe(tree[key], depth + 1)}" for key in list(tree)[:shown]]
+    else:
+        parts = [describe(child, depth + 1) for child in opened[0][:shown]]
+    inside = ", ".join(parts + [f"... {len(opened[0])} in all"] * (len(opened[0]) > shown))
+    if isinstance(tree, dict):
+        return "{" + inside + "}"
     if type(tree) is list:
         return f"[{inside}]"
     return f"({inside})" if type(tree) is tuple else f"{type(tree).__name__}({inside})"
@@ -100,14 +115,45 @@ def _only(leaves: list[Any]) -> Any:
     return leaves[0]
 
 
-def _collect(node: Any, leaves: list[Any]) -> Callable[[Iterator[Any]], Any]:
+def _next_leaf(new: Iterator[Any]) -> Any:
+    return next(new)
+
+
+class _Size:
+    """Counts during a walk: a list that holds another twice, sixty times over, is shallow but endless."""
+
+    def __init__(self) -> None:
+        self.items = 0
+
+    def add(self, children: Sequence[Any], depth: int) -> None:
+        self.items += len(children)
+        if depth >= DEEPEST:
+            raise ValueError(
+                f"These containers are nested more than {DEEPEST} deep, which is gradvalve's limit, or one of "
+                "them holds itself. Pass a flat list."
+            )
+        if self.items > MOST_ITEMS:
+            raise ValueError(
+                f"These containers hold more than {MOST_ITEMS:,} items, which is gradvalve's limit. Pass only "
+                "the tensors, or stack them."
+            )
+
+
+def _collect(node: Any, leaves: list[Any], size: _Size, depth: int) -> Callable[[Iterator[Any]], Any]:
     opened = _open(node)
     if opened is None:
         leaves.append(node)
-        return lambda new: next(new)
+        return _next_leaf
     children, close = opened
-    builders = [_collect(child, leaves) for child in children]
+    size.add(children, depth)
+    builders = [_collect(child, leaves, size, depth + 1) for child in children]
     return lambda new: close([build(new) for build in builders])
+
+
+def _unnest(items: Sequence[Any], found: list[Any], size: _Size, depth: int) -> None:
+    size.add(items, depth)
+    for item in items:
+        _unnest(item, found, size, depth + 1) if isinstance(item, (list, tuple)) else found.append(item)
 
 
 def _open(node: Any) -> tuple[list[Any], Rebuild] | None:

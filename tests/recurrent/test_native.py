@@ -144,7 +144,7 @@ def test_inference_saves_nothing(monkeypatch):
 
 
 def test_a_buffer_is_lent_again_only_after_its_last_view_has_died(monkeypatch):
-    monkeypatch.setattr(buffers, "_idle", type(buffers._idle)())
+    monkeypatch.setattr(buffers, "_kept", type(buffers._kept)())
     first = buffers.borrow((1 << 20,), torch.float32)
     address, view = first.data_ptr(), first[5:].detach()
     del first
@@ -152,9 +152,10 @@ def test_a_buffer_is_lent_again_only_after_its_last_view_has_died(monkeypatch):
     assert second.data_ptr() != address
     del view
     assert buffers.borrow((1 << 19, 2), torch.float32).data_ptr() == address
-    monkeypatch.setattr(buffers, "_MOST_IDLE_BYTES", 5 << 20)
-    del second
-    assert [block.nbytes for block in buffers._idle] == [4 << 20]
+    monkeypatch.setattr(buffers, "_MOST_KEPT_BYTES", 5 << 20)
+    second.fill_(7)
+    buffers.borrow((1 << 20,), torch.float32).fill_(8)
+    assert [one.block.nbytes for one in buffers._kept] == [4 << 20] and (second == 7).all()
 
 
 def test_python_threads_may_share_a_layer():

@@ -149,6 +149,7 @@ def test_a_dispatch_mode_around_both_passes(kind):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped TorchScript")
 def test_jit_trace_takes_a_plain_layer_and_refuses_a_clipped_one():
     layer = make("GRU")
     x = Case(layer).x

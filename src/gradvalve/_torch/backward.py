@@ -1,31 +1,41 @@
 """The autograd engine and the dispatcher, as seen from inside a backward pass."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from gradvalve._torch.features import find
 
 Node = Any
 Operator = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-running_node: Callable[[], Node | None] = torch._C._current_autograd_node
-running_pass: Callable[[], int] = torch._C._current_graph_task_id
+# Without it masks are refused, and no `Interceptor` is made.
+_DispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode") or object
 
 
-class Interceptor(TorchDispatchMode):
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def running_pass() -> int:
+    return torch._C._current_graph_task_id()
+
+
+class Interceptor(_DispatchMode):
     """Sees each ATen operation from `start()` to the end of the running autograd node.
 
     The engine restores a thread's dispatch modes after every node, also when the node raises.
     """
 
     supports_higher_order_operators = True
+    was_started = False
 
     def __init__(self) -> None:
         """One is made for each node, so it does without the base class's state, which only `with` needs."""
@@ -35,13 +45,16 @@ class Interceptor(TorchDispatchMode):
         return False  # The default imports torch._dynamo on the first operation.
 
     def start(self) -> None:
+        if not self.was_started:
+            Interceptor.was_started = True
         torch._C._push_on_torch_dispatch_stack(self)
 
 
 def stop_intercepting() -> Interceptor | None:
     """Takes the innermost mode off this thread's stack and returns it, if it is an `Interceptor`."""
-    mode = _get_current_dispatch_mode() if torch._C._len_torch_dispatch_stack() else None
-    if not isinstance(mode, Interceptor):
+    if not (Interceptor.was_started and torch._C._len_torch_dispatch_stack()):
+        return None
+    if not isinstance(mode := torch.utils._python_dispatch._get_current_dispatch_mode(), Interceptor):
         return None
     torch._C._pop_torch_dispatch_stack(None)
     return mode
@@ -62,7 +75,10 @@ def saving_hooks() -> object:
 
 def when_pass_ends(callback: Callable[[], None]) -> None:
     """The running pass owns `callback`, and drops it uncalled if it fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    owner: Any = torch.autograd.graph
+    if not hasattr(owner, "queue_callback"):
+        owner = torch.autograd.Variable._execution_engine
+    owner.queue_callback(callback)
 
 
 def version(tensor: Tensor) -> int:
@@ -106,9 +122,19 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def number_of(node: Node) -> int:
+    """Each thread numbers its nodes in the order that it makes them. A leaf's has the largest number there is."""
+    return node._sequence_nr()
+
+
 def is_made_since(node: Node, number: int) -> bool:
     """Whether this thread has made the node since `next_node_number()` gave `number`."""
-    return number <= node._sequence_nr() < next_node_number()
+    return number <= number_of(node) < next_node_number()
+
+
+def result_shape(node: Node, position: int = 0) -> tuple[int, ...]:
+    """The shape of a result of the node's forward operation."""
+    return tuple(node._input_metadata[position].shape)
 
 
 def saved(node: Node, name: str) -> Any:
@@ -118,8 +144,18 @@ def saved(node: Node, name: str) -> Any:
 
 def saved_dim(node: Node) -> int | None:
     dim = saved(node, "dim")
-    # A negative dimension comes back as an unsigned 64-bit number.
-    return dim if dim is None or dim < 2**63 else dim - 2**64
+    return dim if dim is None else _signed(dim)
+
+
+def saved_dims(node: Node) -> list[int]:
+    """The dimensions that the node's operation worked along. Empty if it took them all, or keeps no record."""
+    dims = next((kept for name in ("dim", "dims") if (kept := saved(node, name)) is not None), ())
+    return [_signed(dim) for dim in (dims if isinstance(dims, tuple) else (dims,))]
+
+
+def _signed(dim: int) -> int:
+    """A negative dimension comes back as an unsigned 64-bit number."""
+    return dim if dim < 2**63 else dim - 2**64
 
 
 def transform_levels(tensor: Tensor) -> Iterator[Tensor]:
@@ -138,7 +174,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor)
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -167,11 +203,29 @@ def outside_compiled_graph(function: Callable[[Tensor], None], tensor: Tensor, r
 
 
 def unseen_by_dynamo(function: Function) -> Function:
-    """For hooks, which Dynamo would compile if `backward()` is called from a compiled function."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    """For code of the backward pass, which Dynamo would compile if a compiled function calls `backward()`.
+
+    Unlike `never_compiled`, it neither imports Dynamo nor adds to the cost of a call.
+    """
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return disabled_on_each_call(function)
     return function
+
+
+def disabled_on_each_call(function: Function) -> Function:
+    """The public and slower way to keep Dynamo out, for a PyTorch that lacks the private ones."""
+
+    @wraps(function)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function)(
+            *args, **kwargs
+        )
+
+    return cast(Function, disabled)
 
 
 def wait_for_collective(tensor: Tensor) -> Tensor:

@@ -5,9 +5,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _functional_collectives
-
-_all_gather = getattr(_functional_collectives, "all_gather_single", _functional_collectives.all_gather_tensor)
 
 
 def groups_of(mesh: Any) -> tuple[str, ...]:
@@ -20,5 +17,8 @@ def groups_of(mesh: Any) -> tuple[str, ...]:
 
 def gather_rows(values: Tensor, group: Any) -> Tensor:
     """Every rank's vector, one row each."""
-    rows = _all_gather(values[None], 0, group)
-    return rows.wait() if isinstance(rows, _functional_collectives.AsyncCollectiveTensor) else rows
+    from torch.distributed import _functional_collectives as functional
+
+    gather = getattr(functional, "all_gather_single", None) or functional.all_gather_tensor
+    rows = gather(values[None], 0, group)
+    return rows.wait() if isinstance(rows, functional.AsyncCollectiveTensor) else rows

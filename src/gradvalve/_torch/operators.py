@@ -12,7 +12,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.fx import Proxy
 
-from gradvalve._torch.tensors import transforms_active
+from gradvalve._torch import features
+from gradvalve._torch.backward import disabled_on_each_call, unseen_by_dynamo
+from gradvalve._torch.tensors import is_jit_tracing, transforms_active
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -21,11 +23,14 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 VERSION = 2
 
 _library = torch.library.Library("gradvalve", "FRAGMENT")
+_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+# Before torch 2.12, Dynamo takes `torch.compiler.is_exporting()` to be true under torch.compile as well.
+_MISTAKES_COMPILE_FOR_EXPORT = features.torch_version() < (2, 12)
 
 
 def never_compiled(function: Kernel) -> Kernel:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(Kernel, torch._disable_dynamo(function))
+    return cast(Kernel, getattr(torch, "_disable_dynamo", disabled_on_each_call)(function))
 
 
 def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kernel]:
@@ -35,24 +40,33 @@ def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kern
         _library.define(f"{name}({arguments}, int version) -> {returns}")
 
         def traced(*values: Any) -> Any:
+            features.TRACING.require()
             _warn_if_lowered(name)
             return kernel(*values[:-1])
 
-        for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
-            _library.impl(name, traced, key)
+        _library.impl(name, traced, "CompositeImplicitAutograd")
+        _register_for_transforms(name, traced)
         registered = getattr(torch.ops.gradvalve, name).default
 
         def call(*values: Any) -> Any:
-            return registered(*values, VERSION) if is_traced(*values) else kernel(*values)
+            if is_traced(*values):
+                return registered(*values, VERSION)
+            features.FUNCTIONS.require()
+            return kernel(*values)
 
         return call
 
     return register
 
 
+def _register_for_transforms(name: str, kernel: Callable[..., Any]) -> None:
+    if features.find(f"_C.DispatchKey.{_TRANSFORMS_KEY}") is not None:  # Or else tracing is refused.
+        _library.impl(name, kernel, _TRANSFORMS_KEY)
+
+
 def _warn_if_lowered(name: str) -> None:
     """The one trace that keeps the forward pass alone."""
-    if name != "apply_rule" and any(
+    if name not in ("apply_rule", "branch_settle") and any(
         frame.f_code.co_name == "run_decompositions" for frame, _ in walk_stack(None)
     ):
         warnings.warn(
@@ -77,7 +91,7 @@ def opaque_operator(
     torch.library.register_fake(f"gradvalve::{name}", shapes, lib=_library)
     if derivatives:
         _library.impl(name, derivatives[0], "Autograd")
-        _library.impl(name, derivatives[1], "FuncTorchDynamicLayerFrontMode")
+        _register_for_transforms(name, derivatives[1])
     return getattr(torch.ops.gradvalve, name).default
 
 
@@ -88,13 +102,13 @@ def leave_graph(reason: str) -> None:
 
 
 def is_exporting() -> bool:
-    """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` to be true under torch.compile as well."""
-    return torch.compiler._is_exporting_flag
+    compiler: Any = torch.compiler
+    return compiler._is_exporting_flag if _MISTAKES_COMPILE_FOR_EXPORT else compiler.is_exporting()
 
 
 def is_traced(*values: Any) -> bool:
     """Whether this call is being recorded into a graph."""
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+    if torch.compiler.is_compiling() or is_jit_tracing():
         return True
     first = values[0][0] if type(values[0]) is list else values[0]
     return isinstance(first, Proxy) or Proxy in map(type, values)
@@ -112,13 +126,20 @@ def applier(function: Any) -> Callable[..., Any]:
         return output
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
+        features.FORWARD_MODE.require()
         # PyTorch turns forward mode off in here, which makes an outer jvp see a zero.
         with torch.autograd.forward_ad._set_fwd_grad_enabled(transforms_active()):
             return written_jvp(ctx, *tangents)
 
+    function.backward = staticmethod(unseen_by_dynamo(function.backward))
     written_jvp, function.jvp = function.jvp, staticmethod(jvp)
     methods = {"forward": forward, "backward": function.backward, "jvp": jvp}
     twin: Any = type(function)(
         function.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()}
     )
-    return lambda *inputs: (function if transforms_active() else twin).apply(*inputs)
+
+    def apply(*inputs: Any) -> Any:
+        features.FUNCTIONS.require()
+        return (function if transforms_active() else twin).apply(*inputs)
+
+    return apply

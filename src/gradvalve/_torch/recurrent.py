@@ -2,24 +2,23 @@
 
 import contextlib
 import functools
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-_BUILDER = "torch._dynamo.variables.builder"
-_Key = torch._C.DispatchKey
+from gradvalve._torch import dynamo
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 @contextlib.contextmanager
 def autograd_restored() -> Iterator[None]:
     """Records a graph even inside an operator's kernel, where the dispatcher has turned autograd off."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
+    excluded, keys = torch._C._dispatch_tls_local_exclude_set(), torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
         excluded = excluded.remove(key)
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
@@ -32,12 +31,15 @@ def autograd_restored() -> Iterator[None]:
 def admit_to_dynamo(layer_type: type) -> None:
     """Dynamo refuses every subclass of torch.nn's recurrent layers. This lifts that for ours alone.
 
-    Its `allow_rnn` option would also make it unroll the user's other layers. Importing it takes seconds, so
-    if it is not loaded yet, this waits until it is.
+    Its `allow_rnn` option would also make it unroll the user's other layers. On a PyTorch that lacks the
+    method or the option, Dynamo is left to break the graph at the layer, with its own message.
     """
 
     def admit(builder: Any) -> None:
-        wrap_module = builder.VariableBuilder.wrap_module
+        try:
+            wrap_module, _ = builder.VariableBuilder.wrap_module, builder.config.allow_rnn
+        except AttributeError:
+            return
 
         @functools.wraps(wrap_module)
         def wrap_ours_too(self: Any, module: Any) -> Any:
@@ -48,28 +50,4 @@ def admit_to_dynamo(layer_type: type) -> None:
 
         builder.VariableBuilder.wrap_module = wrap_ours_too
 
-    if _BUILDER in sys.modules:
-        admit(sys.modules[_BUILDER])
-    else:
-        sys.meta_path.insert(0, _AfterImport(_BUILDER, admit))
-
-
-class _AfterImport:
-    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
-        self.name: str | None = name
-        self.then = then
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self.name:
-            return None
-        self.name = None
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_then(module: Any) -> None:
-            execute(module)
-            if module.__name__ == name:  # A loader may serve other modules too.
-                self.then(module)
-
-        spec.loader.exec_module = execute_then
-        return spec
+    dynamo.when_loaded(admit)

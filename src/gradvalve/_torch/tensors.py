@@ -2,25 +2,56 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
-transforms_active = torch._C._are_functorch_transforms_active
-reshaped_as_new: Any = torch.ops.aten._unsafe_view.default  # Autograd does not know it for a view.
-assert_on_device = torch._assert_async
-foreach_add: Any = torch._foreach_add
-foreach_add_: Any = torch._foreach_add_
-foreach_addcmul_: Any = torch._foreach_addcmul_
-foreach_copy_: Any = torch._foreach_copy_
-foreach_div: Any = torch._foreach_div
-foreach_maximum_: Any = torch._foreach_maximum_
-foreach_mul: Any = torch._foreach_mul
-foreach_mul_: Any = torch._foreach_mul_
-foreach_sqrt_: Any = torch._foreach_sqrt_
-foreach_sub_: Any = torch._foreach_sub_
+from gradvalve._torch import features
+
+_HAS_TORCHSCRIPT = features.find("jit.is_tracing") is not None
+
+
+def _foreach(name: str) -> Callable[..., Any]:
+    """The function of `torch.foreach`, or its private twin in a PyTorch from before that module."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        public = getattr(getattr(torch, "foreach", None), name, None)
+        return (public or getattr(torch, f"_foreach_{name}"))(*args, **kwargs)
+
+    return call
+
+
+foreach_add, foreach_add_, foreach_sub_ = map(_foreach, ("add", "add_", "sub_"))
+foreach_mul, foreach_mul_, foreach_div = map(_foreach, ("mul", "mul_", "div"))
+foreach_copy_, foreach_maximum_, foreach_sqrt_ = map(_foreach, ("copy_", "maximum_", "sqrt_"))
+
+
+def foreach_addcmul_(
+    totals: list[Tensor], left: list[Tensor], right: list[Tensor], factors: list[float]
+) -> None:
+    keyword = "value" if features.find("foreach.addcmul_") else "scalars"
+    _foreach("addcmul_")(totals, left, right, **{keyword: factors})
+
+
+def reshaped_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that autograd does not know for one."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    features.DEVICE_ASSERTS.require()
+    torch._assert_async(condition, message)
+
+
+def is_jit_tracing() -> bool:
+    """torch 2.16 has dropped `torch.jit.trace`, and the rest of TorchScript may follow."""
+    return _HAS_TORCHSCRIPT and torch.jit.is_tracing()
+
+
+def transforms_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def dispatch_mode_active() -> bool:
@@ -34,7 +65,7 @@ def derivatives_are_transformed() -> bool:
 
 def operations_are_watched() -> bool:
     """Whether a tracer, a transform or forward mode would miss work done outside PyTorch."""
-    return dispatch_mode_active() or derivatives_are_transformed() or bool(torch._C._get_tracing_state())
+    return dispatch_mode_active() or derivatives_are_transformed() or is_jit_tracing()
 
 
 def is_plain_memory(tensor: Tensor) -> bool:
@@ -45,14 +76,14 @@ def is_plain_memory(tensor: Tensor) -> bool:
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor below all of torch.func's wrappers, with the dimensions that vmap hides."""
     while _is_wrapper(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def requires_grad_at_any_level(tensor: Tensor) -> bool:
     """Under vmap, `requires_grad` is False even for a batch of tensors that do."""
     while not tensor.requires_grad and _is_wrapper(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.requires_grad
 
 
@@ -61,16 +92,19 @@ def one_per_sample(tensor: Tensor) -> Tensor:
 
     The gradient of a tensor that the samples share is summed over them before a backward function sees it.
     """
+    features.TRANSFORMS.require()
     inner, lowest = tensor, math.inf
     while _is_wrapper(inner):
-        lowest = _functorch.maybe_get_level(inner) if inner.requires_grad else lowest
-        inner = _functorch.get_unwrapped(inner)
-    for interpreter in _functorch.get_interpreter_stack() or ():
+        lowest = torch._C._functorch.maybe_get_level(inner) if inner.requires_grad else lowest
+        inner = torch._C._functorch.get_unwrapped(inner)
+    for interpreter in torch._C._functorch.get_interpreter_stack() or ():
         level = interpreter.level()
-        if interpreter.key() == _functorch.TransformType.Vmap and (inner.requires_grad or level > lowest):
-            size = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+        if interpreter.key() == torch._C._functorch.TransformType.Vmap and (
+            inner.requires_grad or level > lowest
+        ):
+            size = torch._C._functorch.CVmapInterpreterPtr(interpreter).batchSize()
             with torch._C._DisableFuncTorch():
-                batch = _functorch._add_batch_dim(
+                batch = torch._C._functorch._add_batch_dim(
                     torch.ones(size, dtype=torch.bool, device=tensor.device), 0, level
                 )
             tensor = torch.where(batch, tensor, tensor)
@@ -82,7 +116,7 @@ def has_values(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and not tensor.is_meta
-        and not _functorch.is_legacy_batchedtensor(tensor)
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
 
 
@@ -96,7 +130,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    return _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)
+    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor)
 
 
 @functools.cache

@@ -1,4 +1,7 @@
-"""The spots at which a whole run can be watched: every backward pass, custom Function and forward call."""
+"""The spots at which a whole run can be watched: every backward pass, custom Function and forward call.
+
+Only the doctor imports this, after `features.DOCTOR` has been required.
+"""
 
 import contextlib
 import functools
@@ -13,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradvalve._torch.backward import Node, function_of
+from gradvalve._torch.features import find
+from gradvalve._torch.tensors import is_jit_tracing
 
 GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 unwatched = torch._C.DisableTorchFunction
@@ -64,12 +69,15 @@ def hidden_from_fast_paths(mode: TorchFunctionMode) -> Iterator[None]:
         with torch.overrides._pop_mode_temporarily():
             return original(arguments)
 
-    torch.jit._builtins._register_builtin(has_torch_function, "aten::has_torch_function")
+    # TorchScript, while PyTorch has it, knows the function by its identity.
+    get_builtins = find("jit._builtins._get_builtin_table")
+    builtins = get_builtins() if get_builtins else {}
+    builtins[id(has_torch_function)] = "aten::has_torch_function"
     try:
         with replaced(torch.overrides, "has_torch_function", has_torch_function):
             yield
     finally:
-        del torch.jit._builtins._get_builtin_table()[id(has_torch_function)]
+        del builtins[id(has_torch_function)]
 
 
 @contextlib.contextmanager
@@ -88,9 +96,7 @@ def entered(mode: TorchFunctionMode) -> Iterator[None]:
 def is_recording() -> bool:
     """Whether tensors are stand-ins just now, or a look at one would end up in somebody's trace."""
     return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.compiler.is_compiling()
+        torch._C._are_functorch_transforms_active() or is_jit_tracing() or torch.compiler.is_compiling()
     )
 
 

@@ -1,7 +1,6 @@
 """Watches a run and explains it. Nothing imports this until a doctor is asked for."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from gradvalve.diagnosis.findings import Finding
 from gradvalve.diagnosis.report import Report
@@ -10,8 +9,8 @@ from gradvalve.diagnosis.session import Session
 __all__ = ["Finding", "Report"]
 
 
-@contextlib.contextmanager
-def examination() -> Iterator[Report]:
+def examination() -> Generator[Report, None, None]:
+    """The steps of a `with gv.doctor()` block."""
     session = Session()
     report = Report(session)
     with session.watching():

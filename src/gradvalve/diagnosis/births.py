@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradvalve._torch.watching import base_of
 from gradvalve.diagnosis import measure
-from gradvalve.diagnosis.measure import ByIdentity
 from gradvalve.diagnosis.sites import Line, Sites
+from gradvalve.weak import ByIdentity
 
 COMPUTED, WRITTEN, GIVEN = "computed", "written", "given"
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.backward import saved, saved_dim
-from gradvalve.diagnosis import measure
 from gradvalve.diagnosis.findings import Finding, finding, some
 from gradvalve.diagnosis.graph import Gradients, Graph, Vertex, is_ours, module_of, origins
 from gradvalve.diagnosis.sites import Line
 from gradvalve.diagnosis.weights import Weight
+from gradvalve.weak import ByIdentity
 
 if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
@@ -153,7 +153,7 @@ class Dead:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._deaths: dict[Weight, _Death] = {}
-        self._alive: measure.ByIdentity[bool] = measure.ByIdentity()
+        self._alive: ByIdentity[bool] = ByIdentity()
 
     def judge(self, graph: Graph) -> None:
         silent = []

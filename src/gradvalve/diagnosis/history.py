@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
-from gradvalve.diagnosis.measure import ByIdentity
 from gradvalve.diagnosis.sites import Line
 from gradvalve.diagnosis.weights import Weight
 from gradvalve.rules import Rule
+from gradvalve.weak import ByIdentity
 
 COLUMNS = 96
 _PROFILE_POINTS = 400

@@ -20,6 +20,7 @@ from gradvalve.diagnosis.weights import Weight
 from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Normalize, Rule
 from gradvalve.rules.functions import Function
 from gradvalve.runner import Hook
+from gradvalve.weak import ByIdentity
 
 if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
@@ -92,7 +93,7 @@ class Hooks:
         self._made: dict[Line, list[Any]] = {}
         self._runs: list[tuple[_TensorHook, Node]] = []
         self._shrunk: set[Node] = set()
-        self.retained: measure.ByIdentity[bool] = measure.ByIdentity()
+        self.retained: ByIdentity[bool] = ByIdentity()
         self.culprit: Line | None = None
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:

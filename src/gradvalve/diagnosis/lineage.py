@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradvalve._torch.watching import base_of
-from gradvalve.diagnosis.measure import ByIdentity
 from gradvalve.diagnosis.sites import Line, Sites, Stack
 from gradvalve.diagnosis.weights import Weight, Weights
+from gradvalve.weak import ByIdentity
 
 NO_GRAD, NOT_DIFFERENTIABLE, COPY = "no_grad", "not differentiable", "copy"
 ESCAPES = {"item", "tolist", "numpy", "float", "int", "index", "array", "complex"}

@@ -1,9 +1,8 @@
 """Looks at tensors of any dtype and layout, quickly, and without being seen by autograd."""
 
 import math
-import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -103,31 +102,3 @@ def tensors_in(items: Any) -> Iterator[Tensor]:
             yield item
         elif isinstance(item, (list, tuple)) and item and (len(item) <= 64 or isinstance(item[0], Tensor)):
             yield from tensors_in(item)
-
-
-class ByIdentity(Generic[Value]):
-    """Facts about objects that last as long as they do, and leave no mark on them."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
-    def get(self, key: object) -> Value | None:
-        entry = self._entries.get(id(key))
-        return None if entry is None else entry[1]
-
-    def set(self, key: object, value: Value) -> None:
-        number, entries = id(key), self._entries
-        entries[number] = weakref.ref(key, lambda _: entries.pop(number, None)), value
-
-    def discard(self, key: object) -> None:
-        self._entries.pop(id(key), None)
-
-    def items(self) -> list[tuple[Any, Value]]:
-        pairs = [(reference(), value) for reference, value in list(self._entries.values())]
-        return [(key, value) for key, value in pairs if key is not None]
-
-    def clear(self) -> None:
-        self._entries.clear()

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradvalve._torch import watching
 from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
-from gradvalve.diagnosis import measure, patches
+from gradvalve.diagnosis import patches
 from gradvalve.diagnosis.births import Births
 from gradvalve.diagnosis.clips import Clips
 from gradvalve.diagnosis.dead import Dead
@@ -30,6 +30,7 @@ from gradvalve.diagnosis.passes import Passes
 from gradvalve.diagnosis.sites import Sites
 from gradvalve.diagnosis.updates import Updates
 from gradvalve.diagnosis.weights import Weight, Weights
+from gradvalve.weak import ByIdentity
 
 # After this many backward passes with no step, the script is taken to do without its optimizer.
 _LONGEST_ACCUMULATION = 256
@@ -61,7 +62,7 @@ class Session:
         self.failures: dict[str, str] = {}
         self._most_steps = most_steps
         self._passes_since_step = 0
-        self._steps_of: measure.ByIdentity[int] = measure.ByIdentity()
+        self._steps_of: ByIdentity[int] = ByIdentity()
         self._gradient_sizes: dict[Weight, float] = {}
 
     @contextlib.contextmanager

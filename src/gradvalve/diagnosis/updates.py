@@ -15,6 +15,7 @@ from gradvalve.diagnosis.sites import Line
 from gradvalve.diagnosis.weights import Weight
 from gradvalve.optim.attachment import GRADS
 from gradvalve.rules import Rule
+from gradvalve.weak import ByIdentity
 
 if TYPE_CHECKING:
     from gradvalve.diagnosis.session import Session
@@ -57,7 +58,7 @@ class _Run:
 class Updates:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._runs: measure.ByIdentity[_Run] = measure.ByIdentity()
+        self._runs: ByIdentity[_Run] = ByIdentity()
         # By line, so that they outlive their optimizers and do not pile up.
         self._latest: dict[Line, _Run] = {}
         self._faults: dict[Line, tuple[int, list[Weight], str, str]] = {}

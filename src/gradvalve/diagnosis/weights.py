@@ -12,8 +12,8 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from gradvalve.diagnosis.measure import ByIdentity
 from gradvalve.diagnosis.sites import Sites
+from gradvalve.weak import ByIdentity
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _WIDEST_CONTAINER = 256

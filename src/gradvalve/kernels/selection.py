@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._torch import features
 from .cpu import library
 
 BACKENDS = ("reference", "cpu", "triton")
@@ -25,7 +26,8 @@ def backend(device: torch.device) -> str:
     if device.type != "cpu":
         return "reference"
     if isinstance(loaded := library.load(), str):
-        _warn_once(f"gradvalve is using its slower PyTorch kernels: {loaded}.")
+        if not features.being_checked():  # There the one warning would be lost.
+            _warn_once(f"gradvalve is using its slower PyTorch kernels: {loaded}.")
         return "reference"
     return "cpu"
 

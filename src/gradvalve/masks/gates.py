@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradvalve._torch.backward import outside_compiled_graph
 from gradvalve._torch.operators import is_exporting
+from gradvalve._torch.tensors import is_jit_tracing
 from gradvalve.masks.passes import open_gate
 from gradvalve.trees import describe, flatten, is_differentiable
 
@@ -62,7 +63,7 @@ def _warn_of_export() -> None:
 
 
 def _gate(tensor: Any, *, is_loss: bool = False) -> Any:
-    if is_exporting() or torch.jit.is_tracing():
+    if is_exporting() or is_jit_tracing():
         _warn_of_export()
     elif torch.compiler.is_compiling():
         reason = "gv.where and gv.respect_masks work in eager mode: use gv.branch inside a compiled region"

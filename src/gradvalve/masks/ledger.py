@@ -1,13 +1,13 @@
 """Remembers the usage mask of each tensor of a backward pass, for as long as the tensor's memory lives."""
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
+from gradvalve import weak
 from gradvalve._torch.backward import storage_of, version
-from gradvalve.masks.usage import Used, either, fit, simplify
+from gradvalve.masks.usage import Used, either, fit, is_zero_where_unused, simplify
 from gradvalve.masks.windows import Footprint, Window, footprint, translate, window_of
 
 
@@ -49,7 +49,7 @@ class Ledger:
     """Marks are filed under storage and strides, so they hold for aliases, and lapse at an unseen write."""
 
     def __init__(self) -> None:
-        self._memories: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
+        self._memories: weak.ByIdentity[_Memory] = weak.ByIdentity()  # By storage.
 
     def read(self, tensor: Tensor) -> Mark | None:
         storage = storage_of(tensor)
@@ -97,10 +97,19 @@ class Ledger:
         memory.clear()
         memory[None] = _Entry(_paint(whole, window, mark), window, tensor.dtype, version(tensor) + 1)
 
+    def verified(self, tensor: Tensor, mark: Mark) -> Mark:
+        """A gradient's mark, widened to the elements that are not the zeros it says, after an unseen write."""
+        if not mark.is_gradient or mark.used is None or is_zero_where_unused(tensor, mark.used):
+            return mark
+        mark = mark.widened(tensor.detach() != 0)
+        self.forget(tensor)
+        self.note(tensor, mark, version(tensor))
+        return mark
+
     def forget(self, tensor: Tensor) -> None:
         """Counts the whole of the tensor's storage as used."""
-        if (storage := storage_of(tensor)) is not None and storage in self._memories:
-            self._memories[storage].clear()
+        if (storage := storage_of(tensor)) is not None and (memory := self._memories.get(storage)):
+            memory.clear()
 
     def adopt(self, other: "Ledger") -> None:
         for storage, memory in other._memories.items():

@@ -4,11 +4,12 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from gradvalve import weak
+from gradvalve._torch import features
 from gradvalve._torch.backward import (
     Node,
     hold_sources,
@@ -23,7 +24,7 @@ from gradvalve._torch.backward import (
     version,
     when_pass_ends,
 )
-from gradvalve.masks import replays
+from gradvalve.masks import replays, user_hooks
 from gradvalve.masks.ledger import UNKNOWN, Ledger, Mark
 from gradvalve.masks.nodes import only_aliases
 from gradvalve.masks.tracer import Tracer
@@ -32,7 +33,7 @@ from gradvalve.masks.usage import is_finite
 Gradients = Sequence[Tensor | None]
 
 _BEFORE, _AFTER, _GATE = "gradvalve.before", "gradvalve.after", "gradvalve.gate"
-_passes: "WeakValueDictionary[int, Pass]" = WeakValueDictionary()
+_passes: "weak.ByNumber[Pass]" = weak.ByNumber()
 
 
 class _Gate(NamedTuple):
@@ -52,6 +53,9 @@ def open_gate(tensor: Tensor, earlier: Ledger | None = None, *, is_loss: bool = 
 
     `earlier` has the masks of the gradients that this part of the graph was built from.
     """
+    features.MASKS.require()
+    if earlier is None:
+        user_hooks.note()
     loss = tensor.detach() if is_loss and tensor.numel() == 1 and storage_of(tensor) is not None else None
     for level in transform_levels(tensor):
         node: Node = level.grad_fn
@@ -82,7 +86,7 @@ class Pass:
     def running(cls, outer: "Pass | None" = None) -> "Pass":
         this = _passes.get(running_pass())
         if this is None:
-            this = _passes[running_pass()] = cls(outer)
+            _passes.set(running_pass(), this := cls(outer))
             when_pass_ends(this._end)
         return this
 
@@ -118,12 +122,14 @@ class Pass:
         self.await_sources(node, tracer)
         marks = [self._receive(gradient, sender) for gradient in _plain(gradients)]
         tracer.has_masks = any(mark.used is not None for mark in marks)
+        if tracer.has_masks and user_hooks.may_precede(node):
+            marks = list(map(self.ledger.verified, _plain(gradients), marks))
         unseen = is_compiled_node(node) if tracer.scope.is_custom else replays.is_replayed(node)
         if unseen or tracer.scope.is_custom or torch.is_grad_enabled():
             self._runs[node] = _Run(tracer, gradients, marks)
             if _AFTER not in node.metadata:
                 node.metadata[_AFTER] = True
-                node.register_hook(_after)
+                user_hooks.register_ours(node.register_hook, _after)
         if not unseen:
             tracer.start()
 
@@ -204,7 +210,7 @@ def _hook_before(node: Node) -> None:
     # The hook stays for the life of the node, holds nothing, and is idle in a pass that does not await it.
     if _BEFORE not in (metadata := node.metadata):
         metadata[_BEFORE] = True
-        node.register_prehook(_before)
+        user_hooks.register_ours(node.register_prehook, _before)
 
 
 @unseen_by_dynamo

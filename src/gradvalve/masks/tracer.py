@@ -108,6 +108,9 @@ class Tracer(Interceptor):
             return result
         marks = {id(operand): mark for operand in operands if (mark := self.ledger.read(operand))}
         is_gradient = any(mark.is_gradient for mark in marks.values())
+        if is_gradient and self.scope.is_custom and handler and handler.multiplies:
+            # A user's Function may have written to its gradient through `.data`, NumPy or C.
+            marks = {id(x): self.ledger.verified(x, marks[id(x)]) for x in operands if id(x) in marks}
         if not is_gradient and self._is_recomputing():
             return operator(*args, **kwargs)
         if self.scope.observes and not is_gradient:

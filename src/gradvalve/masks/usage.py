@@ -99,6 +99,13 @@ def is_finite(tensor: Tensor) -> bool:
     return cmath.isfinite(tensor.amax().item()) and cmath.isfinite(tensor.amin().item())
 
 
+def is_zero_where_unused(tensor: Tensor, used: Tensor) -> bool:
+    unused = keep(tensor.detach(), ~used)
+    if unused.is_complex() or unused.numel() == 0:
+        return not unused.any()
+    return unused.amax().item() == 0 and unused.amin().item() == 0  # Several times faster than `any`.
+
+
 def keep(tensor: Tensor, used: Used, *, inplace: bool = False) -> Tensor:
     """The tensor with zeros at its unused elements, whatever was there."""
     if used is None:

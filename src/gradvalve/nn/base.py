@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import scaling
+from gradvalve._torch import features
 from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import derivatives_are_transformed
 from gradvalve.kernels.autocast import autocast_is_on
@@ -32,7 +33,12 @@ class Valved:
         else:
             super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._set_valves(self._valves)
+
     def _set_valves(self, valves: Valves) -> None:
+        features.RECURRENT.require()
         vars(self).update(valves.options, _valves=valves)
 
     def extra_repr(self) -> str:

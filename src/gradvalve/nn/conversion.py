@@ -50,7 +50,7 @@ def convert(model: Model, *, gate_grad: RuleLike | None = None, state_grad: Rule
 
 
 def _is_recurrent(module: torch.nn.Module) -> bool:
-    scripted = isinstance(module, torch.jit.ScriptModule) and getattr(module, "original_name", None)
+    scripted = "ScriptModule" in type(module).__name__ and getattr(module, "original_name", None)
     return isinstance(module, tuple(_OURS)) or any(scripted == theirs.__name__ for theirs in _OURS)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradvalve import kernels, runner
+from gradvalve._torch.backward import unseen_by_dynamo
 from gradvalve._torch.recurrent import autograd_restored
 from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
 from gradvalve.kernels.autocast import autocast_off
@@ -87,7 +88,7 @@ class Direction(NamedTuple):
         if not given:
             return [None] * len(operands)
         kernel = _kernel(operands)
-        plain = all(map(is_plain_memory if kernel is cpu else kernel.is_plain, given))
+        plain = saved is not None and all(map(is_plain_memory if kernel is cpu else kernel.is_plain, given))
         if saved is not None and plain and self.can_fuse() and not torch.is_grad_enabled():
             with bypassed(arriving) as bypass:
                 if not operations_are_watched() and (kernel is cpu or bypass is None):
@@ -191,6 +192,7 @@ class OneNode(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @unseen_by_dynamo
     def backward(ctx: Any, *arriving: Tensor | None) -> Any:
         saved, *operands = ctx.saved_tensors
         return None, None, *ctx.compute_gradients(operands, saved, arriving, ctx.needs_input_grad[2:])

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from gradvalve._torch.operators import is_exporting
+from gradvalve._torch.operators import is_exporting, is_traced
 from gradvalve._torch.recurrent import admit_to_dynamo
-from gradvalve._torch.tensors import reshaped_as_new
+from gradvalve._torch.tensors import is_jit_tracing, reshaped_as_new
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.nn import routing
 from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.recording import Trace
 from gradvalve.nn.valves import Valves, check_flag
 from gradvalve.runner import RuleLike
+
+MOST_STEPS = 100_000_000
 
 
 class _Layer(Valved, torch.nn.RNNBase):
@@ -37,10 +39,6 @@ class _Layer(Valved, torch.nn.RNNBase):
         admit_to_dynamo(_Layer)
         super()._set_valves(valves)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        admit_to_dynamo(_Layer)
-        super().__setstate__(state)
-
     @property
     def trace(self) -> Trace | None:
         """With `record=True`, what the last backward pass saw at each timestep. Until then, None."""
@@ -51,9 +49,16 @@ class _Layer(Valved, torch.nn.RNNBase):
         """Takes and returns what the torch.nn layer of the same name does."""
         packed = isinstance(input, PackedSequence)
         data = input.data if packed else input
-        if self._is_plain() and (not data.is_cpu or is_exporting() or torch.jit.is_tracing()):
+        # An expanded tensor can be of any length at no cost. In a graph the length may be symbolic.
+        if not (packed or is_traced(input)) and (steps := self._steps(input)) > MOST_STEPS:
+            raise ValueError(
+                f"The input has {steps:,} timesteps, and the limit is {MOST_STEPS:,}. Check batch_first, or "
+                "run the sequence in pieces and pass the state on."
+            )
+        if self._is_plain() and (not data.is_cpu or is_exporting() or is_jit_tracing()):
             return super().forward(input, hx)
-        if not packed and self._is_one_step(input) and self._is_plain_inference(input):
+        # With a projection, PyTorch warns that it is slow.
+        if not (packed or self.proj_size) and self._steps(input) == 1 and self._is_plain_inference(input):
             return super().forward(input, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
@@ -82,10 +87,10 @@ class _Layer(Valved, torch.nn.RNNBase):
             output = output.transpose(0, 1) if self.batch_first else output
         return output, (tuple(last) if self.mode == "LSTM" else last[0])
 
-    def _is_one_step(self, input: Tensor) -> bool:
-        if self.proj_size or input.dim() not in (2, 3):  # With a projection, PyTorch warns that it is slow.
-            return False
-        return input.shape[1 if self.batch_first and input.dim() == 3 else 0] == 1
+    def _steps(self, input: Tensor) -> int:
+        if input.dim() not in (2, 3):
+            return 0
+        return input.shape[1 if self.batch_first and input.dim() == 3 else 0]
 
     def _suffixes(self) -> list[str]:
         directions = ("", "_reverse") if self.bidirectional else ("",)

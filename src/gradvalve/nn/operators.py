@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gradvalve import runner, scaling
+from gradvalve._torch import features
 from gradvalve._torch.operators import VERSION, is_exporting, opaque_operator
 from gradvalve._torch.recurrent import below_autograd
-from gradvalve._torch.tensors import has_values
+from gradvalve._torch.tensors import has_values, is_jit_tracing
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.recurrent import Scan
 from gradvalve.nn.direction import Direction, Gradients, OneNode, Operands, has_native_kernel, split
@@ -68,7 +69,7 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
     rules = [*valves.gate_rules, *valves.state_rules]
     encodable = encoding.can_encode(rules)
     by_token = not encodable or valves.recorder is not None
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         raise RuntimeError(
             "torch.jit.trace cannot hold a recurrent layer's rules or peepholes. Use torch.export."
         )
@@ -99,6 +100,7 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
 
 def _forward_shapes(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     """The output, the last state, the saved rows, and whether those were filled."""
+    features.TRACING.require()
     input, state, weights = split(operands)
     return [
         input.new_empty(input.shape[0], state[0].shape[1]),

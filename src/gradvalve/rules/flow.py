@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gradvalve._torch import features
 from gradvalve._torch.tensors import is_readable
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op, working_dtype
@@ -12,6 +13,7 @@ from gradvalve.rules import shards, storage
 class Flow:
     def __init__(self, tensors: list[Tensor], *, widen: bool = False) -> None:
         """With `widen`, 16-bit values stay in float32 between one rule and the next."""
+        features.FUNCTIONS.require()
         self._originals = tensors
         self._widen = widen
         self.receipts: list[Tensor] = []

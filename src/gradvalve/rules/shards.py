@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch import collectives, features
 from gradvalve._torch.parallel import has_flat_shards, is_tensor_parallel
 from gradvalve.kernels.program import moved
 from gradvalve.kernels.reference.norms import joint, stacked
@@ -123,8 +124,7 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
             "A norm over a sharded tensor has no derivative here. Apply the rule to tensor.full_tensor(), or to a "
             "detached tensor; in a hook or on .grad, run the backward pass without create_graph=True."
         )
-    from gradvalve._torch import collectives
-
+    features.SHARDED_NORMS.require()
     by_mesh: dict[Any, list[int]] = {}
     for i in split:
         _check_membership(tensors[i].device_mesh)

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from gradvalve import scaling, trees
+from gradvalve._torch import features
 from gradvalve._torch.operators import applier, is_exporting, is_traced, leave_graph, never_compiled, operator
-from gradvalve._torch.tensors import one_per_sample, requires_grad_at_any_level, transforms_active
+from gradvalve._torch.tensors import (
+    derivatives_are_transformed,
+    one_per_sample,
+    requires_grad_at_any_level,
+    transforms_active,
+)
 from gradvalve.rules import encoding
 from gradvalve.runner.passage import Passage
 from gradvalve.runner.resolution import Rules
@@ -17,15 +23,14 @@ from gradvalve.scaling import LossScale
 
 def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
+    features.FUNCTIONS.require()
     is_plain = type(tree) is Tensor and tree.requires_grad and not (is_traced(tree) or transforms_active())
     if is_plain and encoding.can_encode(rules):
         for rule in rules:
             rule._check([tree])
         return _apply_gate(Passage(rules, scale, [0], None), tree)[0]
     leaves, rebuild = trees.flatten(tree)
-    tensors: list[Tensor] = []
-    # A tensor that is listed twice has one gradient, and counts once in a norm.
-    slots = [_slot(leaf, tensors) if trees.is_differentiable(leaf) else None for leaf in leaves]
+    tensors, slots = _distinct(leaves)
     if not tensors:
         return tree
     if encoding.can_encode(rules):
@@ -45,12 +50,22 @@ def in_backprop(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     )
 
 
-def _slot(leaf: Tensor, tensors: list[Tensor]) -> int:
-    for slot, tensor in enumerate(tensors):
-        if tensor is leaf:
-            return slot
-    tensors.append(leaf)
-    return len(tensors) - 1
+def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
+    """The tensors, and each leaf's place among them: one that is listed twice has one gradient, and counts once."""
+    tensors: list[Tensor] = []
+    slots: list[int | None] = []
+    known: dict[int, int] = {}
+    for leaf in leaves:
+        slot = None
+        if trees.is_differentiable(leaf):
+            if torch.compiler.is_dynamo_compiling():  # `id` would tie the graph to these very tensors.
+                slot = ([i for i, tensor in enumerate(tensors) if tensor is leaf] + [len(tensors)])[0]
+            else:
+                slot = known.setdefault(id(leaf), len(tensors))
+            if slot == len(tensors):
+                tensors.append(leaf)
+        slots.append(slot)
+    return tensors, slots
 
 
 def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
@@ -97,7 +112,9 @@ class Hook(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.passage = inputs[0]
-        if len(inputs) > 2:  # Only then can a tangent be missing.
+        if len(inputs) == 2:  # For `branch`: a built-in rule moves no gradient from one element to another.
+            ctx.is_elementwise = inputs[0].tree is None
+        elif derivatives_are_transformed():  # Only then can a tangent be missing.
             ctx.zeros = [zeros_maker(tensor) for tensor in inputs[1:]]
         ctx.set_materialize_grads(False)
 

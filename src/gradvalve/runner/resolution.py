@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradvalve import trees
 from gradvalve.rules import Rule
 from gradvalve.rules.direct import refuse_without_optimizer
 from gradvalve.rules.functions import Function
@@ -20,7 +21,8 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
             refuse_without_optimizer(given, place)
         return (given,)
     if isinstance(given, (list, tuple)):
-        return tuple(rule for item in given for rule in resolve(item, place, at_optimizer=at_optimizer))
+        items = trees.unnested(given)
+        return tuple(rule for item in items for rule in resolve(item, place, at_optimizer=at_optimizer))
     if isinstance(given, type):
         raise TypeError(
             f"{place} was given the class {given.__name__}. Write {given.__name__}(...) to make one."

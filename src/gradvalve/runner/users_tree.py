@@ -41,7 +41,9 @@ class OnUsersTree(Function):
         # The function may rearrange the containers that it is given.
         leaves, rebuild = trees.flatten(given)
         results = self._matched(rebuild(leaves), self.function(given))
-        return [results[self._tree.slots.index(slot)] for slot in self._present]
+        # Backward, so that a tensor that is listed twice gets the result in its first position.
+        by_slot = dict(zip(self._tree.slots[::-1], results[::-1], strict=True))
+        return [by_slot[slot] for slot in self._present]
 
 
 def zeros_maker(tensor: Tensor) -> Callable[[], Tensor]:

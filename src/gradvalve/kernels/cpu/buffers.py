@@ -8,26 +8,39 @@ import ctypes
 import math
 import weakref
 from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _SMALLEST_BYTES = 1 << 20
-_MOST_IDLE_BYTES = 256 << 20
-_Window = ctypes.c_char * _MOST_IDLE_BYTES  # one type for all sizes: ctypes keeps every type for ever
+_MOST_KEPT_BYTES = 256 << 20
+_Window = ctypes.c_char * _MOST_KEPT_BYTES  # one type for all sizes: ctypes keeps every type for ever
 
-# A deque needs no lock, which a finalizer could not safely take.
-_idle: deque[Tensor] = deque()
+
+class _Kept(NamedTuple):
+    """A lent block is idle again once its window has died. A finalizer could say so, but would swallow Ctrl-C."""
+
+    block: Tensor
+    window: "weakref.ref[Any] | None"
+
+    @property
+    def is_idle(self) -> bool:
+        return self.window is None or self.window() is None
+
+
+_kept: deque[_Kept] = deque()  # A deque needs no lock.
 
 
 def borrow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An uninitialised CPU tensor whose memory comes back here when its last view dies."""
+    """An uninitialised CPU tensor whose memory can be used again when its last view has died."""
     count = math.prod(shape)
-    if not _SMALLEST_BYTES <= count * dtype.itemsize <= _MOST_IDLE_BYTES:
+    if not _SMALLEST_BYTES <= count * dtype.itemsize <= _MOST_KEPT_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = take(count * dtype.itemsize)
-    window = _Window.from_address(block.data_ptr())
-    weakref.finalize(window, give_back, block).atexit = False
+    window: Any = _Window.from_address(block.data_ptr())
+    window.block = block  # The tensor holds the window, and so its memory, whether or not that is kept here.
+    _keep(_Kept(block, weakref.ref(window)))
     return torch.frombuffer(window, dtype=dtype, count=count).view(shape)
 
 
@@ -35,29 +48,34 @@ def take(size: int) -> Tensor:
     """At least `size` bytes. If no idle block suits, the smaller ones are freed: the work has grown."""
     best = None
     if size >= _SMALLEST_BYTES:
-        blocks = _drain()
-        best = min(
-            (block for block in blocks if size <= block.nbytes <= 2 * size), key=Tensor.numel, default=None
+        kept = _drain()
+        suitable = (one for one in kept if one.is_idle and size <= one.block.nbytes <= 2 * size)
+        best = min(suitable, key=lambda one: one.block.nbytes, default=None)
+        _kept.extend(
+            one
+            for one in kept
+            if one is not best and (best is not None or one.block.nbytes > size or not one.is_idle)
         )
-        _idle.extend(
-            block for block in blocks if block is not best and (best is not None or block.nbytes > size)
-        )
-    return torch.empty(size, dtype=torch.uint8, device="cpu") if best is None else best
+    return torch.empty(size, dtype=torch.uint8, device="cpu") if best is None else best.block
 
 
 def give_back(block: Tensor) -> None:
+    _keep(_Kept(block, None))
+
+
+def _keep(newest: _Kept) -> None:
     """Keeps it in place of the oldest."""
-    if _SMALLEST_BYTES <= block.nbytes <= _MOST_IDLE_BYTES:
-        blocks = [*_drain(), block]
-        while sum(kept.nbytes for kept in blocks) > _MOST_IDLE_BYTES:
-            del blocks[0]
-        _idle.extend(blocks)
+    if _SMALLEST_BYTES <= newest.block.nbytes <= _MOST_KEPT_BYTES:
+        kept = [*_drain(), newest]
+        while sum(one.block.nbytes for one in kept) > _MOST_KEPT_BYTES:
+            del kept[0]
+        _kept.extend(kept)
 
 
-def _drain() -> list[Tensor]:
-    blocks = []
+def _drain() -> list[_Kept]:
+    kept = []
     try:
         while True:
-            blocks.append(_idle.popleft())
+            kept.append(_kept.popleft())
     except IndexError:
-        return blocks
+        return kept

@@ -6,7 +6,9 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch  # noqa: F401  (loaded first, so that the library shares its OpenMP runtime)
+import torch  # Loaded first, so that the library shares its OpenMP runtime.
+
+from gradvalve._torch import features
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 PATH = Path(__file__).with_name("native.lib.so")
@@ -22,6 +24,8 @@ class Library:
 @functools.cache
 def load() -> Library | str:
     """The library, or the reason why there is none."""
+    if problem := features.NATIVE_KERNELS.problem():
+        return f"the C++ kernels cannot be used on torch {torch.__version__}: {problem}; upgrade gradvalve"
     if not PATH.exists():
         return "the C++ kernels were not built; install a C++ compiler (GCC or Clang) and reinstall gradvalve"
     try:

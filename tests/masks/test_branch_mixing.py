@@ -1,0 +1,224 @@
+"""`branch` with functions that mix elements. The oracle is `torch.where`, on inputs where its gradient is finite."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import gradvalve as gv
+
+MATRIX = torch.arange(16.0, dtype=torch.float64, device="cpu").view(4, 4).sin()
+
+
+class Shift(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.roll(1, 0))
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: gradient.roll(-1, 0))
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(root := x.sqrt())
+        return root
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (2 * ctx.saved_tensors[0])
+
+
+def overwritten(x):
+    y = x.clone()
+    y[1:] = x[:-1]
+    return y
+
+
+FUNCTIONS = {
+    "stencil": lambda x: x - x.roll(1, 0),
+    "flat roll": lambda x: x.roll(1),
+    "roll in rows": lambda x: x.roll(1, -1),
+    "centred": lambda x: x - x.mean(),
+    "centred columns": lambda x: x - x.mean(0),
+    "centred rows": lambda x: x - x.mean(1, keepdim=True),
+    "row sums along columns": lambda x: x * x.sum(1),
+    "softmax of columns": lambda x: x.softmax(0),
+    "softmax of rows": lambda x: x.softmax(-1),
+    "cumsum": lambda x: x.cumsum(-2),
+    "transposed": lambda x: x.T * 2,
+    "flipped": lambda x: x.flip(0),
+    "sorted": lambda x: x.sort(0)[0],
+    "largest": lambda x: x / x.max(),
+    "first row": lambda x: x * x[0],
+    "first column": lambda x: x * x[:, :1],
+    "times a matrix": lambda x: x @ MATRIX.to(x.device),
+    "a matrix times": lambda x: MATRIX.to(x.device) @ x,
+    "reshaped": lambda x: x.view(2, 8).softmax(1).view(4, 4),
+    "reshaped within rows": lambda x: x.view(8, 2).softmax(1).view(4, 4),
+    "stacked": lambda x: torch.stack([x, x.sin()], -1).logsumexp(-1),
+    "rejoined": lambda x: torch.cat([x[2:], x[:2]]),
+    "pooled": lambda x: F.avg_pool2d(x[None], 3, 1, 1)[0],
+    "overwritten": overwritten,
+    "custom": Shift.apply,
+    "element-wise": lambda x: F.gelu(x).clamp(-1, 1) * x,
+}
+CONDITIONS = {
+    "elements": lambda x: x > 0,
+    "rows": lambda x: torch.tensor([[True], [False], [False], [True]]),
+    "columns": lambda x: torch.tensor([True, False, False, True]),
+}
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+def pair(function, condition, other=torch.sin):
+    return (
+        lambda x: gv.branch(condition(x), function, other, x),
+        lambda x: torch.where(condition(x), function(x), other(x)),
+    )
+
+
+def slope(function, x):
+    return torch.autograd.grad((function(x) * MATRIX.to(x.device)).sum(), x)[0]
+
+
+def sample():
+    return torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_eager_and_transformed(name, condition):
+    x, (ours, stock) = sample(), pair(FUNCTIONS[name], CONDITIONS[condition])
+    assert_close(slope(ours, x), slope(stock, x))
+    assert_close(torch.func.jacrev(ours)(x), torch.func.jacrev(stock)(x))
+    assert_close(
+        *(slope(lambda x, f=f: torch.vmap(f)(torch.stack([x, -x])).sum(0), x) for f in (ours, stock))
+    )
+    if name != "custom":
+        assert_close(torch.func.jacfwd(ours)(x), torch.func.jacfwd(stock)(x))
+
+
+@pytest.mark.parametrize("condition", ["elements", "rows"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.heavy] * (name not in ("stencil", "centred rows", "custom")))
+        for name in FUNCTIONS
+    ],
+)
+def test_compiled(name, condition):
+    x, (ours, stock) = sample(), pair(FUNCTIONS[name], CONDITIONS[condition])
+    assert_close(slope(compiled(ours), x), slope(stock, x))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_compositions_on_both_sides(seed):
+    chooser = random.Random(seed)
+
+    def composed():
+        parts = chooser.choices([f for name, f in FUNCTIONS.items() if name != "custom"], k=3)
+        return lambda x: parts[0](parts[1](x).contiguous() + parts[2](x).contiguous())
+
+    x = sample()
+    ours, stock = pair(composed(), chooser.choice(list(CONDITIONS.values())), composed())
+    assert_close(slope(ours, x), slope(stock, x))
+    assert_close(
+        *(torch.autograd.functional.hessian(lambda x, f=f: f(x).sin().sum(), x) for f in (ours, stock))
+    )
+
+
+def test_the_upwind_stencil():
+    u, upwind = torch.tensor([1.0, 4, 9, 2], requires_grad=True), torch.tensor([True, True, False, False])
+    y = gv.branch(upwind, lambda u: u - u.roll(1), lambda u: u.roll(-1) - u, u)
+    assert torch.autograd.grad(y.square().sum(), u)[0].tolist() == [-10, 6, 14, -10]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_an_infinite_slope_that_a_neighbour_uses_stays(wrap):
+    x = torch.tensor([0.0, 4.0, 0.0], requires_grad=True)
+    y = wrap(lambda x: gv.branch(x > 0, lambda x: x.sqrt().cumsum(0), torch.neg, x))(x)
+    found = torch.autograd.grad(y.sum(), x)[0]
+    assert found[:2].tolist() == [torch.inf, 0.25]
+    assert found[2].isnan() if wrap is compiled else found[2] == -1
+
+
+def unit_rows(x):
+    return gv.branch(
+        (x != 0).any(-1, keepdim=True), lambda x: x / x.square().sum(-1, True).sqrt(), torch.neg, x
+    )
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        compiled,
+        lambda f: compiled(f, dynamic=True),
+        lambda f: lambda x: compiled(torch.vmap(f))(x[None])[0],
+        pytest.param(lambda f: compiled(f, backend="inductor"), marks=pytest.mark.heavy),
+    ],
+    ids=["eager", "compiled", "dynamic", "compiled vmap", "inductor"],
+)
+def test_mixing_within_rows_that_share_a_side_needs_no_masks(wrap):
+    x = torch.tensor([[3.0, 4.0], [0.0, 0.0], [0.0, 2.0]], requires_grad=True)
+    expected = torch.tensor([[0.032, -0.024], [-1, -1], [0.5, 0]])
+    assert_close(torch.autograd.grad(wrap(unit_rows)(x).sum(), x)[0], expected)
+    assert torch.autograd.grad(unit_rows(meta := x.to("meta")).sum(), meta)[0].is_meta  # It read no value.
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "root", [Root.apply, lambda x: gv.hook(gv.ClipValue(9), gv.clamp(gv.round(x), 0, 9).sqrt())]
+)
+def test_elementwise_functions_with_their_own_backward_still_give_no_nan(root, wrap):
+    x = torch.tensor([0.0, 4.0], requires_grad=True)
+    y = wrap(lambda x: gv.branch(x > 0, root, torch.neg, x))(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [-1, 0.25]
+
+
+@pytest.mark.parametrize("function", [torch.sqrt, FUNCTIONS["stencil"]], ids=["element-wise", "mixing"])
+def test_a_graph_break_inside_a_function(function):
+    def broken(x):
+        torch._dynamo.graph_break()
+        return function(x)
+
+    x = sample()
+    found = slope(compiled(lambda x: gv.branch(x > 0, broken, torch.sin, x), fullgraph=False), x)
+    assert_close(found, slope(lambda x: gv.where(x > 0, function(x), x.sin()), x))
+
+
+def test_an_exported_branch_trains():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return gv.branch(x > 0, torch.sqrt, FUNCTIONS["stencil"], x)
+
+    module = torch.export.export(Model(), (sample().detach(),)).module()
+    assert_close(slope(module, x := sample()), slope(Model(), x))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, w: x * w / w.sum(), lambda x, w: x @ w, lambda x, w: x * w[0]]
+)
+def test_mixing_the_copies_of_a_broadcast_operand_is_refused(function):
+    x, weight = sample(), sample()[0]
+    with pytest.raises(ValueError, match="has broadcast to"):
+        gv.branch(x > 0, function, torch.mul, x, weight)
+
+
+def test_a_shared_weight_may_be_mixed_once_it_has_met_the_data():
+    x, weight = sample(), sample()[0]
+
+    def function(x, w):
+        return (x * w).softmax(0)
+
+    ours, stock = (
+        gv.branch(x > 0, function, torch.mul, x, weight),
+        torch.where(x > 0, function(x, weight), x * weight),
+    )
+    assert_close(*(torch.autograd.grad(y.sin().sum(), (x, weight)) for y in (ours, stock)))
