@@ -340,6 +340,64 @@ def older_fsdp_is_refused():
                 use(model)
 
 
+def older_fsdp_after_the_rules():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for make in (
+        lambda model: attached(model.parameters(), grads=gv.ClipNorm(0.1)),
+        lambda model: Chain(model, gv.ClipNorm(0.1), LR(1)),
+    ):
+        optimizer = make(model := torch.nn.Linear(3, 3))
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        model(torch.ones(3)).sum().backward()
+        before = [weight.detach().clone() for weight in model.parameters()]
+        with pytest.raises(ValueError, match="fully_shard"):
+            optimizer.step()
+        assert all(map(torch.equal, model.parameters(), before))
+
+
+def inside_zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    class Spanning(gv.Rule):
+        def apply(self, tensors, context):
+            return [tensor / context.norm(tensors) for tensor in tensors]
+
+    def step(rule, in_chain):
+        weights = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+        inner = (lambda groups, lr: Chain(groups, rule, LR(lr))) if in_chain else torch.optim.SGD
+        optimizer = ZeroRedundancyOptimizer(weights, inner, lr=1.0)
+        if not in_chain:
+            gv.attach(optimizer.optim, grads=rule)
+        sum(weight.sum() for weight in weights).backward()
+        optimizer.step()
+        return torch.cat(weights).tolist()
+
+    for in_chain in (False, True):
+        for rule in (gv.ClipValue(0.25), gv.ClipNorm(0.5, per_tensor=True), gv.each(lambda x: x / 4)):
+            assert step(rule, in_chain) == [-0.25] * 8
+        for rule in (
+            gv.ClipNorm(0.1),
+            gv.ZClip(),
+            gv.AutoClip(),
+            gv.AdaGC(),
+            gv.SkipNonFinite(),
+            gv.Normalize(),
+        ):
+            with pytest.raises(ValueError, match="Call gv.attach on the ZeroRedundancyOptimizer"):
+                step(rule, in_chain)
+        with (
+            pytest.warns(RuntimeWarning, match="a rule of your own"),
+            pytest.raises(ValueError, match="context.norm"),
+        ):
+            step(Spanning(), in_chain)
+    overlapped = ZeroRedundancyOptimizer(
+        [torch.zeros(4, requires_grad=True)], torch.optim.SGD, overlap_with_ddp=True
+    )
+    with pytest.raises(ValueError, match="overlap_with_ddp"):
+        gv.attach(overlapped, grads=gv.ClipValue(1))
+
+
 CHECKS = {
     **{f"attach-{name}": functools.partial(at_attach, name) for name in RULES},
     **{f"chain-{name}": functools.partial(in_chain, name) for name in RULES},
@@ -362,5 +420,7 @@ CHECKS = {
         compiled_hook,
         refusals,
         older_fsdp_is_refused,
+        older_fsdp_after_the_rules,
+        inside_zero_redundancy,
     )
 }

@@ -1,9 +1,12 @@
 """An optimizer's hooks: installed so that copies keep them, and run once though `step` calls `super().step()`."""
 
+import functools
+import inspect
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from types import CodeType, MethodType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,15 +15,16 @@ _PREFIX = "_gradvalve"
 _HOOK_TABLES = {
     "before_step": "_optimizer_step_pre_hooks",
     "after_step": "_optimizer_step_post_hooks",
+    "after_save": "_optimizer_state_dict_post_hooks",
     "before_load": "_optimizer_load_state_dict_pre_hooks",
     "after_load": "_optimizer_load_state_dict_post_hooks",
 }
-_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+_TABLE_NAMES = set(_HOOK_TABLES.values())
 
 
 def runs_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that never called `Optimizer.__init__`."""
-    return _HOOK_TABLES["before_step"] in vars(optimizer)
+    return vars(optimizer).keys() >= _TABLE_NAMES
 
 
 def companion(optimizer: Optimizer, name: str) -> Any:
@@ -30,10 +34,14 @@ def companion(optimizer: Optimizer, name: str) -> Any:
 def install(optimizer: Optimizer, name: str, companion: Any) -> None:
     """Keeps `companion` on the optimizer, with those of its methods that `_HOOK_TABLES` names as hooks."""
     key = f"{_PREFIX}_{name}"
-    vars(optimizer).update({key: companion, "__getstate__": _StateWithCompanions(optimizer)})
+    vars(optimizer).update({key: companion, "__reduce_ex__": _ReduceWithCompanions(optimizer)})
     for method, table in _HOOK_TABLES.items():
         if hasattr(companion, method):
             getattr(optimizer, table)[key] = getattr(companion, method)
+    if hasattr(
+        companion, "after_step"
+    ):  # First, so that other hooks, such as an EMA's, see the final weights.
+        getattr(optimizer, _HOOK_TABLES["after_step"]).move_to_end(key, last=False)
 
 
 def uninstall(optimizer: Optimizer, name: str) -> None:
@@ -42,7 +50,28 @@ def uninstall(optimizer: Optimizer, name: str) -> None:
     for table in _HOOK_TABLES.values():
         getattr(optimizer, table).pop(key, None)
     if not any(attribute.startswith(_PREFIX) for attribute in vars(optimizer)):
-        del vars(optimizer)["__getstate__"]
+        vars(optimizer).pop("__reduce_ex__", None)
+
+
+def wrap_step(owner: Any) -> None:
+    """Sends `owner.step()` through the `around_step` of the "hooks" companion: no hook runs when a step raises.
+
+    `owner` is an optimizer, or a wrapper that has one as its `optimizer`.
+    """
+    if not isinstance(inner := vars(owner).get("step"), _WrappedStep):
+        vars(owner)["step"] = _WrappedStep(owner, inner)
+
+
+def unwrap_step(optimizer: Optimizer) -> None:
+    """If a scheduler has wrapped the step since, ours stays inside its wrapper and does nothing."""
+    if isinstance(step := vars(optimizer).get("step"), _WrappedStep):
+        del vars(optimizer)["step"]
+        vars(optimizer).update({} if step.inner is None else {"step": step.inner})
+
+
+def steps_during_backward(optimizer: Optimizer) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer whose work DDP's communication hook does, and not its `step`."""
+    return bool(getattr(optimizer, "_overlap_with_ddp", False))
 
 
 def with_closure_wrapped(
@@ -63,35 +92,100 @@ def forget_scaler(optimizer: Optimizer) -> None:
 
 
 def in_nested_step(optimizer: Optimizer) -> bool:
-    """From within a step hook. A counter would be left wrong by a step that raises, so this reads the stack."""
-    depth = 0
+    """From within a step hook."""
+    return step_depth(optimizer) > 1
+
+
+def step_depth(optimizer: Optimizer) -> int:
+    """How many calls of its `step` are under way. A counter would be left wrong by one that raises."""
+    depth, wrapper = 0, _code_that_runs_hooks()
     frame: Any = sys._getframe(1)
     while frame is not None:
         # By name, because torch.compile runs altered copies of the code.
-        if (
-            frame.f_code.co_filename == _STEP_WRAPPER.co_filename
-            and frame.f_code.co_name == _STEP_WRAPPER.co_name
-        ):
+        if frame.f_code.co_filename == wrapper.co_filename and frame.f_code.co_name == wrapper.co_name:
             depth += frame.f_locals.get("self") is optimizer
         frame = frame.f_back
-    return depth > 1
+    return depth
 
 
-class _StateWithCompanions:
-    """Stands in for one optimizer's `__getstate__`, which drops all hooks."""
+@functools.cache
+def _code_that_runs_hooks() -> CodeType:
+    return Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class _WrappedStep:
+    """Stands in for one object's bound `step`, as a scheduler's wrapper does.
+
+    It holds the object weakly, or the optimizer's state would wait for the cycle collector to free it.
+    """
+
+    def __init__(self, owner: Any, inner: Callable[..., Any] | None) -> None:
+        self._owner, self.inner = weakref.ref(owner), inner
+        self.__name__, self.__qualname__ = "step", f"{type(owner).__name__}.step"
+        self.__signature__ = inspect.signature(MethodType(type(owner).step, owner))  # A GradScaler reads it.
+        if hasattr(inner, "_wrapped_by_lr_sched"):
+            self._wrapped_by_lr_sched = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._owner(), None)
+
+    @property
+    def __self__(self) -> Any:
+        if (owner := self._owner()) is None:
+            raise RuntimeError(
+                "This step's optimizer has been freed. Keep the optimizer, and not only its step."
+            )
+        return owner
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """A scheduler that is made later calls this, with the optimizer."""
+        return lambda _, *args, **kwargs: self(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = owner = self.__self__
+        step = self.inner or MethodType(type(owner).step, owner)
+        if not runs_hooks(owner):
+            optimizer = owner.optimizer
+        hooks = companion(optimizer, "hooks")
+        return step(*args, **kwargs) if hooks is None else hooks.around_step(optimizer, step, args, kwargs)
+
+
+class _ReduceWithCompanions:
+    """Stands in for one optimizer's `__reduce_ex__`, since `Optimizer.__getstate__` drops all hooks."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer: Any = weakref.ref(optimizer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._optimizer(),)
-
-    def __call__(self) -> dict[str, Any]:
+    def __call__(self, protocol: int) -> Any:
         optimizer = self._optimizer()
         kind: Any = type(optimizer)
-        state: dict[str, Any] = {**kind.__getstate__(optimizer), "__getstate__": self}
+        make, arguments, *rest = kind.__reduce_ex__(optimizer, protocol)
+        if not (rest and isinstance(rest[0], dict)):
+            return make, arguments, *rest
+        # These are bound to this very optimizer, so a copy gets its own.
+        state = {
+            k: value for k, value in rest[0].items() if k not in ("__reduce_ex__", "__getstate__", "step")
+        }
         state.update({key: value for key, value in vars(optimizer).items() if key.startswith(_PREFIX)})
         for table in _HOOK_TABLES.values():
             hooks = getattr(optimizer, table).items()
             state.setdefault(table, OrderedDict((k, hook) for k, hook in hooks if str(k).startswith(_PREFIX)))
-        return state
+        is_wrapped = getattr(companion(optimizer, "hooks"), "acts_after_the_step", False)
+        return _new_optimizer, (make, arguments, is_wrapped), state, *rest[1:]
+
+
+def _new_optimizer(make: Callable[..., Optimizer], arguments: tuple[Any, ...], is_wrapped: bool) -> Optimizer:
+    """Pickles name this function."""
+    optimizer = make(*arguments)
+    vars(optimizer)["__reduce_ex__"] = _ReduceWithCompanions(optimizer)
+    if is_wrapped:
+        wrap_step(optimizer)
+    return optimizer
+
+
+def _StateWithCompanions(optimizer: Optimizer) -> Callable[[], Any]:
+    """The pickles of 0.1.0 call this, and keep the result as the optimizer's `__getstate__`."""
+    reference = weakref.ref(_new_optimizer(lambda: optimizer, (), is_wrapped=True))
+    get_state: Any = type(optimizer).__getstate__
+    return lambda: get_state(reference())

@@ -7,12 +7,42 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from gradvalve._torch import features
+
+_PARTITIONERS = {
+    "torch.distributed.optim.zero_redundancy_optimizer": ("ZeroRedundancyOptimizer", False),
+    "fairscale.optim.oss": ("OSS", False),
+    "deepspeed.runtime.zero.stage": ("DeepSpeed", True),
+    "deepspeed.runtime.bf16_optimizer": ("DeepSpeed", True),
+    "deepspeed.runtime.fp16.fused_optimizer": ("DeepSpeed", True),
+    "megatron.core.optimizer.distrib_optimizer": ("Megatron-LM", True),
+}
+_PARTITIONING_MODULES = tuple(_PARTITIONERS)
+
 
 def has_flat_shards(weights: list[Tensor]) -> bool:
     """Whether FullyShardedDataParallel, the older FSDP, holds any of them."""
-    return (
-        dist.is_available() and dist.is_initialized() and any(hasattr(w, "_fsdp_flattened") for w in weights)
-    )
+    if "torch.distributed.fsdp" not in sys.modules or not dist.is_initialized():
+        return False
+    features.OLDER_FSDP.require()
+    mark = sys.modules["torch.distributed.fsdp._common_utils"].FSDP_FLATTENED
+    return any(hasattr(weight, mark) for weight in weights)
+
+
+def partitioning_caller() -> tuple[str, bool] | None:
+    """The library that is running this code for its share of the parameters, and whether it cuts tensors apart.
+
+    Nothing on the inner optimizer or on its parameters shows this, so it is read from the call stack.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if (module := str(frame.f_globals.get("__name__"))).startswith(_PARTITIONING_MODULES):
+            name, splits_tensors = next(v for prefix, v in _PARTITIONERS.items() if module.startswith(prefix))
+            return (name, splits_tensors) if splits_tensors or dist.get_world_size() > 1 else None
+        frame = frame.f_back
+    return None
 
 
 def is_tensor_parallel(module: Any) -> bool:

@@ -72,17 +72,19 @@ class Glue:
                     values[f"gradvalve/{name}/{field}"] = float(value)
         return values
 
-    def _attach(self, optimizers: Sequence[Any], *, resumed: bool = False) -> None:
+    def _attach(self, optimizers: Sequence[Any], model: object = None, *, resumed: bool = False) -> None:
         """They stay attached when training ends, so that a later checkpoint has their histories."""
-        optimizers = [stepping_optimizer(optimizer) for optimizer in optimizers]
-        fresh = [optimizer for optimizer in optimizers if optimizer not in self._optimizers]
+        given = {stepping_optimizer(optimizer): optimizer for optimizer in optimizers}
+        fresh = [optimizer for optimizer in given if optimizer not in self._optimizers]
         lost = resumed and any(histories.KEY not in optimizer.param_groups[0] for optimizer in fresh)
         with contextlib.ExitStack() as undo:
             self._handles = [
-                undo.enter_context(attach(o, **self._arguments)) for o in fresh if self._arguments
+                undo.enter_context(attach(given[o], **self._arguments)) for o in fresh if self._arguments
             ]
             undo.pop_all()
-        self._optimizers = list(optimizers)
+        self._optimizers = list(given)
+        for optimizer in fresh:
+            histories.learn_names(optimizer, model)
         if lost and any(rule.keeps_history for rule in self._rules().values()):
             warnings.warn(
                 "The checkpoint brought no history for gradvalve's rules, so they start afresh. If it was saved "

@@ -29,13 +29,13 @@ class GradvalveCallback(Glue, Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # This is before the optimizers are restored, as a sharded checkpoint needs.
-        self._attach(trainer.optimizers)
+        self._attach(trainer.optimizers, pl_module)
         if trainer.gradient_clip_val:
             self._warn_of_clipping("Trainer(gradient_clip_val=...)", "Leave it out.")
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._withdraw()
-        self._attach(trainer.optimizers)  # The module may have made new ones.
+        self._attach(trainer.optimizers, trainer.lightning_module)  # The module may have made new ones.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._declaration = Declaration(scaler, 1 / trainer.accumulate_grad_batches)
         self._step_before = trainer.global_step

@@ -34,7 +34,7 @@ class GradvalveCallback(Glue, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._trainer
         check_accelerator(trainer.accelerator)
-        self._attach([trainer.optimizer], resumed=state.global_step > 0)
+        self._attach([trainer.optimizer], trainer.model, resumed=state.global_step > 0)
         if args.max_grad_norm:
             self._warn_of_clipping(f"max_grad_norm={args.max_grad_norm}", "Set max_grad_norm=0.")
         if not isinstance(trainer.training_step, _DeclaredStep):

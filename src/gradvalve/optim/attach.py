@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from gradvalve import runner
-from gradvalve._torch import optimizers
+from gradvalve._torch import features, optimizers
 from gradvalve.optim import freezing, histories
 from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
 from gradvalve.optim.chain import Chain
-from gradvalve.optim.parameters import Parameters, listed, members
+from gradvalve.optim.parameters import Parameters, listed, members, names_in, trainable
 from gradvalve.optim.step_hooks import StepHooks
-from gradvalve.rules import SkipNonFinite, shards
+from gradvalve.rules import SkipNonFinite
 from gradvalve.runner import RuleLike, Rules
 
 # These pass `step` on and do nothing to the weights themselves.
-_TRAINER_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer"}
+_TRAINER_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
 
 class OptimizerHandle:
@@ -38,6 +38,8 @@ class OptimizerHandle:
             return
         hooks.attachments.remove(self._attachment)
         histories.release(optimizer, [key for keys in self._attachment.keys.values() for key in keys])
+        if not hooks.acts_after_the_step:
+            optimizers.unwrap_step(optimizer)
         if not hooks.attachments:
             optimizers.uninstall(optimizer, "hooks")
             if not isinstance(optimizer, Chain):
@@ -75,18 +77,25 @@ def attach(
     >>> weight.detach()
     tensor([-0.0010])
     """
-    optimizer = stepping_optimizer(optimizer)
+    features.OPTIMIZERS.require()
+    given, optimizer = optimizer, stepping_optimizer(optimizer)
     places = _places(grads, updates, state)
     hooks = optimizers.companion(optimizer, "hooks") or StepHooks()
     _check_skipping(optimizer, places, hooks)
     attachment = Attachment(places, None if params is None else _own_parameters(optimizer, params))
     everyone = members(optimizer)
-    shards.refuse_flat_shards([member.weight for member in everyone])
-    attachment.check(everyone)
-    freezing.warn_if_below_spacing(places.get(UPDATES, ()), [m.weight for m in attachment.chosen(everyone)])
+    attachment.follow(everyone, params)
+    attachment.check(optimizer, everyone)
+    freezing.warn_if_below_spacing(places.get(UPDATES, ()), trainable(attachment.chosen(everyone)))
     attachment.claim_histories(optimizer)
+    histories.learn_names(optimizer, params)
     hooks.add(attachment)
     optimizers.install(optimizer, "hooks", hooks)
+    if hooks.acts_after_the_step:
+        optimizers.wrap_step(optimizer)
+        # Under a GradScaler, Accelerate calls the `step` that the optimizer had when it was prepared.
+        if type(given).__name__ == "AcceleratedOptimizer" and getattr(given, "scaler", None) is not None:
+            optimizers.wrap_step(given)
     return OptimizerHandle(optimizer, attachment)
 
 
@@ -107,6 +116,11 @@ def stepping_optimizer(optimizer: Any) -> Optimizer:
         raise TypeError(
             f"{type(optimizer).__name__} did not call Optimizer.__init__, so its step runs no hooks. "
             "Attach to the optimizer that it wraps."
+        )
+    if optimizers.steps_during_backward(optimizer):
+        raise ValueError(
+            "With overlap_with_ddp=True the weights move during the backward pass, so rules at step() would come "
+            "too late. Make the optimizer without that option."
         )
     if optimizer.defaults.get("differentiable"):
         raise ValueError(
@@ -165,8 +179,11 @@ def _own_parameters(optimizer: Optimizer, params: Parameters) -> list[Tensor]:
     weights = listed(params, "attach(params=...)")
     strangers = [weight for weight in weights if id(weight) not in held]
     if len(strangers) == len(weights) or any(weight.requires_grad for weight in strangers):
+        first = next((weight for weight in strangers if weight.requires_grad), strangers[0])
+        name = names_in(params).get(id(first))
+        which = f"being {name!r}" if name else f"of shape {list(first.data.shape)}"
         raise ValueError(
-            f"attach(params=...) names {len(strangers)} parameters that are not in this optimizer, the first of "
-            f"shape {list(strangers[0].shape)}. Name only its own, or call add_param_group first."
+            f"attach(params=...) names {len(strangers)} parameters that are not in this optimizer, the first "
+            f"{which}. Name only its own, or call add_param_group first."
         )
     return weights

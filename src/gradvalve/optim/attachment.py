@@ -2,14 +2,25 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradvalve._torch.backward import is_wrapper
 from gradvalve.kernels.program import Op
-from gradvalve.optim import freezing, histories
+from gradvalve.optim import freezing, histories, partitions, weight_copies
 from gradvalve.optim.in_place import transform_gradients, write_back
-from gradvalve.optim.parameters import Member, OverlapCheck, refuse_overlaps
-from gradvalve.rules import storage
+from gradvalve.optim.parameters import (
+    Member,
+    OverlapCheck,
+    describe,
+    is_known,
+    refuse_overlaps,
+    refuse_shared_memory,
+    trainable,
+)
+from gradvalve.optim.selection import Follower
+from gradvalve.rules import shards, storage
 from gradvalve.rules.encoding import can_encode
 from gradvalve.rules.flow import Flow
 from gradvalve.runner import Rules
@@ -18,6 +29,10 @@ GRADS, UPDATES, STATE = "grads", "updates", "state."
 
 
 class Attachment:
+    # Defaults on the class, since the pickles of 0.1.0 lack them.
+    _follower: Follower | None = None
+    _partial: str | None = None
+
     def __init__(self, places: dict[str, Rules], only: list[Tensor] | None) -> None:
         self.places, self.only = places, only
         self.keys: dict[str, list[str]] = {}
@@ -30,29 +45,46 @@ class Attachment:
         )
         self.keys = {place: [next(keys) for _ in rules] for place, rules in self.places.items()}
 
+    def follow(self, members: list[Member], params: object = None) -> None:
+        """Brings `params=` up to date with the optimizer's parameters. The first call passes that argument."""
+        if self.only is not None:
+            self._follower = self._follower or Follower(
+                members, params if isinstance(params, nn.Module) else None
+            )
+            self.only = self._follower.update(self.only, members)
+
     def chosen(self, members: list[Member]) -> list[Member]:
         if self.only is None:
             return members
         wanted = {id(weight) for weight in self.only}
         return [member for member in members if id(member.weight) in wanted]
 
-    @property
-    def may_fail_after_the_step(self) -> bool:
+    def may_fail_after_the_step(self, optimizer: Optimizer, members: list[Member]) -> bool:
         """Then the old weights of all parameters must be at hand, to be put back."""
         late = [rule for place, rules in self.places.items() if place != GRADS for rule in rules]
         on_state = [rule for place, rules in self.places.items() if place.startswith(STATE) for rule in rules]
-        # The state of a parameter that gets its first gradient later may not suit these.
+        # The state of a parameter that gets its first gradient later may not suit these, or may be quantised.
         minds_shapes = any(rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state)
+        if on_state and not is_known(optimizer):
+            minds_shapes |= any(
+                m.weight.grad is not None and not optimizer.state.get(m.weight) for m in members
+            )
         return not self._state_is_known or not can_encode(late) or minds_shapes
 
-    def check(self, members: list[Member], *, is_stepping: bool = False) -> None:
+    def check(self, optimizer: Optimizer, members: list[Member], *, is_stepping: bool = False) -> None:
         """Raises before the step all that can be known before it."""
-        weights = [member.weight for member in self.chosen(members) if member.weight.requires_grad]
+        every_rule = [rule for rules in self.places.values() for rule in rules]
+        self._partial = partitions.check(every_rule, [member.weight for member in members])
+        weights = trainable(self.chosen(members))
         if UPDATES in self.places:
-            (self._overlaps if is_stepping else refuse_overlaps)(weights)
+            (self._overlaps if is_stepping else refuse_overlaps)(optimizer, weights)
+            refuse_shared_memory(optimizer, weights)
+            weight_copies.refuse_swapped_weights(optimizer)
         for place, rules in self.places.items():
             for rule in rules:
                 rule._check([] if place.startswith(STATE) else weights)
+            if place.startswith(STATE):
+                _refuse_quantised(optimizer, weights, place.removeprefix(STATE))
 
     def on_gradients(self, optimizer: Optimizer, stepping: list[Member]) -> None:
         if GRADS in self.places and (chosen := self.chosen(stepping)):
@@ -105,9 +137,11 @@ class Attachment:
         write_back(flow, tensors, lambda i, result: states[i].update({key: result}), [])
 
     def _holders(self, optimizer: Optimizer, chosen: list[Member], key: str) -> list[Member]:
+        _refuse_quantised(optimizer, [member.weight for member in chosen], key)
         kept = [_clippable(optimizer.state.get(member.weight, {})) for member in chosen]
         holders = [member for member, keys in zip(chosen, kept, strict=True) if key in keys]
         if not holders and not self._state_is_known:
+            _refuse_quantised(optimizer, [member.weight for member in chosen], None)
             raise ValueError(_unknown_key(type(optimizer).__name__, key, sorted(set().union(*kept))))
         return holders
 
@@ -120,7 +154,30 @@ class Attachment:
         weights: list[Tensor] | None = None,
     ) -> None:
         for rule, key in zip(self.places[place], self.keys[place], strict=True):
-            rule._run(flow, histories.context_for(optimizer, key, chosen, weights))
+            rule._run(flow, histories.context_for(optimizer, key, chosen, self._partial, weights))
+
+
+def _refuse_quantised(optimizer: Optimizer, weights: list[Tensor], key: str | None) -> None:
+    """For the state under `key`, or under any key. Beside quantised moments lie their scales, which are no better."""
+    for weight in () if is_known(optimizer) else weights:
+        state = optimizer.state.get(weight, {})
+        packed = [name for name, value in state.items() if _is_quantised(value, weight)]
+        if not packed or (key is not None and key not in state):
+            continue
+        if key is None or key in packed or getattr(state[key], "shape", None) != weight.shape:
+            raise ValueError(
+                f"{type(optimizer).__name__} keeps {' and '.join(map(repr, packed))} quantised for "
+                f"{describe(optimizer, weight)}, so attach(state=...) cannot clip its state. Clip the gradient or "
+                "the update instead, as in attach(optimizer, grads=ClipNorm(1.0))."
+            )
+
+
+def _is_quantised(value: object, weight: Tensor) -> bool:
+    """bitsandbytes keeps bytes, and torchao a tensor subclass that holds them."""
+    if not isinstance(value, Tensor) or value.numel() != weight.numel() or value.dtype is torch.bool:
+        return False
+    part = shards.local(value)
+    return part.itemsize == 1 or (is_wrapper(part) and type(part) is not type(shards.local(weight)))
 
 
 def _clippable(state: dict[str, Any]) -> set[str]:

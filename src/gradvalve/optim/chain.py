@@ -10,12 +10,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from gradvalve import runner
+from gradvalve import interrupts, runner, trees
+from gradvalve._torch import features
 from gradvalve._torch.operators import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.kernels.program import Op
-from gradvalve.optim import freezing, histories
-from gradvalve.optim.parameters import OverlapCheck, members, refuse_overlaps, writable_values
+from gradvalve.optim import checkpoints, freezing, histories, partitions
+from gradvalve.optim.parameters import (
+    Member,
+    OverlapCheck,
+    members,
+    refuse_overlaps,
+    trainable,
+    writable_values,
+)
+from gradvalve.optim.state import match_state
 from gradvalve.optim.steps import (
     LR,
     Adam,
@@ -38,6 +47,9 @@ _NEEDS = {
     "betas": "Adam() or Lion()",
     "eps": "Adam() or RMSprop()",
     "maximize": "Scale(-1) at its start",
+    "amsgrad": "Adam(amsgrad=True)",
+    "nesterov": "Momentum(nesterov=True)",
+    "centered": "RMSprop(centered=True)",
 }
 
 
@@ -65,6 +77,7 @@ class Chain(Optimizer):
             raise TypeError(
                 "Chain takes the parameters first. Write Chain(model.parameters(), Adam(), LR(1e-3))."
             )
+        features.OPTIMIZERS.require()
         self.steps = tuple(_flattened(steps))
         _check_order(self.steps)
         self._names = _stored_names(self.steps)
@@ -72,16 +85,16 @@ class Chain(Optimizer):
             names[name]: value for step, names in self._parts() for name, value in step._settings.items()
         }
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
-        weights = [member.weight for member in members(self)]
-        shards.refuse_flat_shards(weights)
-        trainable = [weight for weight in weights if weight.requires_grad]
-        self._check_rules(trainable)
-        refuse_overlaps(trainable)
+        self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
+        histories.record(self)["steps"] = self._outline()
+        histories.learn_names(self, params)
+        partitions.check(self.steps, [member.weight for member in members(self)])
+        weights = trainable(members(self))
+        self._check_rules(weights)
+        refuse_overlaps(self, weights)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
         warn_of_float16_squares(self.steps, weights)
-        self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
-        histories.record(self)["steps"] = self._outline()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: vars(self)[name] for name in ("steps", "_names", "_keys", "_alarm", "_overlaps")}
@@ -102,13 +115,31 @@ class Chain(Optimizer):
     @never_compiled
     @torch.no_grad()
     def _advance(self) -> None:
-        stepping = [member for member in members(self) if member.weight.grad is not None]
-        if not stepping:
+        features.OPTIMIZERS.require()
+        everyone = members(self)
+        partial = partitions.check(self.steps, [member.weight for member in everyone])
+        if not (stepping := [member for member in everyone if member.weight.grad is not None]):
             return
         weights = [member.weight for member in stepping]
-        targets = writable_values(weights)
+        for group in self.param_groups:
+            self._refuse_ignored_settings(group, "A parameter group")
         self._check_rules(weights)
-        self._overlaps(weights)
+        self._overlaps(self, weights)
+        match_state(self, weights, [key for key in self._state_keys() if not key.startswith("step")])
+        deferral = (
+            interrupts.Deferral()
+        )  # Or the step counts and the histories could get ahead of the moments.
+        try:
+            deferral.start()
+            self._update(stepping, partial)
+            deferral.end()
+        except BaseException:
+            deferral.end()
+            raise
+
+    def _update(self, stepping: list[Member], partial: str | None) -> None:
+        weights = [member.weight for member in stepping]
+        targets = writable_values(weights)
         gradients: list[Any] = [weight.grad for weight in weights]
         if targets is not weights:
             gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
@@ -126,7 +157,7 @@ class Chain(Optimizer):
                     flow.add(step._op(Slice(weights, groups, states(), names)))
                     rescaled = False if isinstance(step, LR) else rescaled
                 else:
-                    step._run(flow, context := histories.context_for(self, next(keys), stepping))
+                    step._run(flow, context := histories.context_for(self, next(keys), stepping, partial))
                     rescaled = rescaled if type(step) is ClipValue else rescaled | context._acted
         except SkipStep:
             if (hooks := companion(self, "hooks")) is not None:
@@ -153,8 +184,14 @@ class Chain(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `Optimizer.load_state_dict`, also from the torch.optim optimizer that the chain spells."""
-        groups = [{**group, **self._settings_of(group, stored=True)} for group in state_dict["param_groups"]]
-        self._check_checkpoint(groups, state_dict["state"])
+        checkpoints.check_structure(state_dict, histories.PATH)
+        try:
+            groups = [
+                {**group, **self._settings_of(group, stored=True)} for group in state_dict["param_groups"]
+            ]
+            self._check_checkpoint(state_dict["param_groups"], state_dict["state"])
+        except TypeError as error:
+            raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
         histories.record(self)["steps"] = self._outline()
 
@@ -189,38 +226,75 @@ class Chain(Optimizer):
 
     def _settings_of(self, group: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
         """Every step's settings for a group, checked."""
-        source = "The checkpoint" if stored else "A parameter group"
-        settings = {}
-        for step, names in self._parts():
-            for name, default in step._settings.items():
-                value = checked_setting(name, group.get(names[name], group.get(name, default)))
-                if name in step._fixed and value != default:
-                    raise ValueError(
-                        f"{source} has {name}={value}, but the chain has {step!r}, and that holds for every group. "
-                        f"Write {type(step).__name__}({name}={value})."
-                    )
-                settings[names[name]] = value
-        for name, needed in _NEEDS.items():
-            if group.get(name) and name not in settings:
-                raise ValueError(
-                    f"{source} has {name}={group[name]}, which no step of this chain would use. "
-                    f"Add {needed} to the chain, or leave {name} out."
-                )
+        settings = {
+            names[name]: checked_setting(name, group.get(names[name], group.get(name, default)))
+            for step, names in self._parts()
+            for name, default in step._settings.items()
+        }
+        self._refuse_ignored_settings(
+            {**group, **settings}, "The checkpoint" if stored else "A parameter group"
+        )
         return settings
+
+    def _refuse_ignored_settings(self, group: dict[str, Any], source: str) -> None:
+        """It runs at every step too, since a schedule may write any key into a group."""
+        for key, name, step in self._fixed_settings:
+            if bool(group.get(key, step._settings[name])) != step._settings[name]:
+                raise ValueError(
+                    f"{source} has {name}={group[key]}, but the chain has {step!r}, and that holds for every group. "
+                    f"Write {type(step).__name__}({name}={group[key]})."
+                )
+        for name in self._unused_settings:
+            if (value := group.get(name)) is not None and (
+                value.any() if isinstance(value, Tensor) else value
+            ):
+                raise ValueError(
+                    f"{source} has {name}={value}, which no step of this chain would use. "
+                    f"Add {_NEEDS[name]} to the chain, or leave {name} out."
+                )
+
+    @functools.cached_property
+    def _fixed_settings(self) -> list[tuple[str, str, Step]]:
+        """Each with its key in a group, its own name and its step."""
+        return [(names[name], name, step) for step, names in self._parts() for name in step._fixed]
+
+    @functools.cached_property
+    def _unused_settings(self) -> list[str]:
+        return [name for name in _NEEDS if not any(name in step._settings for step, _ in self._parts())]
 
     def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, dict[str, Any]]) -> None:
         record = groups[0].get(histories.KEY) if groups else None
-        outline = tuple(record.get("steps", self._outline())) if isinstance(record, dict) else self._outline()
+        saved = record.get("steps") if isinstance(record, dict) else None
+        if saved is not None and not (
+            isinstance(saved, (tuple, list)) and all(isinstance(n, str) for n in saved)
+        ):
+            raise checkpoints.damaged("it does not name the steps of its chain")
+        if not all(isinstance(entry, dict) for entry in state.values()):
+            raise checkpoints.damaged("the state of a parameter is not a dict")
+        outline = self._outline() if saved is None else tuple(saved)
+        # Another optimizer's checkpoint may lack a setting, and so may one from before a WeightDecay was added.
+        own = [
+            names[name]
+            for step, names in self._parts()
+            for name in step._settings
+            if type(step) is not WeightDecay
+        ]
+        lost = [
+            name for name in (["lr"] if saved is None else own) if any(name not in group for group in groups)
+        ]
         wanted = self._state_keys()
         held = [{key for key, value in entry.items() if value is not None} for entry in state.values()]
         odd = next((keys for keys in held if keys and keys != wanted), None)
         decoupled = self._decay_is_decoupled()
         if outline != self._outline():
             reason = f"was saved from a chain of {', '.join(outline)}, and this one is {', '.join(self._outline())}"
+        elif lost:
+            reason = f"has no {lost[0]!r}"
         elif odd is not None:
             reason = f"keeps the state {sorted(odd)}, and this chain keeps {sorted(wanted)}"
         elif decoupled is not None and any(
-            group.get("decoupled_weight_decay", decoupled) != decoupled and group["weight_decay"]
+            checked_setting("decoupled", group.get("decoupled_weight_decay", decoupled)) != decoupled
+            and group.get("weight_decay", self.defaults["weight_decay"])
             for group in groups
         ):
             reason = (
@@ -234,11 +308,9 @@ class Chain(Optimizer):
 
 
 def _flattened(steps: Any) -> Iterator[Step | Rule]:
-    for step in steps:
+    for step in trees.unnested(steps):
         if isinstance(step, Step):
             yield step
-        elif isinstance(step, (list, tuple)):
-            yield from _flattened(step)
         elif isinstance(step, Optimizer):
             raise TypeError(
                 f"A Chain cannot hold torch's {type(step).__name__}. Use the steps of gv.optim, "

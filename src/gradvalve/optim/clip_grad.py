@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks
+from gradvalve._torch import features
 from gradvalve._torch.operators import never_compiled
 from gradvalve.checks import Number
 from gradvalve.kernels.program import Op
 from gradvalve.kernels.reference.norms import joint
 from gradvalve.optim.in_place import transform_gradients
-from gradvalve.optim.parameters import Parameters, listed
+from gradvalve.optim.parameters import Parameters, listed, names_in
 from gradvalve.rules import shards
 from gradvalve.rules.by_norm import clip_factors
 from gradvalve.rules.flow import Flow
@@ -41,10 +42,12 @@ def clip_grad_norm_(
 
     def clip(flow: Flow) -> None:
         nonlocal total
-        total = joint(flow.norms(ord), ord)
+        total = joint(norms := flow.norms(ord), ord)
         if error_if_nonfinite and not total.isfinite():
+            name = names_in(parameters).get(id(weights[int(norms.isfinite().int().argmin())]))
+            where = f", first in {name!r}" if name and not norms.isfinite().all() else ""
             raise RuntimeError(
-                f"The total norm of order {ord} of the gradients is non-finite, so they cannot be clipped. "
+                f"The total norm of order {ord} of the gradients is non-finite{where}, so they cannot be clipped. "
                 "To skip such steps, write gv.attach(optimizer, grads=gv.SkipNonFinite())."
             )
         flow.scale(clip_factors(total, limit))
@@ -70,6 +73,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: Number, foreach: bool |
 
 
 def _with_gradients(parameters: Parameters, place: str) -> list[Tensor]:
+    features.GRADIENTS_IN_PLACE.require()
     tensors = listed(parameters, place)
     shards.refuse_flat_shards(tensors)
     weights = [tensor for tensor in tensors if tensor.grad is not None]

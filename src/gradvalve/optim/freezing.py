@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradvalve.checks import Number
 from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Rule, shards
+from gradvalve.rules.alarm import Alarm
 
 _ADVICE = "Raise the limit, or keep the weights in a wider dtype and use autocast."
 
@@ -20,7 +21,7 @@ def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
     bounds = [(rule.min, rule.max) for rule in rules if isinstance(rule, ClipValue)]
     limits = [abs(float(bound)) for pair in bounds for bound in pair if bound is not None and bound != 0]
     for weight in map(shards.local, weights if limits else ()):
-        if weight.itemsize == 2 and weight.requires_grad and weight.numel() and not weight.is_meta:
+        if weight.itemsize == 2 and weight.numel() and not weight.is_meta:
             peak = weight.detach().abs().max()
             spacing = (peak.nextafter(torch.full_like(peak, torch.inf)) - peak).item()
             if min(limits) < spacing:
@@ -46,25 +47,11 @@ def tolerances(rules: Sequence[Rule], weights: list[Tensor]) -> list[float]:
     return [0.0 if by_value or weight.itemsize == 2 else 1.0 for weight in weights]
 
 
-class FreezeAlarm:
+class FreezeAlarm(Alarm):
     """Hears from the kernel, at every step, whether rounding undid a limited update. It warns once."""
 
-    def __init__(self) -> None:
-        self._warned = False
-        self._arriving: Tensor | None = None
-
     def __call__(self, frozen: bool | Tensor, _: object) -> None:
-        if isinstance(frozen, Tensor) and frozen.is_meta:
-            return
-        if isinstance(frozen, Tensor) and frozen.is_cuda:
-            # The flag is read a step late, from pinned memory, so that the host never waits.
-            if self._arriving is None:
-                self._arriving = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
-            earlier = bool(self._arriving)
-            self._arriving.copy_(frozen, non_blocking=True)
-            frozen = earlier
-        if not self._warned and frozen:
-            self._warned = True
+        if self.goes_off(frozen):
             warnings.warn(
                 "After the rule, some updates are too small for their weights to move by: they round away, and "
                 f"those weights are frozen. {_ADVICE}",

@@ -12,42 +12,21 @@ or list to be there before loading.
 
 import functools
 import itertools
+import re
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
-from gradvalve.optim.parameters import Member, is_known, name_of
+from gradvalve.optim import checkpoints
+from gradvalve.optim.parameters import Member, is_known, members, name_of, names_in
 from gradvalve.rules import Context, Rule
+from gradvalve.rules.encoding import can_encode
 
 KEY = "gradvalve"
 VERSION = 1
-_SHAPED_LIKE_THE_WEIGHT = (
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "square_avg",
-    "grad_avg",
-    "sum",
-    "exp_inf",
-    "acc_delta",
-    "ax",
-    "prev",
-)
-# A checkpoint that lacks one of an optimizer's settings of these names is from another kind of optimizer.
-_TELLING_SETTINGS = (
-    "betas",
-    "momentum",
-    "dampening",
-    "alpha",
-    "rho",
-    "etas",
-    "lr_decay",
-    "lambd",
-    "history_size",
-)
+PATH = ("param_groups", 0, KEY)
 _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
 
 
@@ -56,32 +35,36 @@ class Claims:
 
     def __init__(self) -> None:
         self.rules: dict[str, Rule] = {}
+        # For messages: the parameters' names by number, and what each rule counts toward a warning.
+        self.names: dict[int, str] = {}
+        self.notes: dict[str, dict[str, Any]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"names": {}, "notes": {}, **state})  # 0.1.0 had neither.
+
+    def after_save(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
+        if not is_known(optimizer):
+            return
+        stored = optimizer.param_groups[0].get(KEY, {})
+        paths: list[checkpoints.Path] = [(*PATH, name) for name in stored]
+        for i, (key, found) in enumerate(stored.get("histories", ())):
+            paths.append(at := (*PATH, "histories", i, 1))
+            # A built-in rule's history only grows, also in a state_dict that shares it with the optimizer.
+            for name, value in found.items() if key in self.rules and can_encode([self.rules[key]]) else ():
+                paths.append(
+                    (*at, name, len(value) - 1) if isinstance(value, list) and value else (*at, name)
+                )
+        checkpoints.list_contents(optimizer, checkpoint, paths)
 
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_structure(checkpoint, PATH)
         groups = checkpoint["param_groups"] = parallel.with_entry_intact(checkpoint["param_groups"], KEY)
         if groups and KEY in groups[0]:
-            groups = checkpoint["param_groups"] = [
-                {**groups[0], KEY: _without_gaps(groups[0][KEY], self.rules)},
-                *groups[1:],
-            ]
-            _check_record(groups[0][KEY], self.rules, optimizer)
-        _check_kind(optimizer, groups)
-        if [len(group["params"]) for group in groups] != [
-            len(group["params"]) for group in optimizer.param_groups
-        ]:
-            return  # PyTorch refuses this one itself.
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        saved_names = (name for group in groups for name in group["params"])
-        for number, (weight, name) in enumerate(zip(weights, saved_names, strict=True)):
-            for key in _SHAPED_LIKE_THE_WEIGHT:
-                value = checkpoint["state"].get(name, {}).get(key)
-                # Another library's optimizer may use the same name for a state of another shape.
-                like = optimizer.state.get(weight, {}).get(key, weight if is_known(optimizer) else None)
-                if isinstance(value, Tensor) and isinstance(like, Tensor) and value.shape != like.shape:
-                    raise ValueError(
-                        f"The checkpoint's {key!r} has shape {list(value.shape)} for {name_of(optimizer, number)}. "
-                        "Nothing was loaded. Build the model and the optimizer as they were when it was saved."
-                    )
+            _check_form(groups[0][KEY])
+            stored = _without_gaps(groups[0][KEY], self.rules)
+            checkpoint["param_groups"] = [{**groups[0], KEY: stored}, *groups[1:]]
+            _check_histories(stored, self.rules, optimizer)
+        checkpoints.check_fit(optimizer, checkpoint)
 
     def after_load(self, optimizer: Optimizer) -> None:
         for key, rule in self.rules.items():
@@ -97,17 +80,27 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
         candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
         keys.append(next(key for key in candidates if key not in rules))
         rules[keys[-1]] = rule
-    _check_record(optimizer.param_groups[0].get(KEY), rules, optimizer)
+    if (stored := optimizer.param_groups[0].get(KEY)) is not None:
+        _check_form(stored)
+        _check_histories(stored, rules, optimizer)
     claims.rules = rules
     optimizers.install(optimizer, "claims", claims)
     claims.after_load(optimizer)
     return keys
 
 
+def learn_names(optimizer: Optimizer, module: object) -> None:
+    """Lets messages name the parameters, if `module` is one. A longer name is from further up the model."""
+    if (claims := optimizers.companion(optimizer, "claims")) is not None and (names := names_in(module)):
+        for number, weight, _ in members(optimizer):
+            claims.names[number] = max(claims.names.get(number, ""), names.get(id(weight), ""), key=len)
+
+
 def release(optimizer: Optimizer, keys: list[str]) -> None:
     """The other rules keep their keys: a resumed run may attach all of them again, and remove these later."""
     claims = optimizers.companion(optimizer, "claims")
     claims.rules = {key: rule for key, rule in claims.rules.items() if key not in keys}
+    claims.notes = {key: notes for key, notes in claims.notes.items() if key not in keys}
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
         kept = tuple(pair for pair in stored["histories"] if pair[0] not in keys)
         # A new dict: a state_dict that was taken earlier holds the old one.
@@ -119,10 +112,7 @@ def release(optimizer: Optimizer, keys: list[str]) -> None:
 def _without_gaps(stored: Any, rules: dict[str, Rule]) -> Any:
     """The record under the keys of these rules, if it differs only by the ranks that removed rules left empty."""
     wanted = sorted((key for key, rule in rules.items() if rule.keeps_history), key=_stem_and_rank)
-    try:
-        saved = sorted(stored["histories"], key=lambda pair: _stem_and_rank(pair[0]))
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError):
-        return stored
+    saved = sorted(stored["histories"], key=lambda pair: _stem_and_rank(pair[0]))
     if [_stem_and_rank(pair[0])[0] for pair in saved] != [_stem_and_rank(key)[0] for key in wanted]:
         return stored
     renamed = {pair[0]: key for pair, key in zip(saved, wanted, strict=True)}
@@ -148,40 +138,46 @@ def history(optimizer: Optimizer, key: str) -> dict[str, Any]:
 
 
 def context_for(
-    optimizer: Optimizer, key: str, chosen: list[Member], weights: list[Tensor] | None = None
+    optimizer: Optimizer,
+    key: str,
+    chosen: list[Member],
+    partial: str | None,
+    weights: list[Tensor] | None = None,
 ) -> Context:
+    """`partial` says why the optimizer has only a part of the model, if it has."""
     return Context(
         weights or [member.weight for member in chosen],
         [member.number for member in chosen],
         functools.partial(history, optimizer, key),
         functools.partial(name_of, optimizer),
+        optimizers.companion(optimizer, "claims").notes.setdefault(key, {}),
+        partial,
     )
 
 
-def _check_kind(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
-    for name in _TELLING_SETTINGS if type(optimizer).__module__.startswith("torch.optim.") else ():
-        if name in optimizer.defaults and any(name not in group for group in groups):
-            raise ValueError(
-                f"The checkpoint has no {name!r}, so it was not saved by {type(optimizer).__name__}. Nothing was "
-                "loaded. Build the optimizer as it was when it was saved."
-            )
-
-
-def _check_record(stored: Any, rules: dict[str, Rule], optimizer: Optimizer) -> None:
-    if stored is None:
-        return
+def _check_form(stored: Any) -> None:
     version = stored.get("version") if isinstance(stored, dict) else None
-    if version != VERSION:
+    if type(version) is int and version > VERSION:
         raise ValueError(
-            f"The checkpoint's gradvalve record has format version {version!r}, and this release reads version "
+            f"The checkpoint's gradvalve record has format version {version}, and this release reads version "
             f"{VERSION}. Nothing was changed. Upgrade gradvalve. {_START_AFRESH}"
         )
-    try:
-        saved = {key: dict(found) for key, found in stored["histories"]}
-    except (KeyError, TypeError, ValueError):
+    pairs = stored.get("histories") if type(version) is int and version == VERSION else None
+    if not (
+        isinstance(pairs, (tuple, list)) and all(map(_is_history, pairs)) and len(dict(pairs)) == len(pairs)
+    ):
         raise ValueError(
             f"The checkpoint's gradvalve record is damaged. Nothing was changed. {_START_AFRESH}"
-        ) from None
+        )
+
+
+def _is_history(pair: Any) -> bool:
+    is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[1], dict)
+    return is_pair and isinstance(pair[0], str) and re.fullmatch(r".+/.+/\d+", pair[0]) is not None
+
+
+def _check_histories(stored: dict[str, Any], rules: dict[str, Rule], optimizer: Optimizer) -> None:
+    saved = dict(stored["histories"])
     # Either alone is fine: a rule that is yet to be attached, or one that is new in this run.
     unclaimed = [key for key in saved if key not in rules]
     unserved = [key for key, rule in rules.items() if rule.keeps_history and key not in saved]

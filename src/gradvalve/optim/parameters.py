@@ -9,10 +9,21 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradvalve._torch.optimizers import companion
 from gradvalve.kernels.program import span
 from gradvalve.rules import shards, storage
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
+# The moments and other state of torch.optim's optimizers and of a chain.
+SHAPED_LIKE_THE_WEIGHT = {
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "grad_avg",
+}
+SHAPED_LIKE_THE_WEIGHT |= {"sum", "exp_inf", "acc_delta", "ax", "prev"}
 
 
 class Member(NamedTuple):
@@ -58,7 +69,21 @@ def is_known(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
 
 
+def trainable(members: list[Member]) -> list[Tensor]:
+    """A lazy module's parameter that is yet to be given its shape is left out."""
+    return [weight for _, weight, _ in members if weight.requires_grad and not is_lazy(weight)]
+
+
+def names_in(module: object) -> dict[int, str]:
+    """Each parameter's name by its `id`, if this is a module."""
+    return (
+        {id(w): name for name, w in module.named_parameters()} if isinstance(module, torch.nn.Module) else {}
+    )
+
+
 def name_of(optimizer: Optimizer, number: int) -> str:
+    """For messages: the name from the optimizer's groups, or from a module that gradvalve was shown."""
+    learnt = getattr(companion(optimizer, "claims"), "names", {}).get(number)
     for group in optimizer.param_groups:
         if number < len(group["params"]):
             break
@@ -66,7 +91,13 @@ def name_of(optimizer: Optimizer, number: int) -> str:
     if "param_names" in group:
         return repr(group["param_names"][number])
     position = next(i for i, other in enumerate(optimizer.param_groups) if other is group)
-    return f"param_groups[{position}]['params'][{number}] of shape {list(group['params'][number].shape)}"
+    name = repr(learnt) if learnt else f"param_groups[{position}]['params'][{number}]"
+    weight = group["params"][number]
+    return name if is_lazy(weight) else f"{name} of shape {list(weight.shape)}"
+
+
+def describe(optimizer: Optimizer, weight: Tensor) -> str:
+    return name_of(optimizer, next(member.number for member in members(optimizer) if member.weight is weight))
 
 
 class OverlapCheck:
@@ -75,24 +106,37 @@ class OverlapCheck:
     def __init__(self) -> None:
         self._most = 0
 
-    def __call__(self, weights: list[Tensor]) -> None:
+    def __call__(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
         if len(weights) > self._most:
-            refuse_overlaps(weights)
+            refuse_overlaps(optimizer, weights)
             self._most = len(weights)
 
 
-def refuse_overlaps(weights: list[Tensor]) -> None:
+def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
     """One pass over all the weights would write twice to memory that two of them share."""
-    parts = [
-        part for part in map(shards.local, weights) if not is_lazy(part) and part.layout is torch.strided
-    ]
-    stored = [part for part in parts if part.numel() and part.data_ptr() and not part.is_meta]
-    ranges = sorted((str(part.device), part.data_ptr(), _sure_bytes(part)) for part in stored)
-    for (device, start, size), (next_device, next_start, _) in itertools.pairwise(ranges):
+    ranges = sorted(
+        (str(part.device), part.data_ptr(), _sure_bytes(part), i)
+        for i, part in enumerate(map(shards.local, weights))
+        if part.layout is torch.strided and part.numel() and part.data_ptr() and not part.is_meta
+    )
+    for (device, start, size, i), (next_device, next_start, _, j) in itertools.pairwise(ranges):
         if device == next_device and next_start < start + size:
             raise ValueError(
-                "Two of the optimizer's parameters share their memory, so its update has no one meaning. Tie "
-                "them as one Parameter, as in decoder.weight = encoder.weight, and transpose it in forward."
+                f"{describe(optimizer, weights[i])} and {describe(optimizer, weights[j])} share their memory, so "
+                "its update has no one meaning. Tie them as one Parameter, as in decoder.weight = encoder.weight, "
+                "and transpose it in forward."
+            )
+
+
+def refuse_shared_memory(optimizer: Optimizer, weights: list[Tensor]) -> None:
+    """For `updates=`, which would count another process's step as a part of this one, and write over it."""
+    for weight in weights:
+        is_ordinary = weight.is_cpu and weight.layout is torch.strided and not shards.is_sharded(weight)
+        if is_ordinary and weight.untyped_storage().is_shared():
+            raise ValueError(
+                f"{describe(optimizer, weight)} is in shared memory, and attach(updates=...) would undo the steps that "
+                "other processes take meanwhile. Use grads=, or a gv.optim.Chain with the rule after LR, which "
+                "limits the update before it is written. If no other process needs the model, copy.deepcopy it."
             )
 
 

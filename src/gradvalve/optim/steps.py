@@ -32,6 +32,8 @@ def checked_setting(name: str, value: Any) -> Any:
             raise TypeError(f"betas must be two numbers, not {value!r}. Write, say, betas=(0.9, 0.999).")
         return tuple(checks.real("Each of betas", beta, _FRACTION, "betas=(0.9, 0.999)") for beta in value)
     if name not in _RANGES:
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise TypeError(f"{name} must be True or False, not a tensor. Write, say, {name}=True.")
         return bool(value)
     return (checks.number if name == "lr" else checks.real)(name, value, _RANGES[name], f"{name}=0.01")
 

@@ -6,6 +6,7 @@ and one zero gradient must not freeze a tensor.
 
 import heapq
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ from gradvalve.checks import Number
 from gradvalve.kernels.program import Report, moved
 from gradvalve.kernels.reference.norms import joint, norm
 from gradvalve.rules import shards
+from gradvalve.rules.alarm import Alarm
 from gradvalve.rules.base import BuiltIn
 from gradvalve.rules.by_norm import beside, clip_factors, rescale, rescale_slices
 from gradvalve.rules.context import Context
 from gradvalve.rules.encoding import built_in
 from gradvalve.rules.flow import Flow
+
+LONGEST_WINDOW = 10_000_000
+_OUTLIERS_IN_A_ROW = 50
 
 
 @built_in
@@ -64,7 +69,7 @@ class AutoClip(BuiltIn):
 
     Args:
         percentile: From 0 to 100, interpolated linearly. The present step's norm is included.
-        history: How many steps to remember. With `None` it is all of them, which takes one host
+        history: How many steps to remember, up to ten million. With `None` it is all of them, which takes one host
             synchronisation a step on a GPU; a window stays on the device.
 
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
@@ -83,13 +88,21 @@ class AutoClip(BuiltIn):
             "AutoClip's percentile", self.percentile, "between 0 and 100", "AutoClip(10)"
         )
         if self.history is not None:
-            self.history = checks.count("AutoClip's history", self.history, 1, "history=1000")
+            self.history = checks.count(
+                "AutoClip's history", self.history, 1, "history=1000", most=LONGEST_WINDOW
+            )
 
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
         if self.history is not None:
-            return _mismatch(history, {"window": (self.history,)})
+            return _mismatch(history, {"window": (self.history,)}, may_be_nan=True)
         if set(history) != {"lower", "upper"} or not all(isinstance(heap, list) for heap in history.values()):
             return "it was not saved with history=None"
+        for name, sign in (("lower", -1), ("upper", 1)):
+            heap = history[name]
+            if not all(isinstance(value, float) and 0 < sign * value < math.inf for value in heap):
+                return f"its {name!r} holds something other than norms"
+            if any(heap[i] < heap[(i - 1) // 2] for i in range(1, len(heap))):
+                return f"its {name!r} is out of order"
         return None
 
     def _lower(self, flow: Flow, context: Context, report: Report) -> None:
@@ -128,12 +141,15 @@ class ZClip(BuiltIn):
     With s the norm's z-score against a moving mean μ and variance v, a norm with s > z is brought to
     μ + z²·√v / s. During the first `warmup` steps only `max_norm` applies; `None` lifts that cap.
 
+    Only clipped norms enter μ and v, so after a lasting rise v collapses and every step is clipped; it warns once
+    when that happens. With `min_relative_std`, say 0.05, √v counts as at least that share of μ, and μ catches up.
+
     >>> optimizer = torch.optim.SGD(torch.nn.Linear(3, 2).parameters(), lr=0.1)
     >>> handle = gv.attach(optimizer, grads=gv.ZClip(max_norm=None))
     """
 
     keeps_history = True
-    _arguments = ("alpha", "z", "warmup", "max_norm", "eps")
+    _arguments = ("alpha", "z", "warmup", "max_norm", "eps", "min_relative_std")
 
     def __init__(
         self,
@@ -142,9 +158,15 @@ class ZClip(BuiltIn):
         warmup: int = 25,
         max_norm: Number | None = 1.0,
         eps: float = 1e-6,
+        *,
+        min_relative_std: float = 0.0,
     ) -> None:
         self.alpha, self.z, self.warmup, self.max_norm, self.eps = alpha, z, warmup, max_norm, eps
+        self.min_relative_std = min_relative_std
         super().__init__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"min_relative_std": 0.0, **state})  # 0.1.0 had no such option.
 
     def _validate(self) -> None:
         self.alpha = checks.real("ZClip's alpha", self.alpha, "at least 0 and below 1", "alpha=0.97")
@@ -152,6 +174,12 @@ class ZClip(BuiltIn):
         self.warmup = checks.count("ZClip's warmup", self.warmup, 1, "warmup=25")
         self.max_norm = _cap("ZClip", self.max_norm)
         self.eps = checks.real("ZClip's eps", self.eps, "finite and zero or more", "eps=1e-6")
+        self.min_relative_std = checks.real(
+            "ZClip's min_relative_std",
+            self.min_relative_std,
+            "finite and zero or more",
+            "min_relative_std=0.05",
+        )
 
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
         return _mismatch(history, {"steps": (), "mean": (), "variance": ()})
@@ -161,20 +189,39 @@ class ZClip(BuiltIn):
         total = measured.detach()
         steps, mean, variance = (_recall(history, key, total, 0) for key in ("steps", "mean", "variance"))
         warming = steps < self.warmup
-        score = (total - mean) / (variance.sqrt() + self.eps)
-        target = torch.where(~warming & (score > self.z), mean + self.z**2 * variance.sqrt() / score, total)
+        deviation = variance.sqrt()
+        if self.min_relative_std:
+            deviation = deviation.maximum(self.min_relative_std * mean)
+        score = (total - mean) / (deviation + self.eps)
+        is_outlier = ~warming & (score > self.z)
+        target = torch.where(is_outlier, mean + self.z**2 * deviation / score, total)
 
         # With a gain of 1 / steps, and the old mean in one factor, the moving forms are the exact ones.
         gain = torch.where(warming, 1 / (steps + 1), 1 - self.alpha)
         new_mean = mean + gain * (target - mean)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
         counts = _counts(total)
-        history["steps"] = steps + counts
-        history["mean"] = torch.where(counts, new_mean, mean)
-        history["variance"] = torch.where(counts, variance + gain * (square - variance), variance)
+        history.update(
+            steps=steps + counts,
+            mean=torch.where(counts, new_mean, mean),
+            variance=torch.where(counts, variance + gain * (square - variance), variance),
+        )
 
         limit = target if self.max_norm is None else target.clamp(max=beside(self.max_norm, total))
+        if not self.min_relative_std:
+            self._warn_if_stuck(context._notes, is_outlier & (limit == target))
         rescale(flow, clip_factors(measured, limit), total, report)
+
+    def _warn_if_stuck(self, notes: dict[str, Any], is_clipped: Tensor) -> None:
+        in_a_row = notes["in_a_row"] = (_recall(notes, "in_a_row", is_clipped.long(), 0) + 1) * is_clipped
+        if notes.setdefault("alarm", Alarm()).goes_off(in_a_row >= _OUTLIERS_IN_A_ROW):
+            warnings.warn(
+                f"ZClip has taken {_OUTLIERS_IN_A_ROW} steps in a row for outliers. The norm has risen for good, and "
+                "its variance shrinks with each clipped step, so it will go on clipping them all. To let it catch "
+                "up, write ZClip(min_relative_std=0.05).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 @built_in
@@ -225,8 +272,8 @@ class AdaGC(BuiltIn):
             warming, gamma.minimum(clipped), self.beta * gamma + (1 - self.beta) * clipped
         )
         counts = _counts(clipped) & (~warming | _counts(total))
-        history["gamma"] = every.index_copy(0, indices, torch.where(counts, new_gamma, gamma))
-        history["steps"] = steps + _counts(total)
+        every = every.index_copy(0, indices, torch.where(counts, new_gamma, gamma))
+        history.update(gamma=every, steps=steps + _counts(total))
         rescale(flow, factors, norms, report)
 
 
@@ -248,6 +295,15 @@ def _recall(
     return moved(history[key], like.device, like.dtype) if key in history else like.new_full(shape, start)
 
 
-def _mismatch(history: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> str | None:
+def _mismatch(
+    history: dict[str, Any], shapes: dict[str, tuple[int, ...]], *, may_be_nan: bool = False
+) -> str | None:
     found = {key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in history.items()}
-    return None if found == shapes else f"it holds the shapes {found}, where this rule keeps {shapes}"
+    if found != shapes:
+        return f"it holds the shapes {found}, where this rule keeps {shapes}"
+    for key, value in history.items():
+        if not value.is_floating_point():
+            return f"its {key!r} is of {value.dtype}"
+        if not value.is_meta and ((value < 0).any() or (not may_be_nan and value.isnan().any())):
+            return f"its {key!r} is negative or NaN"
+    return None

@@ -20,8 +20,12 @@ class Context:
         indices: list[int] | None = None,
         history: Callable[[], dict[str, Any]] | None = None,
         name_of: Callable[[int], str] = str,
+        notes: dict[str, Any] | None = None,
+        partial: str | None = None,
     ) -> None:
         self._weights, self._indices, self._history, self._name_of = weights, indices, history, name_of
+        # Unlike the history, notes are not saved: they hold what a rule counts toward a warning.
+        self._notes, self._partial = {} if notes is None else notes, partial
         self._last_norm: float | Tensor | None = None
         self._acted: bool | Tensor = False
 
@@ -49,6 +53,8 @@ class Context:
     def norm(self, tensors: Sequence[Tensor], ord: float = 2, *, per_tensor: bool = False) -> Tensor:
         """The float64 norm of all the tensors together, or a vector of one each, across all shards."""
         ord = checks.real("ord", ord, "positive", "ord=2")
+        if self._partial is not None and not per_tensor:
+            raise ValueError(self._partial)
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if not tensors:
             return torch.zeros((0,) if per_tensor else (), dtype=torch.float64, device="cpu")

@@ -1,6 +1,7 @@
 """The rule that calls a step off."""
 
 import math
+import warnings
 from typing import Any
 
 from gradvalve import checks
@@ -11,6 +12,8 @@ from gradvalve.rules.encoding import built_in
 from gradvalve.rules.flow import Flow
 
 _NAMES_SHOWN = 5
+_WINDOW, _TOO_MANY = 100, 25
+_ADVICE = "To find the cause, run the script with `gradvalve doctor`."
 
 
 class SkipStep(Exception):
@@ -21,8 +24,8 @@ class SkipStep(Exception):
 class SkipNonFinite(BuiltIn):
     """Skips the whole step when a gradient holds NaN or inf. It comes first among the gradient rules.
 
-    The `patience`-th such step in a row raises `RuntimeError` and names the parameters. Steps that a
-    `GradScaler` skips count toward nothing.
+    The `patience`-th such step in a row raises `RuntimeError` and names the parameters. It warns once if 25 of
+    the last 100 steps were skipped. Steps that a `GradScaler` skips count toward nothing.
 
     >>> weight = torch.ones(1, requires_grad=True)
     >>> optimizer = torch.optim.SGD([weight], lr=0.1)
@@ -44,7 +47,8 @@ class SkipNonFinite(BuiltIn):
         self.patience = checks.count("SkipNonFinite's patience", self.patience, 1, "patience=10")
 
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
-        return None if isinstance(history.get("in_a_row"), int) else "it holds no count of skipped steps"
+        count = history.get("in_a_row")
+        return None if type(count) is int and count >= 0 else "it holds no count of skipped steps"
 
     def _lower(self, flow: Flow, context: Context, report: Report) -> None:
         peaks = flow.norms(math.inf)
@@ -52,11 +56,26 @@ class SkipNonFinite(BuiltIn):
         report(bool(bad), peaks.amax())
         in_a_row = context.history["in_a_row"] = context.history.get("in_a_row", 0) + 1 if bad else 0
         if in_a_row >= self.patience:
-            names = ", ".join(context._name_of(i) for i in bad[:_NAMES_SHOWN])
-            more = f" and {len(bad) - _NAMES_SHOWN} more" if len(bad) > _NAMES_SHOWN else ""
             raise RuntimeError(
-                f"{in_a_row} steps in a row had non-finite gradients, this one in {names}{more}. None of them "
-                "changed the weights. To find the cause, run the script with `gradvalve doctor`."
+                f"{in_a_row} steps in a row had non-finite gradients, this one in {_names(bad, context)}. None of "
+                f"them changed the weights. {_ADVICE}"
+            )
+        notes = context._notes
+        recent = notes["recent"] = (
+            2 * notes.get("recent", 0) + bool(bad)
+        ) % 2**_WINDOW  # A bit for each step.
+        if recent.bit_count() >= _TOO_MANY and not notes.get("warned"):
+            notes["warned"] = True
+            warnings.warn(
+                f"SkipNonFinite has skipped {_TOO_MANY} steps within the last {_WINDOW}, this one for the gradients "
+                f"of {_names(bad, context)}. The model does not learn from those batches. {_ADVICE}",
+                RuntimeWarning,
+                stacklevel=2,
             )
         if bad:
             raise SkipStep
+
+
+def _names(numbers: list[int], context: Context) -> str:
+    more = f" and {len(numbers) - _NAMES_SHOWN} more" if len(numbers) > _NAMES_SHOWN else ""
+    return ", ".join(map(context._name_of, numbers[:_NAMES_SHOWN])) + more
