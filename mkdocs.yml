@@ -30,6 +30,7 @@ nav:
   - Which one do I need?: index.md
   - install.md
   - surrogates.md
+  - recipes.md
   - rules.md
   - hooks.md
   - recurrent.md

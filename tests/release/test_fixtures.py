@@ -64,3 +64,13 @@ def test_pickled_handles_still_remove_their_rules(folder):
     model.handle.remove()
     (100 * model.head(torch.ones(4))).sum().backward(inputs=[bias := model.head.bias])
     assert bias.grad.min() > 99
+
+
+def test_a_pickled_optimizer_undoes_a_failed_step(folder):
+    model, optimizer, _ = torch.load(folder / "attached.pickle.pt", weights_only=False)
+    optimizer.add_param_group({"params": [sparse := torch.zeros(1, requires_grad=True)]})
+    model(subjects.batch(1)).sum().backward()
+    sparse.grad, before = torch.ones(1).to_sparse(), copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert_close(model.state_dict(), before, rtol=0, atol=0)

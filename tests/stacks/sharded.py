@@ -398,6 +398,17 @@ def inside_zero_redundancy():
         gv.attach(overlapped, grads=gv.ClipValue(1))
 
 
+def inside_deepspeed():
+    """DeepSpeed is known by the module that calls `step`, so a function that claims that module stands in for it."""
+    step = eval("lambda optimizer: optimizer.step()", {"__name__": "deepspeed.runtime.zero.stage_1_and_2"})
+    (weight := torch.zeros(2, requires_grad=True)).grad = torch.ones(2)
+    step(Chain([weight], gv.ClipValue(0.5), LR(1)))
+    for rule in (gv.ClipNorm(1), gv.ClipNorm(1, per_tensor=True), gv.AGC()):
+        with pytest.raises(ValueError, match="DeepSpeed gives this optimizer only flat slices"):
+            step(attached([weight], grads=rule))
+    assert weight.tolist() == [-0.5, -0.5]
+
+
 CHECKS = {
     **{f"attach-{name}": functools.partial(at_attach, name) for name in RULES},
     **{f"chain-{name}": functools.partial(in_chain, name) for name in RULES},
@@ -422,5 +433,6 @@ CHECKS = {
         older_fsdp_is_refused,
         older_fsdp_after_the_rules,
         inside_zero_redundancy,
+        inside_deepspeed,
     )
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,8 @@ def load() -> Library | str:
     """The library, or the reason why there is none."""
     if problem := features.NATIVE_KERNELS.problem():
         return f"the C++ kernels cannot be used on torch {torch.__version__}: {problem}; upgrade gradvalve"
+    if not PATH.exists() and sys.platform == "win32":
+        return "the C++ kernels cannot be built on Windows"
     if not PATH.exists():
         return "the C++ kernels were not built; install a C++ compiler (GCC or Clang) and reinstall gradvalve"
     try:
