@@ -147,7 +147,8 @@ def test_a_language_model_that_divides_by_all_the_steps_tokens(trainers, tmp_pat
         tmp_path, use_cpu=True, max_steps=1, per_device_train_batch_size=1, gradient_accumulation_steps=2,
         max_grad_norm=0, save_strategy="no", report_to="none",
     )  # fmt: skip
-    data = [{"input_ids": row, "labels": row} for row in tokens]
+    # No token predicts the first. Older releases of transformers count it all the same, unless it is ignored.
+    data = [{"input_ids": row, "labels": row.index_fill(0, torch.tensor(0), -100)} for row in tokens]
     trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
     trainer.add_callback(trainers.for_transformers.GradvalveCallback(trainer))
     trainer.train()
