@@ -131,10 +131,8 @@ def _mixing_is_recognised() -> None:
         forks = torch.ops.gradvalve.branch_fork(first_row.expand(2, 2), [x], VERSION)
         value = forks[0].sum(dim, keepdim=True).expand(2, 2)
         result = torch.where(first_row, value, forks[1])
-        _expect(
-            _slope(torch.ops.gradvalve.branch_settle(result, value, forks[1], forks, 1, [0], VERSION), x),
-            expected,
-        )
+        result = torch.ops.gradvalve.branch_settle(result, value, forks[1], forks, first_row, [x], VERSION)
+        _expect(_slope(result, x), expected)
     _expect(_slope(branch(x > 0, torch.square, torch.neg, x), x), [[6, 8], [-1, 4]])
 
 

@@ -1,5 +1,6 @@
 """`branch` with functions that mix elements. The oracle is `torch.where`, on inputs where its gradient is finite."""
 
+import functools
 import random
 
 import pytest
@@ -203,7 +204,14 @@ def test_an_exported_branch_trains():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, w: x * w / w.sum(), lambda x, w: x @ w, lambda x, w: x * w[0]]
+    "function",
+    [
+        lambda x, w: x * w / w.sum(),
+        lambda x, w: x @ w,
+        lambda x, w: x * w[0],
+        lambda x, w: x * (2 * w).sum(),
+        lambda x, w: x * (w + 1).norm(),
+    ],
 )
 def test_mixing_the_copies_of_a_broadcast_operand_is_refused(function):
     x, weight = sample(), sample()[0]
@@ -211,8 +219,9 @@ def test_mixing_the_copies_of_a_broadcast_operand_is_refused(function):
         gv.branch(x > 0, function, torch.mul, x, weight)
 
 
-def test_a_shared_weight_may_be_mixed_once_it_has_met_the_data():
-    x, weight = sample(), sample()[0]
+@pytest.mark.parametrize("data_has_gradient", [False, True])
+def test_a_shared_weight_may_be_mixed_once_it_has_met_the_data(data_has_gradient):
+    x, weight = sample().detach().requires_grad_(data_has_gradient), sample()[0]
 
     def function(x, w):
         return (x * w).softmax(0)
@@ -221,4 +230,125 @@ def test_a_shared_weight_may_be_mixed_once_it_has_met_the_data():
         gv.branch(x > 0, function, torch.mul, x, weight),
         torch.where(x > 0, function(x, weight), x * weight),
     )
-    assert_close(*(torch.autograd.grad(y.sin().sum(), (x, weight)) for y in (ours, stock)))
+    inputs = (x, weight) if data_has_gradient else weight
+    assert_close(*(torch.autograd.grad(y.sin().sum(), inputs) for y in (ours, stock)))
+
+
+def zeroed(x, _):
+    y = x.clone()
+    y[x > 1] = 0
+    return y
+
+
+def assigned(x, w):
+    y = torch.empty_like(x)
+    y[...] = x * w
+    return y
+
+
+DISGUISED = {
+    "mse": lambda x, w: F.mse_loss(x, w, reduction="none"),
+    "huber": lambda x, w: F.huber_loss(w, x, reduction="none"),
+    "smooth l1": lambda x, w: F.smooth_l1_loss(w, x, reduction="none"),
+    "logits": lambda x, w: F.binary_cross_entropy_with_logits(w, x, reduction="none"),
+    "zeroed": zeroed,
+    "assigned": assigned,
+    "copied": lambda x, w: torch.empty_like(x).copy_(w) * x,
+    "real": lambda x, w: torch.complex(x, w).exp().real,
+    "stacked in front": lambda x, w: torch.stack([x, w]).logsumexp(0),
+    "stacked copies": lambda x, w: torch.stack([w, w * w]).sum(0) * x,
+    "einsum": lambda x, w: torch.einsum("ij,ij->ji", x, w).T,
+    "einsum of stacks": lambda x, w: torch.einsum("kij,kij->ij", torch.stack([x, w]), torch.stack([w, x])),
+    "transposed twice": lambda x, w: (x.t() * w.mT).permute(1, 0),
+    "tril": lambda x, w: w.tril() * x,
+    "rrelu": lambda x, w: F.rrelu(w) * x,
+    "quantised": lambda x, w: torch.fake_quantize_per_tensor_affine(w.float(), 0.1, 0, -99, 99) * x,
+    "regrouped": lambda x, w: (x.view(2, 8) * w.reshape(2, 8)).view(4, 4),
+}
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, pytest.param(compiled, marks=pytest.mark.heavy)], ids=["eager", "compiled"]
+)
+@pytest.mark.parametrize("name", DISGUISED)
+def test_elementwise_functions_in_disguise_give_no_nan(name, wrap):
+    x, weight, function = sample(), sample()[0], DISGUISED[name]
+    ours = wrap(lambda x, w: gv.branch(x > 0, lambda x, w: function(x.sqrt(), w), torch.mul, x, w))(x, weight)
+    safe = torch.where(x > 0, function(torch.where(x > 0, x, 1).sqrt(), weight.expand(4, 4)), x * weight)
+    assert_close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (ours, safe)))
+
+
+def moves(chooser, rank):
+    """An operation that gives a cube of side 2 for one, with its dimensions drawn at random."""
+    a, b, *rest = chooser.sample(range(-rank, 0), rank)
+    return chooser.choice(
+        [
+            lambda x: x.transpose(a, b),
+            lambda x: x.permute(a, b, *rest),
+            lambda x: x.cumsum(a),
+            lambda x: x.sum(a).unsqueeze(b).expand_as(x),
+            lambda x: x.select(a, 1).unsqueeze(b) * x,
+            lambda x: torch.stack([x, x.sin()], a).prod(b),
+            lambda x: torch.cat([x, x.sin()], a).split([1, 3], a)[1].narrow(a, 1, 2),
+            lambda x: torch.stack(x.unbind(a)[::-1], b),
+            lambda x: x.reshape(4, 2).t().reshape(x.shape),
+            lambda x: x.reshape(2, 4).softmax(a % 2).view(x.shape),
+            lambda x: x @ MATRIX[:2, :2].to(x.device),
+            lambda x: x @ x.sin(),
+            lambda x: F.linear(x, MATRIX[:2, :2].to(x.device), MATRIX[0, :2].to(x.device)),
+            lambda x: F.layer_norm(x, x.shape[a:], eps=1),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_movements_of_the_conditions_axes(seed):
+    chooser = random.Random(seed)
+    for _ in range(40):
+        steps = [moves(chooser, 3) for _ in range(chooser.randint(1, 4))]
+        shape = [chooser.choice([1, 1, 2]) for _ in range(3)]
+        condition = torch.ones(shape).flatten().cumsum(0).view(shape) % 3 == 1
+        ours, stock = pair(
+            lambda x, steps=steps: functools.reduce(lambda x, step: step(x), steps, x),
+            lambda _, condition=condition: condition,
+        )
+        x = torch.randn(2, 2, 2, 2, dtype=torch.float64, requires_grad=True)
+        for call in (lambda f, x: f(x[0]), lambda f, x: torch.vmap(f, in_dims=1)(x)):
+            assert_close(*(torch.autograd.grad(call(f, x).sin().sum(), x) for f in (ours, stock)))
+
+
+def test_an_unrecognised_mixer_keeps_its_nan_in_compiled_code():
+    """Selecting would drop the neighbours' share, in silence."""
+    x = torch.tensor([[4.0, -1.0, 4.0]], requires_grad=True)
+
+    def function(x):
+        return gv.branch(x > 0, lambda x: x.sqrt() + 3 * F.avg_pool1d(x, 3, 1, 1), torch.neg, x)
+
+    assert_close(torch.autograd.grad(function(x).sum(), x)[0], torch.tensor([[1.25, 1, 1.25]]))
+    assert torch.autograd.grad(compiled(function)(x).sum(), x)[0][0, 1].isnan()
+
+
+class RootInNumPy(Root):
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(gradient.numpy() / (2 * ctx.saved_tensors[0].detach().numpy()))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_elementwise_function_that_masks_cannot_pass(is_compiled):
+    x = torch.tensor([0.0, 4.0, -1.0], requires_grad=True)
+    root = compiled(lambda x: x.sqrt()) if is_compiled else RootInNumPy.apply
+    with pytest.warns(RuntimeWarning, match="cannot follow masks"):
+        (found,) = torch.autograd.grad(gv.branch(x > 0, root, torch.neg, x).sum(), x)
+    assert found.tolist() == [-1, 0.25, -1]
+
+
+def test_functionalize():
+    x, functionalize = torch.tensor([0.0, 4.0], requires_grad=True), torch.func.functionalize
+    root = functionalize(lambda x: gv.branch(x > 0, torch.sqrt, torch.neg, x).sum())
+    assert torch.autograd.grad(root(x), x)[0].tolist() == torch.func.grad(root)(x).tolist() == [-1, 0.25]
+    ours, stock = map(functionalize, pair(FUNCTIONS["stencil"], CONDITIONS["elements"]))
+    assert_close(*(torch.func.jacfwd(f)(x.detach()) for f in (ours, stock)))
+    with pytest.raises(ValueError, match="only element-wise"):
+        ours(x)

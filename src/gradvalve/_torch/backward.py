@@ -149,6 +149,8 @@ def saved_dim(node: Node) -> int | None:
 
 def saved_dims(node: Node) -> list[int]:
     """The dimensions that the node's operation worked along. Empty if it took them all, or keeps no record."""
+    if (first := saved(node, "dim0")) is not None:
+        return [_signed(first), _signed(saved(node, "dim1"))]
     dims = next((kept for name in ("dim", "dims") if (kept := saved(node, name)) is not None), ())
     return [_signed(dim) for dim in (dims if isinstance(dims, tuple) else (dims,))]
 

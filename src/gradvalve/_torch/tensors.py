@@ -54,6 +54,13 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is at work, under which no autograd.Function can be applied."""
+    features.TRANSFORMS.require()
+    kinds = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack() or ()]
+    return torch._C._functorch.TransformType.Functionalize in kinds
+
+
 def dispatch_mode_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

@@ -89,11 +89,11 @@ def _evaluate(
     result = torch.where(chosen, values[0], values[1])
 
     first, second = [value if isinstance(value, Tensor) else None for value in values]
-    leading = _last_unlike(condition, [1] * chosen.ndim)
-    expanded = [_last_unlike(operands[i], list(chosen.shape)) for i in positions]
+    others = [x for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in positions]
+    given = [operands[i] for i in positions] + others
     if in_graph:
-        result = _settle(result, first, second, forked, leading, expanded) if forked else result
-    elif forks.settle([first, second], forked, leading, expanded, has_masks=True):
+        result = _settle(result, first, second, forked, condition, given) if forked else result
+    elif forks.settle([first, second], forked, condition, given):
         open_gate(result)
     if is_widened:
         return result.to(torch.where(chosen, functions[0](*operands), functions[1](*operands)).dtype)
@@ -108,21 +108,15 @@ def _fork(chosen: Tensor, operands: list[Tensor]) -> list[Tensor]:
 
 @operator(
     "branch_settle",
-    "Tensor result, Tensor? if_true, Tensor? if_false, Tensor[] forks, int leading, int[] expanded",
+    "Tensor result, Tensor? if_true, Tensor? if_false, Tensor[] forks, Tensor condition, Tensor[] operands",
     "Tensor",
 )
 def _settle(
-    result: Tensor, if_true: Any, if_false: Any, forked: list[Tensor], leading: int, expanded: list[int]
+    result: Tensor, if_true: Any, if_false: Any, forked: list[Tensor], condition: Tensor, given: list[Tensor]
 ) -> Tensor:
     """A compiler runs this on fake tensors, which have an autograd graph too, before it traces the backward pass."""
-    forks.settle([if_true, if_false], forked, leading, expanded, has_masks=False)
+    forks.settle([if_true, if_false], forked, condition, given)
     return result.clone()
-
-
-def _last_unlike(tensor: Tensor, shape: list[int]) -> int:
-    """The number of dimensions up to the last in which the tensor, aligned on the right, differs from the shape."""
-    own = [1] * (len(shape) - tensor.ndim) + list(tensor.shape)
-    return max([0] + [i + 1 for i in range(len(shape)) if own[i] != shape[i]])
 
 
 def _broadcast(

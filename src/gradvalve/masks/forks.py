@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Node, hold_sources, number_of, transform_levels
+from gradvalve._torch.backward import Node, hold_sources, transform_levels
 from gradvalve._torch.operators import applier
-from gradvalve.masks import mixing
-from gradvalve.masks.mixing import Mixing, Source
+from gradvalve._torch.tensors import is_functionalizing, transforms_active
+from gradvalve.masks.mixing import Edge, Graph, Mixing
 from gradvalve.trees import describe
 
 
@@ -31,9 +31,8 @@ class Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(chosen: Tensor, operand: Tensor, sides: _Sides, copies: bool) -> tuple[Tensor, Tensor]:
-        if (
-            copies
-        ):  # Under vmap they must be batched wherever the condition is, or the samples' gradients would mix.
+        # Under vmap they must be batched wherever the condition is, or the samples' gradients would mix.
+        if copies:
             return torch.where(chosen, operand, operand), torch.where(chosen, operand, operand)
         return operand.view_as(operand), operand.view_as(operand)
 
@@ -72,63 +71,92 @@ _apply_fork = applier(Fork)
 
 
 def _kept(gradient: Tensor, own: Tensor, how: Mixing) -> Tensor:
-    if how is Mixing.UNKNOWN:  # A finite gradient on the other side's elements shows that the function mixes.
-        own = own | (~own & gradient.isfinite() & (gradient != 0)).any()
-    return gradient if how is Mixing.ACROSS_ROWS else torch.where(own, gradient, 0)
+    if (
+        how is Mixing.UNKNOWN
+    ):  # Anything but 0 or NaN on the other side's elements shows that the function mixes.
+        own = own | (~own & ~gradient.isnan() & (gradient != 0)).any()
+    return gradient if how is Mixing.ACROSS_SIDES else torch.where(own, gradient, 0)
 
 
 def fork(chosen: Tensor, operands: list[Tensor], *, copies: bool) -> list[Tensor]:
     """Each operand for the first function, then for the second, then the next operand."""
+    if _always_selects():
+        return [side for operand in operands for side in _fork_by_where(chosen, operand)]
     sides = _Sides()
     return [side for operand in operands for side in _apply_fork(chosen, operand, sides, copies)]
 
 
+def _always_selects() -> bool:
+    return transforms_active() and is_functionalizing()
+
+
+def _fork_by_where(chosen: Tensor, operand: Tensor) -> tuple[Tensor, Tensor]:
+    is_recorded = any(level.requires_grad for level in transform_levels(operand))
+    fixed = operand.detach() if is_recorded else operand  # Forward mode needs no fork.
+    return torch.where(chosen, operand, fixed), torch.where(chosen, fixed, operand)
+
+
 def settle(
-    values: list[Tensor | None], forks: list[Tensor], leading: int, expanded: list[int], *, has_masks: bool
+    values: list[Tensor | None], forks: list[Tensor], condition: Tensor, operands: list[Tensor]
 ) -> bool:
     """Tells the forks what their functions turned out to be, and returns whether the result needs masks.
 
-    The condition varies only along the first `leading` dimensions. `expanded` has, for each operand, the number of
-    dimensions up to the last one along which it was expanded. With `has_masks`, what is unknown counts as mixing.
+    `operands` are the tensors as the user gave them, those that were forked first.
     """
-    sources, sides = {}, _Sides()
+    sources: dict[Node, int] = {}
+    sides, always_selects = _Sides(), _always_selects()
     for position, forked in enumerate(forks):
-        last = expanded[position // 2]
-        for node in _nodes_of(forked):
-            if isinstance(getattr(node, "sides", None), _Sides):
+        for node, _ in _edges_of(forked):
+            if always_selects or isinstance(getattr(node, "sides", None), _Sides):
                 hold_sources(node)
-                sources[node], sides = Source(last > 0, last > leading), node.sides
+                sources[node], sides = position // 2, getattr(node, "sides", sides)
     if not sources:  # Only a captured weight can have a gradient, if any.
         return any(value is not None and value.requires_grad for value in values)
-    shape, start, needs_masks = forks[0].shape, min(map(number_of, sources)), False
+    shape, needs_masks = forks[0].shape, False
     for side, value in enumerate(values):
-        found = Mixing.NONE
-        if value is not None:
-            readings = [mixing.read(node, sources, start, shape[leading:]) for node in _nodes_of(value)]
-            found = max((_placed(reading, value, shape, leading) for reading in readings), default=found)
-            needs_masks |= bool(found) or any(reading.captures_weights for reading in readings)
-        sides.mixing[side] = Mixing.ACROSS_ROWS if has_masks and found else found
+        sides.mixing[side] = Mixing.NONE
+        for edge in () if value is None else _edges_of(value):
+            graph = Graph(edge, sources)
+            if value is not None and not graph.is_elementwise:
+                varying = [dim for dim in range(-condition.ndim, 0) if condition.shape[dim] != 1]
+                _refuse_mixed_copies(graph, sources, operands, shape, varying)
+                _refuse_reduced(value, shape, varying)
+                sides.mixing[side] = max(sides.mixing[side], graph.mixing(len(shape), varying))
+            needs_masks |= bool(sides.mixing[side]) or graph.captures_weights
+    if always_selects and any(sides.mixing):
+        raise ValueError(
+            "Under torch.func.functionalize, branch can differentiate only element-wise functions. "
+            "Use torch.where, on inputs for which both sides are finite."
+        )
     return needs_masks
 
 
-def _nodes_of(tensor: Tensor) -> list[Node]:
+def _edges_of(tensor: Tensor) -> list[Edge]:
     """Under torch.func, each transform has a graph of its own."""
-    return [level.grad_fn for level in transform_levels(tensor) if level.grad_fn is not None]
+    levels = transform_levels(tensor)
+    return [(level.grad_fn, level.output_nr) for level in levels if level.grad_fn is not None]
 
 
-def _placed(reading: mixing.Reading, value: Tensor, shape: torch.Size, leading: int) -> Mixing:
-    """The function's mixing, with that of broadcasting its result against the condition."""
-    if reading.misread:
-        raise ValueError(
-            f"A function given to branch applies {reading.misread} to an operand that branch has broadcast to "
-            f"{list(shape)}, so the result would not be the one for that operand. Let the function capture it "
-            "instead, or pass it as operand.expand(shape) if that is what you mean."
-        )
-    if reading.is_elementwise or (value.ndim == len(shape) and value.shape[:leading] == shape[:leading]):
-        return reading.mixing
-    if value.numel() < shape.numel():
+def _refuse_mixed_copies(
+    graph: Graph, sources: dict[Node, int], operands: list[Tensor], shape: torch.Size, varying: list[int]
+) -> None:
+    """A function that sums a shared weight, say, would get another value than its author meant."""
+    for dim in range(-len(shape), 0):
+        is_whole = [shape[dim] == (x.shape[dim] if x.ndim >= -dim else 1) for x in operands]
+        expanded = [node for node, position in sources.items() if not is_whole[position]]
+        has_data = any(whole and i not in sources.values() for i, whole in enumerate(is_whole))
+        if expanded and (name := graph.mixes_copies(expanded, [dim, *varying], may_meet_data=has_data)):
+            raise ValueError(
+                f"A function given to branch applies {name} to an operand that branch has broadcast to "
+                f"{list(shape)}, so the result would not be the one for that operand. Let the function capture "
+                "it instead, or pass it as operand.expand(shape) if that is what you mean."
+            )
+
+
+def _refuse_reduced(value: Tensor, shape: torch.Size, varying: list[int]) -> None:
+    has_one_per_condition = value.ndim == len(shape) and all(value.shape[d] == shape[d] for d in varying)
+    if not has_one_per_condition and value.numel() < shape.numel():
         raise wrong_shape(value, shape)
-    return Mixing.ACROSS_ROWS
 
 
 def wrong_shape(value: Any, shape: torch.Size) -> ValueError:

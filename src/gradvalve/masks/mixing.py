@@ -1,110 +1,100 @@
-"""Reads from the autograd graph whether a function given to `branch` mixes elements.
+"""Reads from the autograd graph whether a function given to `branch` mixes elements that may take different sides.
 
-A *row* is a run of elements along the trailing dimensions over which the condition is broadcast, or else one
-element. All of a row takes the same side, so a function may mix within rows, as `x / x.norm(dim=-1, keepdim=True)`
-does. A node that is not recognised counts as mixing, so the tables can only be too cautious.
+It does not if it keeps each dimension along which the condition varies. So with a condition per row,
+`x / x.norm(dim=-1, keepdim=True)` is as good as element-wise.
 """
 
 import enum
-import functools
-import math
-import re
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection
 
-import torch
-
-from gradvalve._torch.backward import Node, hold_sources, is_made_since, result_shape, saved_dims
+from gradvalve._torch.backward import Node, hold_sources, is_made_since, number_of, result_shape
+from gradvalve.masks import axes
+from gradvalve.masks.axes import Axis, Shape
 from gradvalve.masks.nodes import kind_of
 
-# Element-wise, though PyTorch does not tag them so, or not in every release.
-_UNTAGGED = {"Alias", "Celu", "Clone", "Complex", "Conj", "Copy", "Elu", "Expand", "Fill", "Gelu"}
-_UNTAGGED |= {"Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyRelu", "LogSigmoid", "MaskedFill"}
-_UNTAGGED |= {"Mish", "NativeDropout", "NegView", "Polar", "PreluKernel", "Rsub", "Softplus", "Softshrink"}
-_UNTAGGED |= {"Threshold", "ToCopy"}
-# Their operators have an element-wise overload, whose node is called otherwise.
-_REDUCTIONS = {"Max", "Min"}
-_RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
-_ALONG_DIMS = {"Sum", "Mean", "Nansum", "Prod", "Amax", "Amin", "Var", "Std", "Logsumexp", *_REDUCTIONS}
-_ALONG_DIMS |= {"Norm", "LinalgVectorNorm", "LinalgCross", "Softmax", "LogSoftmax", "Cumsum", "Cumprod"}
-_ALONG_DIMS |= {
-    "Roll",
-    "Flip",
-    "Sort",
-    "Select",
-    "Slice",
-    "Cat",
-    "Stack",
-    "Unbind",
-    "Split",
-    "SplitWithSizes",
-}
-# Matrix products, each with the position of the factor whose rows become those of the result.
-_LEFT_FACTOR = {"Mm": 0, "Mv": 0, "Addmm": 1}
+Edge = tuple[Node, int]  # A node, and the position of one of its results.
+
+# What these do cannot be seen: a user's Function, a compiled region, and an in-place operation on a view.
+_OPAQUE = {"", "CppFunction", "CopySlices"}
 
 
 class Mixing(enum.IntEnum):
     NONE = 0
-    UNKNOWN = 1  # A custom Function lies on the way.
-    ACROSS_ROWS = 2
+    UNKNOWN = 1  # An opaque node lies on the way, and no other mixes.
+    ACROSS_SIDES = 2
 
 
-class Source(NamedTuple):
-    """How the operand behind a node was expanded to the common shape."""
+class Graph:
+    """The nodes by which a function's value depends on its operands, which are the results of `sources`."""
 
-    is_expanded: bool
-    is_expanded_within_rows: bool
+    def __init__(self, root: Edge, sources: Collection[Node]) -> None:
+        self._root, self._sources = root, sources
+        own, self.captures_weights = _in_order(root[0], sources)
+        reached = set(sources)
+        for node in own:
+            if any(source in reached for source, _ in node.next_functions):
+                reached.add(node)
+        self._nodes = [node for node in own if node in reached]
+        self.is_elementwise = all(map(axes.is_elementwise, self._nodes))
+
+    def mixing(self, rank: int, varying: list[int]) -> Mixing:
+        """The operands have `rank` dimensions, and the condition varies along these, counted from the end."""
+        if self.is_elementwise:
+            return Mixing.NONE
+        inputs = (edge for node in self._nodes for edge in node.next_functions)
+        shape = result_shape(*next(edge for edge in inputs if edge[0] in self._sources))
+        dims = [*(dim for dim in range(len(shape) - rank) if shape[dim] > 1), *varying]  # vmap's come first.
+        if not dims or 0 in shape:
+            return Mixing.NONE
+        found, result = self._start(self._sources, dims), Mixing.NONE
+        for node, numbers in self._results().items():
+            if kind_of(node) in _OPAQUE and not axes.is_elementwise(node):
+                result = Mixing.UNKNOWN
+            for number in numbers:
+                first, *others = _through((node, number), found)
+                if first is None or any(other != first for other in others):
+                    return Mixing.ACROSS_SIDES
+                found[node, number] = first
+        value = result_shape(*self._root)
+        places = axes.broadcast_targets(shape, value)
+        is_aligned = all(dim % len(shape) >= len(shape) - len(value) for dim in dims)
+        expected = axes.carried(axes.axes_of(shape, dims), shape, value, places) if is_aligned else None
+        return result if found[self._root] == expected else Mixing.ACROSS_SIDES
+
+    def mixes_copies(self, expanded: Collection[Node], dims: list[int], *, may_meet_data: bool) -> str | None:
+        """The name of an operation that works along one of `dims` on what was computed from `expanded` alone.
+
+        An input that needs no gradient leaves no shape in the graph. It counts as data or as a number, as told.
+        """
+        found = self._start(expanded, dims)
+        for node, numbers in self._results().items():
+            edges = [edge for edge in node.next_functions if edge[0] is not None or may_meet_data]
+            is_pure = all(edge in found for edge in edges) and kind_of(node) not in _OPAQUE
+            for number in numbers:
+                carried = _through((node, number), found)
+                if None in carried and _is_recognised((node, number), found):
+                    return node.name()
+                if is_pure and carried[0] is not None:
+                    found[node, number] = carried[0]
+        return None
+
+    def _results(self) -> dict[Node, set[int]]:
+        """Each node after its inputs, with those of its results that are used."""
+        used = defaultdict(set)
+        for source, number in (self._root, *(edge for node in self._nodes for edge in node.next_functions)):
+            used[source].add(number)
+        return {node: used[node] for node in self._nodes}
+
+    def _start(self, sources: Collection[Node], dims: list[int]) -> dict[Edge, list[Axis]]:
+        edges = {edge for node in self._nodes for edge in node.next_functions if edge[0] in sources}
+        return {edge: axes.axes_of(result_shape(*edge), dims) for edge in edges}
 
 
-class Reading(NamedTuple):
-    mixing: Mixing
-    is_elementwise: bool
-    captures_weights: bool
-    misread: (
-        str | None
-    )  # An operation that would give another result on an operand that had not been expanded.
-
-
-def read(root: Node, sources: dict[Node, Source], start: int, row_shape: tuple[int, ...]) -> Reading:
-    """Follows the operands from `sources` to `root`, through the nodes numbered from `start` on."""
-    nodes, captures_weights = _in_order(root, sources, start)
-    # The nodes that depend on an operand; each is expanded if all that it was computed from is.
-    reached = dict(sources)
-    for node in nodes:
-        inputs = [reached.get(source) for source, _ in node.next_functions]
-        if known := [one for one in inputs if one is not None]:
-            is_expanded = len(known) == len(inputs) and all(one.is_expanded for one in known)
-            is_expanded &= _is_elementwise(node) or kind_of(node) in _RESHAPES
-            reached[node] = Source(is_expanded, any(one.is_expanded_within_rows for one in known))
-    nodes = [node for node in nodes if node in reached]
-    if root not in reached or all(map(_is_elementwise, nodes)):
-        return Reading(Mixing.NONE, True, captures_weights, None)
-    first = next(source for source, _ in nodes[0].next_functions if source in sources)
-    rows = math.prod(result_shape(first)) // max(math.prod(row_shape), 1)  # Under vmap, those of all samples.
-    mixing, misread = Mixing.NONE, None
-    for node in nodes:
-        kind = kind_of(node)
-        if not kind and not _is_elementwise(node):
-            mixing = max(mixing, Mixing.UNKNOWN)
-            continue
-        for position, (source, number) in enumerate(node.next_functions):
-            if source not in reached:
-                continue
-            shape = result_shape(source, number)
-            keeps_rows = rows <= 1 or _keeps_rows(node, position, shape, rows)
-            mixing = mixing if keeps_rows else Mixing.ACROSS_ROWS
-            is_plain = _is_elementwise(node) or kind in _RESHAPES or kind in ("Stack", "Cat")
-            is_alike = keeps_rows and not reached[source].is_expanded_within_rows
-            if reached[source].is_expanded and not (
-                is_plain or (is_alike and len(result_shape(node)) == len(shape))
-            ):
-                misread = misread or node.name()
-    return Reading(mixing, False, captures_weights, misread)
-
-
-def _in_order(root: Node, sources: dict[Node, Source], start: int) -> tuple[list[Node], bool]:
+def _in_order(root: Node, sources: Collection[Node]) -> tuple[list[Node], bool]:
     """The function's own nodes, each after its inputs, and whether they lead to an older one."""
     ordered, seen, captures_weights = [], set(sources), False
-    pending = [(root, False)]
+    start, pending = min(map(number_of, sources)), [(root, False)]
     while pending:
         node, is_ready = pending.pop()
         if is_ready:
@@ -118,33 +108,25 @@ def _in_order(root: Node, sources: dict[Node, Source], start: int) -> tuple[list
     return ordered, captures_weights
 
 
-def _is_elementwise(node: Node) -> bool:
-    """gradvalve's own Functions say so themselves."""
-    return _is_elementwise_kind(kind) if (kind := kind_of(node)) else getattr(node, "is_elementwise", False)
+def _inputs(node: Node, found: dict[Edge, list[Axis]]) -> list[tuple[int, Shape, list[Axis]]]:
+    edges = enumerate(node.next_functions)
+    return [(position, result_shape(*edge), found[edge]) for position, edge in edges if edge in found]
 
 
-@functools.cache
-def _is_elementwise_kind(kind: str) -> bool:
-    operator = getattr(torch.ops.aten, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower(), None)
-    overloads = [] if operator is None or kind in _REDUCTIONS else operator.overloads()
-    return kind in _UNTAGGED or any(torch.Tag.pointwise in getattr(operator, name).tags for name in overloads)
+def _through(edge: Edge, found: dict[Edge, list[Axis]]) -> list[list[Axis] | None]:
+    """For each input of the node whose axes were found, where they lie in this result."""
+    node, result, carried = edge[0], result_shape(*edge), []
+    for position, shape, own in _inputs(node, found):
+        places = axes.targets(node, position, shape, result)
+        if places is None and kind_of(node) in _OPAQUE:
+            places = axes.leading_targets(len(shape), len(result))
+        moved = None if places is None else axes.carried(own, shape, result, places)
+        carried.append(own if axes.is_reshape(node) else moved)
+    return carried
 
 
-def _keeps_rows(node: Node, position: int, shape: tuple[int, ...], rows: int) -> bool:
-    """Whether each row of the node's result depends on the same row alone of one input, which has this shape.
-
-    Any tensor is taken as `rows` equal runs of its elements, so a reshape changes nothing.
-    """
-    kind, result = kind_of(node), result_shape(node)
-    if kind in _RESHAPES or (kind == "Slice" and result == shape):
-        return True
-    # The fewest leading dimensions that tell which row an element is in.
-    leading = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) % rows == 0), None)
-    if leading is None or result[:leading] != shape[:leading]:
-        return False
-    if _is_elementwise(node):
-        return len(result) == len(shape)
-    if kind in _ALONG_DIMS:
-        rank, dims = len(shape) + (kind == "Stack"), saved_dims(node)
-        return bool(dims) and all(dim % rank >= leading for dim in dims)
-    return _LEFT_FACTOR.get(kind) == position and leading == 1
+def _is_recognised(edge: Edge, found: dict[Edge, list[Axis]]) -> bool:
+    node, result = edge[0], result_shape(*edge)
+    return all(
+        axes.targets(node, position, shape, result) is not None for position, shape, _ in _inputs(node, found)
+    )
