@@ -119,34 +119,6 @@ def test_a_late_setting_is_not_ignored(setting):
     assert weight == 0 and not optimizer.state
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("shared_first", [False, True])
-def test_updates_refuses_weights_that_other_processes_may_write(shared_first):
-    optimizer = optim.SGD((layer := nn.Linear(1, 1)).parameters(), 1)
-    with pytest.raises(ValueError, match="in shared memory"):
-        shared_first and layer.share_memory()
-        gv.attach(optimizer, updates=gv.ClipValue(9))
-        layer.share_memory()
-        step_on_ones(optimizer)
-
-
-def count_steps(weight, steps):
-    torch.set_num_threads(1)
-    optimizer = Chain([weight], LR(1), gv.ClipValue(0.5))
-    for _ in range(steps):
-        step_on_ones(optimizer)
-
-
-@pytest.mark.heavy
-@pytest.mark.cpu_only
-def test_a_chain_limits_the_steps_of_two_processes_and_loses_none():
-    weight = zeros(8).share_memory_()
-    context = torch.multiprocessing.get_context("spawn")
-    workers = [context.Process(target=count_steps, args=(weight, 200)) for _ in range(2)]
-    [worker.start() for worker in workers], [worker.join() for worker in workers]
-    assert -200 <= weight.min() <= weight.max() <= -199  # Two writes can still collide, as in any Hogwild.
-
-
 @pytest.mark.parametrize("chained", [False, True])
 def test_errors_name_the_parameter_if_they_have_seen_the_module(chained):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))

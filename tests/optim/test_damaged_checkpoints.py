@@ -1,9 +1,11 @@
 """Every entry of a checkpoint is deleted or replaced in turn. It is then refused whole, or loads as the intact one."""
 
+import collections
 import copy
 import io
 import math
 
+import numpy
 import pytest
 import torch
 from torch import optim
@@ -111,3 +113,20 @@ def test_state_can_be_dropped_on_purpose_as_the_message_says():
     state_dict["state"] = dict(state_dict["state"])
     target.load_state_dict(state_dict)
     assert len(target.state) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda group: [group.pop(key) for key in ("fused", "foreach", "capturable")],
+        lambda group: group.update(betas=numpy.array(group["betas"]), lr=numpy.array(group["lr"])),
+        lambda group: group.update(betas=collections.UserList(group["betas"]), amsgrad=numpy.True_),
+    ],
+    ids=["no kernel flags", "arrays", "configuration types"],
+)
+def test_harmless_edits_load(change):
+    train(source := MAKERS["AdamW"](new_weights()), [1])
+    checkpoint, target = copy.deepcopy(source.state_dict()), MAKERS["AdamW"](new_weights())
+    change(checkpoint["param_groups"][0])
+    target.load_state_dict(checkpoint)
+    torch.testing.assert_close(target.state_dict()["state"], source.state_dict()["state"])

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -70,6 +71,34 @@ def test_lbfgs_whose_closure_raises_on_the_way():
     with pytest.raises(StopIteration):
         optimizer.step(closure)
     assert weight == 0 and not optimizer.state
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 4])
+def test_asgds_average_goes_back_too(earlier_steps):
+    weight, table = torch.zeros(2, requires_grad=True), nn.Embedding(3, 2, sparse=True)
+    optimizer = optim.ASGD([{"params": [weight]}, {"params": table.parameters()}], lr=1, t0=1)
+    gv.attach(optimizer, updates=gv.ClipValue(1e-3))
+    for _ in range(earlier_steps):
+        weight.grad = torch.ones(2)
+        optimizer.step()
+    before = optimizer.state[weight].get("ax", weight).clone()
+    fail(optimizer)
+    assert torch.equal(optimizer.state[weight]["ax"], before)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_step_outlives_its_optimizer_and_then_frees_the_state(scheduled):
+    optimizer = optim.Adam([weight := torch.zeros(1, requires_grad=True)], lr=1)
+    scheduled and optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    gv.attach(optimizer, updates=gv.ClipValue(0.25))
+    weight.grad = torch.ones(1)
+    (step := optimizer.step)()
+    moment = weakref.ref(optimizer.state[weight]["exp_avg"])
+    del optimizer
+    step()
+    assert weight == -0.5 and moment().item() == pytest.approx(0.19)
+    del step
+    assert moment() is None
 
 
 def test_other_hooks_see_clipped_weights_and_cannot_undo_the_step():

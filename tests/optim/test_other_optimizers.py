@@ -53,6 +53,15 @@ class FlatMaster(Descent):
         weight.copy_(master.view_as(weight).add_(change))
 
 
+class MastersInModule(Descent):
+    def __init__(self, params):
+        super().__init__(params)
+        self.masters = nn.ParameterList(weight.detach().float().clone() for weight in params)
+
+    def move(self, i, weight, state, change):
+        weight.copy_(self.masters[i].add_(change))
+
+
 class Lookahead(Descent):
     def __init__(self, params):
         super().__init__(params)
@@ -95,6 +104,7 @@ def around(path):
     [
         MastersInState,
         FlatMaster,
+        MastersInModule,
         Lookahead,
         real("schedulefree.AdamWScheduleFree", lr=0.1),
         real("schedulefree.SGDScheduleFree", lr=0.1),

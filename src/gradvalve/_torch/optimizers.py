@@ -116,25 +116,27 @@ def _code_that_runs_hooks() -> CodeType:
 class _WrappedStep:
     """Stands in for one object's bound `step`, as a scheduler's wrapper does.
 
-    It holds the object weakly, or the optimizer's state would wait for the cycle collector to free it.
+    Holding the object would make a cycle, and the optimizer's state would wait for the collector to free it. So it
+    holds the object's attributes, and leaves them when the object dies. A `step` that the user still has then goes
+    on with those, as a bound method would.
     """
 
     def __init__(self, owner: Any, inner: Callable[..., Any] | None) -> None:
-        self._owner, self.inner = weakref.ref(owner), inner
+        self._kind, self._attributes, self.inner = type(owner), vars(owner), inner
+        self._owner: Any = weakref.ref(owner, functools.partial(self._attributes.pop, "step"))
         self.__name__, self.__qualname__ = "step", f"{type(owner).__name__}.step"
         self.__signature__ = inspect.signature(MethodType(type(owner).step, owner))  # A GradScaler reads it.
         if hasattr(inner, "_wrapped_by_lr_sched"):
             self._wrapped_by_lr_sched = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._owner(), None)
+        return type(self), (self.__self__, None)
 
     @property
     def __self__(self) -> Any:
         if (owner := self._owner()) is None:
-            raise RuntimeError(
-                "This step's optimizer has been freed. Keep the optimizer, and not only its step."
-            )
+            owner = object.__new__(self._kind)
+            owner.__dict__ = self._attributes
         return owner
 
     @property
@@ -144,7 +146,8 @@ class _WrappedStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = owner = self.__self__
-        step = self.inner or MethodType(type(owner).step, owner)
+        # A scheduler's wrapper is of no use once the object that it refers to has died.
+        step = self.inner if self.inner and self._owner() is owner else MethodType(type(owner).step, owner)
         if not runs_hooks(owner):
             optimizer = owner.optimizer
         hooks = companion(optimizer, "hooks")

@@ -16,7 +16,6 @@ from gradvalve.optim.parameters import (
     describe,
     is_known,
     refuse_overlaps,
-    refuse_shared_memory,
     trainable,
 )
 from gradvalve.optim.selection import Follower
@@ -78,7 +77,6 @@ class Attachment:
         weights = trainable(self.chosen(members))
         if UPDATES in self.places:
             (self._overlaps if is_stepping else refuse_overlaps)(optimizer, weights)
-            refuse_shared_memory(optimizer, weights)
             weight_copies.refuse_swapped_weights(optimizer)
         for place, rules in self.places.items():
             for rule in rules:

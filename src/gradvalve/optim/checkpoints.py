@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,8 @@ Path = tuple[str | int, ...]
 # A checkpoint that lacks one of an optimizer's settings of these names is from another kind of optimizer.
 _TELLING_SETTINGS = {"lr", "eps", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "etas"}
 _TELLING_SETTINGS |= {"lr_decay", "lambd", "history_size"}
+# These choose a kernel and change no result, so people drop them when they move a checkpoint.
+_IMPLEMENTATIONS = {"foreach", "fused", "capturable", "differentiable"}
 _ADAMS = ("step", "exp_avg", "exp_avg_sq")
 # What each of torch.optim's optimizers keeps for a parameter that has stepped, whatever its options.
 _STATE_KEYS = {
@@ -54,7 +56,7 @@ def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[P
         ("param_groups", i, key)
         for i, group in enumerate(groups)
         for key in optimizer.defaults
-        if key in group
+        if key in group and key not in _IMPLEMENTATIONS
     ]
     state: Any = OrderedDict(checkpoint["state"])
     state._metadata = {
@@ -144,22 +146,20 @@ def _check_settings(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
 
 
 def _is_like(value: Any, default: Any) -> bool:
+    """A setting may come from NumPy, or from the list type of a configuration library."""
     if isinstance(default, (tuple, list)):
-        return (
-            isinstance(value, (tuple, list))
-            and len(value) == len(default)
-            and all(map(_is_like, value, default))
-        )
+        is_sequence = isinstance(value, Collection) and not isinstance(value, (str, Mapping))
+        is_sequence = is_sequence and getattr(value, "ndim", 1) == 1
+        return is_sequence and len(value) == len(default) and all(map(_is_like, value, default))
     if default is None or isinstance(default, bool):
         return value is None or _is_number(value)
     return _is_number(value) or not _is_number(default)
 
 
 def _is_number(value: Any) -> bool:
-    is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
-    return (is_scalar and value.is_meta) or (
-        (is_scalar or isinstance(value, numbers.Real)) and math.isfinite(value)
-    )
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = 0 if getattr(value, "is_meta", False) else value.item()
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def _state_keys(optimizer: Optimizer, group: Mapping[str, Any]) -> tuple[str, ...]:

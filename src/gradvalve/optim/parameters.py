@@ -128,18 +128,6 @@ def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
             )
 
 
-def refuse_shared_memory(optimizer: Optimizer, weights: list[Tensor]) -> None:
-    """For `updates=`, which would count another process's step as a part of this one, and write over it."""
-    for weight in weights:
-        is_ordinary = weight.is_cpu and weight.layout is torch.strided and not shards.is_sharded(weight)
-        if is_ordinary and weight.untyped_storage().is_shared():
-            raise ValueError(
-                f"{describe(optimizer, weight)} is in shared memory, and attach(updates=...) would undo the steps that "
-                "other processes take meanwhile. Use grads=, or a gv.optim.Chain with the rule after LR, which "
-                "limits the update before it is written. If no other process needs the model, copy.deepcopy it."
-            )
-
-
 def _sure_bytes(tensor: Tensor) -> int:
     """How far from its address it surely reaches. The gaps of a slice may belong to another parameter."""
     return tensor.nbytes if span(tensor) == tensor.numel() else tensor.itemsize

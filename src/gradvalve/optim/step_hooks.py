@@ -19,8 +19,10 @@ from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op, differs
 from gradvalve.optim import weight_copies
 from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
+from gradvalve.optim.averages import Averages
 from gradvalve.optim.in_place import transform_gradients
-from gradvalve.optim.parameters import Member, is_known, members, writable_values
+from gradvalve.optim.parameters import Member, is_known, members, trainable, writable_values
+from gradvalve.optim.shared_memory import PrivateCopies
 from gradvalve.rules import shards
 from gradvalve.rules.encoding import can_encode
 from gradvalve.rules.skipping import SkipNonFinite, SkipStep
@@ -38,7 +40,8 @@ class _Step:
         # Those whose rules are yet to act on the state, once the optimizer has begun to change that.
         self.owing: list[Attachment] = []
         self.state_versions: list[Any] = []
-        self.averaging_rates: dict[int, Tensor] = {}
+        self.averages: Averages | None = None
+        self.private_copies = PrivateCopies()
 
     def skip(self) -> None:
         """A hook cannot call a step off, but an optimizer passes over a parameter that has no gradient."""
@@ -112,6 +115,8 @@ class StepHooks:
     def _drop_unfinished_step(self) -> None:
         """It is too late to undo it: the user may have loaded other weights since."""
         step, self._step = self._step, None
+        if step is not None:
+            step.private_copies.publish()
         if step is not None and step.owing and any(UPDATES in a.places for a in self.attachments):
             warnings.warn(
                 "The last step raised, and had been called past the wrapper that gv.attach put on optimizer.step, so "
@@ -137,8 +142,10 @@ class StepHooks:
             for attachment in self.attachments:
                 attachment.follow(step.everyone)
                 attachment.check(optimizer, step.everyone, is_stepping=True)
-                if UPDATES in attachment.places and self._copy_watch and self._copy_watch.found:
-                    raise weight_copies.refusal(optimizer, self._copy_watch.found)
+                if UPDATES in attachment.places:
+                    if self._copy_watch and self._copy_watch.found:
+                        raise weight_copies.refusal(optimizer, self._copy_watch.found)
+                    step.private_copies.take(optimizer, trainable(attachment.chosen(step.everyone)))
             if with_closure is None or not is_known(optimizer):
                 self._remember_weights(optimizer, step)
             return with_closure or self._on_gradients(optimizer, step)
@@ -161,6 +168,7 @@ class StepHooks:
                 self._closure_is_tried |= step.has_closure
                 self._on_updates(optimizer, step)
                 self._on_state(optimizer, step)
+            step.private_copies.publish()
             self._step = None
 
     def _on_updates(self, optimizer: Optimizer, step: _Step) -> None:
@@ -175,10 +183,8 @@ class StepHooks:
         unruled = [member.weight.clone() for member in moved] if isinstance(optimizer, (LBFGS, ASGD)) else []
         for attachment in on_updates:
             attachment.on_updates(optimizer, moved, self._before)
-        if isinstance(optimizer, ASGD):  # Its average has taken in the weights from before the rules.
-            for (number, weight, _), proposed in zip(moved, unruled, strict=True):
-                if (average := optimizer.state.get(weight, {}).get("ax")) is not None:
-                    average += step.averaging_rates.get(number, 1) * (weight - proposed)
+        if step.averages and isinstance(optimizer, ASGD):
+            step.averages.correct([member.weight for member in moved], unruled)
         elif unruled and not all(map(torch.equal, unruled, (member.weight for member in moved))):
             # LBFGS's curvature estimate assumes that the step it proposed was taken.
             optimizer.state.clear()
@@ -271,25 +277,23 @@ class StepHooks:
     @never_compiled
     @torch.no_grad()
     def _remember_weights(self, optimizer: Optimizer, step: _Step) -> None:
-        trainable = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
-        trainable = [member for member in trainable if not is_lazy(member.weight)]
+        kept = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
+        kept = [member for member in kept if not is_lazy(member.weight)]
         is_trial = step.has_closure and not (self._closure_is_tried or is_known(optimizer))
-        may_fail = is_trial or any(a.may_fail_after_the_step(optimizer, trainable) for a in self.attachments)
+        may_fail = is_trial or any(a.may_fail_after_the_step(optimizer, kept) for a in self.attachments)
         if not (may_fail or isinstance(optimizer, LBFGS)):
-            ruled = {m.number for a in self.attachments if UPDATES in a.places for m in a.chosen(trainable)}
-            trainable = [member for member in trainable if member.number in ruled]
-        sources = writable_values([member.weight for member in trainable])
+            ruled = {m.number for a in self.attachments if UPDATES in a.places for m in a.chosen(kept)}
+            kept = [member for member in kept if member.number in ruled]
+        sources = writable_values([member.weight for member in kept])
         spare, self._before, step.remembered = self._before, {}, []
-        for member, source in zip(trainable, sources, strict=True):
+        for member, source in zip(kept, sources, strict=True):
             copy = spare.pop(member.number, None)
             fits = copy is not None and _form(copy) == _form(source)
             self._before[member.number] = copy if copy is not None and fits else torch.empty_like(source)
         if sources:
             elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),), (1.0,))])
-        step.remembered = trainable
-        if isinstance(optimizer, ASGD):
-            states = {member.number: optimizer.state.get(member.weight, {}) for member in trainable}
-            step.averaging_rates = {number: s["mu"].clone() for number, s in states.items() if "mu" in s}
+        step.remembered = kept
+        step.averages = Averages(optimizer, [member.weight for member in kept])
 
     def _state_versions(self, optimizer: Optimizer, stepping: list[Member]) -> list[Any]:
         """Changes when the optimizer writes to state that has rules. A fused kernel may show only in the count."""
@@ -318,6 +322,9 @@ class StepHooks:
             return
         step.return_gradients()
         self._restore_weights(step)
+        step.private_copies.publish()
+        if step.averages:
+            step.averages.restore()
         optimizers.forget_scaler(optimizer)
         if isinstance(optimizer, LBFGS) and step.remembered and step.has_evaluated:
             optimizer.state.clear()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, Member
@@ -126,6 +127,14 @@ def _buffers(optimizer: Optimizer) -> dict[str, list[Tensor]]:
     return found
 
 
+def viewed_by(optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
+    """Those of the weights whose memory the optimizer also holds through a tensor that is no parameter."""
+    own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    held = (tensor for _, tensor in _tensors_in(optimizer, "optimizer", set(), 0) if id(tensor) not in own)
+    addresses = {_address(tensor) for tensor in held if _is_comparable(tensor)}
+    return [weight for weight in weights if _address(weight) in addresses]
+
+
 def _address(tensor: Tensor) -> int:
     return shards.local(tensor).untyped_storage().data_ptr()
 
@@ -133,6 +142,10 @@ def _address(tensor: Tensor) -> int:
 def _tensors_in(value: Any, label: str, seen: set[int], depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield label, value
+    elif isinstance(value, torch.nn.Module) and not isinstance(value, Optimizer):
+        yield from (
+            (label, tensor) for tensor in (*value.parameters(), *value.buffers()) if not is_lazy(tensor)
+        )
     elif isinstance(value, (Optimizer, dict, list, tuple)) and id(value) not in seen and depth < _DEEPEST:
         seen.add(id(value))
         named = vars(value) if isinstance(value, Optimizer) else value
