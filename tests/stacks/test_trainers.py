@@ -181,6 +181,25 @@ def test_training_twice_attaches_once(trainers, tmp_path):
     assert rule.stats.calls == 2
 
 
+def test_a_further_division_by_the_trainers_accelerator_is_declared(trainers, tmp_path):
+    import transformers
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": 5 * gv.hook(gv.ClipValue(1), self.bias).sum()}
+
+    run, model = trainers.Run(Feature(), tmp_path), Model(1, 1)
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, max_steps=1, max_grad_norm=0, report_to="none"
+    )
+    trainer = transformers.Trainer(model, arguments, lambda items: items[0], run.items)
+    trainer.accelerator.gradient_accumulation_steps = 4
+    trainer.add_callback(trainers.for_transformers.GradvalveCallback(trainer))
+    model.bias.register_hook((seen := []).append)
+    trainer.train()
+    assert seen == [0.25]
+
+
 def test_bad_arguments_say_what_to_write(trainers, tmp_path):
     with pytest.raises(TypeError, match=r"GradvalveCallback\(trainer, grads=rule\)"):
         trainers.for_transformers.GradvalveCallback(grads=gv.ClipNorm(1))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 
 import lightning.pytorch as pl
 import torch
@@ -37,6 +38,7 @@ class Run:
         # Accelerate keeps its settings in singletons, which a second trainer may not change.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves the last run's here.
         self.model, self.logged = self.feature.model(), []
         self.scaler = torch.amp.GradScaler("cpu", 256) if self.precision == "fp16" else None
         self.data = batches(self.steps).flatten(0, 1) if self.data is None else self.data

@@ -56,6 +56,11 @@ class _DeclaredStep:
         self._trainer, self._step = trainer, trainer.training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        share = 1 / self._trainer.current_gradient_accumulation_steps
-        with contextlib.closing(Declaration(self._trainer.accelerator.scaler, share)):
+        accelerator = (
+            self._trainer.accelerator
+        )  # It divides the loss by a count of its own, which is usually 1.
+        share = 1 / (
+            self._trainer.current_gradient_accumulation_steps * accelerator.gradient_accumulation_steps
+        )
+        with contextlib.closing(Declaration(accelerator.scaler, share)):
             return self._step(*args, **kwargs)
