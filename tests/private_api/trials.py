@@ -130,8 +130,16 @@ def trial(change):
     return outcomes
 
 
+class Stock(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+
+
 def _blamed(error):
     """PyTorch's own code uses some of these names, and then fails with or without gradvalve."""
+    try:
+        Stock.apply(torch.ones(1))
+    except AttributeError:  # Raised from C++, so no frame of PyTorch's shows.
+        return "PyTorch itself fails"
     trace = error.__traceback__
     while trace.tb_next:
         trace = trace.tb_next

@@ -16,7 +16,7 @@ from gradvalve._torch.backward import Node, saved, saved_dims
 from gradvalve.masks.nodes import kind_of
 
 # Element-wise, though PyTorch does not tag them so, or not in every release.
-_UNTAGGED = {"Alias", "Celu", "Clone", "Complex", "Conj", "Copy", "CopyBackwards", "Elu", "Expand", "Fill"}
+_UNTAGGED = {"Alias", "Celu", "Clone", "Complex", "Conj", "CopyBackwards", "Elu", "Expand", "Fill"}
 _UNTAGGED |= {"Gelu", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyRelu", "LogSigmoid", "Mish"}
 _UNTAGGED |= {"MaskedFill", "NativeDropout", "NegView", "Polar", "PreluKernel", "RreluWithNoise", "Rsub"}
 _UNTAGGED |= {

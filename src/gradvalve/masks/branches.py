@@ -33,7 +33,8 @@ def branch(
     if not isinstance(condition, Tensor) or condition.dtype != torch.bool:
         found = condition.dtype if isinstance(condition, Tensor) else describe(condition)
         raise TypeError(f"branch's condition must be a boolean tensor, such as x > 0, but got {found}.")
-    if not (_is_function(if_true) and _is_function(if_false)):
+    # Dynamo cannot trace `callable(Function.apply)`.
+    if not (torch.compiler.is_dynamo_compiling() or (callable(if_true) and callable(if_false))):
         raise TypeError(
             "branch takes two functions, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x). "
             "For tensors that are already computed, use gv.where."
@@ -47,15 +48,6 @@ def branch(
     if is_traced(chosen):
         return _evaluate(condition, chosen, (if_true, if_false), operands, in_graph=True)
     return _eagerly(condition, chosen, (if_true, if_false), operands)
-
-
-def _is_function(value: object) -> bool:
-    """Dynamo cannot trace `callable(Function.apply)`."""
-    return (
-        not isinstance(value, (Tensor, int, float))
-        if torch.compiler.is_dynamo_compiling()
-        else callable(value)
-    )
 
 
 @unseen_by_dynamo
