@@ -1,5 +1,6 @@
 """Raises KeyboardInterrupt at each line of a call in turn, as Ctrl-C might."""
 
+import gc
 import itertools
 import sys
 
@@ -16,7 +17,8 @@ def interrupted_at(position, function, where="gradvalve"):
             raise KeyboardInterrupt
         return trace
 
-    previous = sys.gettrace()
+    previous, was_collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # The finalizers of other tests' garbage would swallow the interrupt.
     sys.settrace(trace)
     try:
         function()
@@ -24,5 +26,7 @@ def interrupted_at(position, function, where="gradvalve"):
         return True
     finally:
         sys.settrace(previous)
+        if was_collecting:
+            gc.enable()
     assert next(lines) <= position, "the interrupt was swallowed"
     return False
