@@ -38,9 +38,8 @@ def install(optimizer: Optimizer, name: str, companion: Any) -> None:
     for method, table in _HOOK_TABLES.items():
         if hasattr(companion, method):
             getattr(optimizer, table)[key] = getattr(companion, method)
-    if hasattr(
-        companion, "after_step"
-    ):  # First, so that other hooks, such as an EMA's, see the final weights.
+    # First, so that other hooks, such as an EMA's, see the final weights.
+    if hasattr(companion, "after_step"):
         getattr(optimizer, _HOOK_TABLES["after_step"]).move_to_end(key, last=False)
 
 

@@ -56,9 +56,8 @@ class _DeclaredStep:
         self._trainer, self._step = trainer, trainer.training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        accelerator = (
-            self._trainer.accelerator
-        )  # It divides the loss by a count of its own, which is usually 1.
+        # It divides the loss by a count of its own, which is usually 1.
+        accelerator = self._trainer.accelerator
         share = 1 / (
             self._trainer.current_gradient_accumulation_steps * accelerator.gradient_accumulation_steps
         )

@@ -71,9 +71,8 @@ _apply_fork = applier(Fork)
 
 
 def _kept(gradient: Tensor, own: Tensor, how: Mixing) -> Tensor:
-    if (
-        how is Mixing.UNKNOWN
-    ):  # Anything but 0 or NaN on the other side's elements shows that the function mixes.
+    # Anything but 0 or NaN on the other side's elements shows that the function mixes.
+    if how is Mixing.UNKNOWN:
         own = own | (~own & ~gradient.isnan() & (gradient != 0)).any()
     return gradient if how is Mixing.ACROSS_SIDES else torch.where(own, gradient, 0)
 

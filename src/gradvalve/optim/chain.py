@@ -126,9 +126,8 @@ class Chain(Optimizer):
         self._check_rules(weights)
         self._overlaps(self, weights)
         match_state(self, weights, [key for key in self._state_keys() if not key.startswith("step")])
-        deferral = (
-            interrupts.Deferral()
-        )  # Or the step counts and the histories could get ahead of the moments.
+        # Or Ctrl-C could leave the step counts and the histories ahead of the moments.
+        deferral = interrupts.Deferral()
         try:
             deferral.start()
             self._update(stepping, partial)

@@ -43,9 +43,8 @@ class PrivateCopies:
             weight, shared, start = self._taken[-1]
             private, weight.data = weight.data, shared
             del self._taken[-1]
-            if (
-                private.data_ptr() == shared.data_ptr()
-            ):  # Ctrl-C came before it was taken, or as it was put back.
+            # Ctrl-C came before it was taken, or as it was put back.
+            if private.data_ptr() == shared.data_ptr():
                 continue
             shared += (change := torch.where(private == start, 0, private - start))
             # What that sum has rounded away, so that a lone writer gets the very bits that it computed.

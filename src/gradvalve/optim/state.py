@@ -53,6 +53,5 @@ def _refuse_other_shapes(
 def _can_be_reordered(tensor: Tensor, weight: Tensor) -> bool:
     if weight.layout is not torch.strided or tensor.stride() == weight.stride() or shards.is_sharded(weight):
         return False
-    return in_same_order(weight, weight) and not in_same_order(
-        tensor, weight
-    )  # The weight must have no gaps.
+    # The weight must have no gaps.
+    return in_same_order(weight, weight) and not in_same_order(tensor, weight)
