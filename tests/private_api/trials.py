@@ -136,14 +136,16 @@ class Stock(torch.autograd.Function):
 
 def _blamed(error):
     """PyTorch's own code uses some of these names, and then fails with or without gradvalve."""
+    trace = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    if trace.tb_frame.f_globals["__name__"].startswith("torch"):
+        return "PyTorch itself fails"
     try:
         Stock.apply(torch.ones(1))
     except AttributeError:  # Raised from C++, so no frame of PyTorch's shows.
         return "PyTorch itself fails"
-    trace = error.__traceback__
-    while trace.tb_next:
-        trace = trace.tb_next
-    return "PyTorch itself fails" if trace.tb_frame.f_globals["__name__"].startswith("torch") else repr(error)
+    return repr(error)
 
 
 if __name__ == "__main__":
