@@ -114,9 +114,11 @@ def settle(
     shape, needs_masks = forks[0].shape, False
     for side, value in enumerate(values):
         sides.mixing[side] = Mixing.NONE
-        for edge in () if value is None else _edges_of(value):
+        if value is None:
+            continue
+        for edge in _edges_of(value):
             graph = Graph(edge, sources)
-            if value is not None and not graph.is_elementwise:
+            if not graph.is_elementwise:
                 varying = [dim for dim in range(-condition.ndim, 0) if condition.shape[dim] != 1]
                 _refuse_mixed_copies(graph, sources, operands, shape, varying)
                 _refuse_reduced(value, shape, varying)

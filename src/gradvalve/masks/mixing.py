@@ -5,6 +5,7 @@ It does not if it keeps each dimension along which the condition varies. So with
 """
 
 import enum
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -39,16 +40,17 @@ class Graph:
         self.is_elementwise = all(map(axes.is_elementwise, self._nodes))
 
     def mixing(self, rank: int, varying: list[int]) -> Mixing:
-        """The operands have `rank` dimensions, and the condition varies along these, counted from the end."""
-        if self.is_elementwise:
-            return Mixing.NONE
+        """For a graph that is not element-wise.
+
+        The operands have `rank` dimensions, and the condition varies along these, counted from the end.
+        """
         inputs = (edge for node in self._nodes for edge in node.next_functions)
         shape = result_shape(*next(edge for edge in inputs if edge[0] in self._sources))
         dims = [*(dim for dim in range(len(shape) - rank) if shape[dim] > 1), *varying]  # vmap's come first.
         if not dims or 0 in shape:
             return Mixing.NONE
         found, result = self._start(self._sources, dims), Mixing.NONE
-        for node, numbers in self._results().items():
+        for node, numbers in self._results.items():
             if kind_of(node) in _OPAQUE and not axes.is_elementwise(node):
                 result = Mixing.UNKNOWN
             for number in numbers:
@@ -68,7 +70,7 @@ class Graph:
         An input that needs no gradient leaves no shape in the graph. It counts as data or as a number, as told.
         """
         found = self._start(expanded, dims)
-        for node, numbers in self._results().items():
+        for node, numbers in self._results.items():
             edges = [edge for edge in node.next_functions if edge[0] is not None or may_meet_data]
             is_pure = all(edge in found for edge in edges) and kind_of(node) not in _OPAQUE
             for number in numbers:
@@ -79,6 +81,7 @@ class Graph:
                     found[node, number] = carried[0]
         return None
 
+    @functools.cached_property
     def _results(self) -> dict[Node, set[int]]:
         """Each node after its inputs, with those of its results that are used."""
         used = defaultdict(set)

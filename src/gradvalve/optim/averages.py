@@ -1,14 +1,14 @@
 """Keeps ASGD's average to the weights that `updates=` has let stand. ASGD takes them in before the rules act."""
 
 from torch import Tensor
-from torch.optim import ASGD, Optimizer
+from torch.optim import ASGD
 
 
 class Averages:
-    """Made before the step. It does nothing for another optimizer."""
+    """Made before the step."""
 
-    def __init__(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
-        self._state, self._weights = optimizer.state, weights if isinstance(optimizer, ASGD) else []
+    def __init__(self, optimizer: ASGD, weights: list[Tensor]) -> None:
+        self._state, self._weights = optimizer.state, weights
         begun = {weight: self._state[weight] for weight in self._weights if self._state.get(weight)}
         self._old = {weight: state["ax"].clone() for weight, state in begun.items()}
         self._rates = {weight: state["mu"].clone() for weight, state in begun.items()}

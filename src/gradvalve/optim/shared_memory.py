@@ -20,9 +20,8 @@ def is_shared(weight: Tensor) -> bool:
 
 class PrivateCopies:
     def __init__(self) -> None:
-        self._taken: list[
-            tuple[Tensor, Tensor, Tensor]
-        ] = []  # A parameter, its shared data, their first values.
+        # Each parameter, its shared data, and the values that those had at first.
+        self._taken: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def take(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
         """Points those of the parameters that are shared to copies of their values."""

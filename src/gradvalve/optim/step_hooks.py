@@ -115,9 +115,10 @@ class StepHooks:
     def _drop_unfinished_step(self) -> None:
         """It is too late to undo it: the user may have loaded other weights since."""
         step, self._step = self._step, None
-        if step is not None:
-            step.private_copies.publish()
-        if step is not None and step.owing and any(UPDATES in a.places for a in self.attachments):
+        if step is None:
+            return
+        step.private_copies.publish()
+        if step.owing and any(UPDATES in a.places for a in self.attachments):
             warnings.warn(
                 "The last step raised, and had been called past the wrapper that gv.attach put on optimizer.step, so "
                 "what it did to the weights was not limited. Look optimizer.step up after attaching.",
@@ -183,7 +184,7 @@ class StepHooks:
         unruled = [member.weight.clone() for member in moved] if isinstance(optimizer, (LBFGS, ASGD)) else []
         for attachment in on_updates:
             attachment.on_updates(optimizer, moved, self._before)
-        if step.averages and isinstance(optimizer, ASGD):
+        if step.averages:
             step.averages.correct([member.weight for member in moved], unruled)
         elif unruled and not all(map(torch.equal, unruled, (member.weight for member in moved))):
             # LBFGS's curvature estimate assumes that the step it proposed was taken.
@@ -293,7 +294,8 @@ class StepHooks:
         if sources:
             elementwise.run([Op("load", (sources,)), Op("store", (list(self._before.values()),), (1.0,))])
         step.remembered = kept
-        step.averages = Averages(optimizer, [member.weight for member in kept])
+        if isinstance(optimizer, ASGD):
+            step.averages = Averages(optimizer, [member.weight for member in kept])
 
     def _state_versions(self, optimizer: Optimizer, stepping: list[Member]) -> list[Any]:
         """Changes when the optimizer writes to state that has rules. A fused kernel may show only in the count."""
