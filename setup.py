@@ -5,6 +5,7 @@ Every source is compiled once per instruction set, and gradvalve.kernels.cpu pic
 
 import os
 import platform
+import runpy
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +19,9 @@ SOURCES = sorted(Path("csrc").glob("*.cpp"))
 HEADERS = sorted(Path("csrc").glob("*.h"))
 PROBE = Path("csrc/probe.cpp")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fvisibility=hidden", "-fno-math-errno"]
-FLAGS += ["-ffp-contract=fast", "-fno-exceptions", "-fno-rtti"]
+# -Werror=switch refuses an operation or a cell that the table names and a kernel has no case for.
+MACROS = runpy.run_path("src/gradvalve/kernels/table.py")["cpp_macros"]()
+FLAGS += ["-ffp-contract=fast", "-fno-exceptions", "-fno-rtti", "-Werror=switch", *MACROS]
 LIBGOMP = "-l:libgomp.so.1"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
@@ -45,7 +48,8 @@ class BuildLibrary(build_ext):
         if os.environ.get("GRADVALVE_SANITIZE"):
             compile_flags += [*SANITIZE, "-O1", "-g1"]
             link_flags += SANITIZE
-        checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES + HEADERS)))
+        sources = [path.read_bytes() for path in sorted(SOURCES + HEADERS)]
+        checksum = zlib.crc32(b"".join([*sources, str(MACROS).encode()]))
         jobs = [(PROBE, [*compile_flags, f"-DGV_CHECKSUM={checksum}u"])]
         for name, flags in INSTRUCTION_SETS.items():
             jobs += [

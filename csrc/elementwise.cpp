@@ -1,16 +1,12 @@
-// Runs an element-wise program (see gradvalve/kernels/program.py) in one pass over memory: every operation
+// Runs an element-wise program (see gradvalve/kernels/table.py) in one pass over memory: every operation
 // in turn on one tile that stays in the L1 cache, with the chunks of all tensors shared out among threads.
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "simd.h"
+#include "operations.h"
 
 namespace {
-
-enum Code {
-    Load, Difference, Clamp, NanToNum, Scale, Decay, Momentum, Adam, RMSprop, Lion, Store, Subtract, Confine, Restore, Norm
-};
 
 using V = Vec<float>;
 using Flags = Mask<V>;
@@ -82,7 +78,7 @@ struct Step {
 template <bool whole>
 struct Tile {
     Index start, given_size;
-    bool rehearse;
+    bool dry_run;
     V x[tile / width];
 
     GV_INLINE Index size() const { return whole ? tile : given_size; }
@@ -116,7 +112,7 @@ struct Tile {
     }
 
     GV_INLINE void put(Buffer to, Index i, V v) const {
-        if (rehearse) return;
+        if (dry_run) return;
         float* floats = reinterpret_cast<float*>(to.data);
         if (whole) return store(floats + start + i, v);
         if (!to.half) return store(floats + start + i, v, size() - i);
@@ -127,14 +123,14 @@ struct Tile {
     }
 
     // As integers, magnitudes keep their order and NaN is the largest.
-    GV_INLINE void watch(Bits& peak, V v, Index i) const {
+    GV_INLINE void track_peak(Bits& peak, V v, Index i) const {
         Bits bits = (Bits)magnitude(v) & (Bits)inside(i);
         peak = bits > peak ? bits : peak;
     }
 
     GV_INLINE static V difference(V old, V now) { return old == now ? V{} : old - now; }
 
-    GV_INLINE static V stepped_inward(Buffer weights, V old, V step) {
+    GV_INLINE static V subtract_rounding_inward(Buffer weights, V old, V step) {
         if (whole || !weights.half) return old - step;
         V now = rounded_to_bfloat16(old - step);
         Flags shrinks = (now > old) == (now > 0);
@@ -149,33 +145,33 @@ struct Tile {
         const V s0 = splat(step.narrow[0]), s1 = splat(step.narrow[1]), s2 = splat(step.narrow[2]);
         const V rest0 = splat(step.rests[0]), rest1 = splat(step.rests[1]);
         switch (code) {
-            case Load:
+            case Code::load:
                 return each([&](V& v, Index i) { v = get(a, i); });
-            case Difference:
+            case Code::difference:
                 return each([&](V& v, Index i) { v = difference(get(a, i), get(b, i)); });
-            case Clamp:
-            case NanToNum: {
+            case Code::clamp:
+            case Code::nan_to_num: {
                 Bits peak = step.peak, changes = (Bits)step.flags;
                 auto replace = [&](V& v, V result, Index i) {
-                    watch(peak, v, i);
+                    track_peak(peak, v, i);
                     changes |= ((Bits)v ^ (Bits)result) & (Bits)inside(i);
                     v = result;
                 };
-                if (code == Clamp) each([&](V& v, Index i) { replace(v, clamp(v, s0, s1), i); });
-                else each([&](V& v, Index i) { replace(v, is_finite(v) ? v : v > 0 ? s1 : v < 0 ? s2 : s0, i); });
+                if (code == Code::clamp) each([&](V& v, Index i) { replace(v, clamp(v, s0, s1), i); });
+                else each([&](V& v, Index i) { replace(v, nan_to_num(v, s0, s1, s2), i); });
                 step.peak = peak, step.flags = (Flags)changes;
                 return;
             }
-            case Scale: {
-                const double size = __builtin_fabs(s[0]), first = size < 0x1p-100 ? 0x1p-100 : size > 0x1p100 ? 0x1p100 : 1;
+            case Code::scale: {
+                const double first = first_factor(s[0]);
                 if (first == 1) return each([&](V& v, Index) { v *= s0; });
                 const float second = float(s[0] / first);
                 return each([&](V& v, Index) { v = v * float(first) * second; });
             }
-            case Decay:
+            case Code::decay:
                 if (s[0] != 0) each([&](V& v, Index i) { v += s0 * get(a, i); });
                 return;
-            case Momentum: {
+            case Code::momentum: {
                 const bool nesterov = s[2] != 0;
                 return each([&](V& v, Index i) {
                     V velocity = s0 * get(a, i) + s1 * v;
@@ -183,7 +179,7 @@ struct Tile {
                     v = nesterov ? v + s0 * velocity : velocity;
                 });
             }
-            case Adam: {
+            case Code::adam: {
                 const float mean_corrector = step.narrow[3], root_corrector = step.narrow[4];
                 const bool amsgrad = step.buffer_count == 3;
                 return each([&](V& v, Index i) {
@@ -198,7 +194,7 @@ struct Tile {
                     v = mean * mean_corrector / (square_root(square) * root_corrector + s2);
                 });
             }
-            case RMSprop: {
+            case Code::rmsprop: {
                 const bool centered = step.buffer_count == 2;
                 return each([&](V& v, Index i) {
                     V variance = s0 * get(a, i) + rest0 * v * v;
@@ -211,24 +207,26 @@ struct Tile {
                     v /= square_root(variance + s1) + s2;
                 });
             }
-            case Lion:
+            case Code::lion:
                 return each([&](V& v, Index i) {
                     V mean = get(a, i), blend = s0 * mean + rest0 * v;
                     put(a, i, s1 * mean + rest1 * v);
                     v = blend > 0 ? splat(1.f) : blend < 0 ? splat(-1.f) : blend;
                 });
-            case Store:
-                if (whole && !rehearse && s[0] != 0 && std::uintptr_t(a.data) % vector_bytes == 0)
+            case Code::store:
+                if (whole && !dry_run && s[0] != 0 && std::uintptr_t(a.data) % vector_bytes == 0)
                     return each([&](V& v, Index i) { stream(reinterpret_cast<float*>(a.data) + start + i, v); });
                 return each([&](V& v, Index i) { put(a, i, v); });
-            case Subtract:
+            case Code::subtract:
                 return each([&](V& v, Index i) { put(a, i, get(a, i) - v); });
-            case Confine:
-                return confine(step);
-            case Restore:
-                return restore(step);
-            case Norm:
+            case Code::subtract_limited:
+                return subtract_limited(step);
+            case Code::replace_update:
+                return replace_update(step);
+            case Code::norm:
                 return measure(step);
+            case Code::clip_norm:  // Only the recurrent kernel has it.
+                return;
         }
     }
 
@@ -239,7 +237,7 @@ struct Tile {
         stuck = lost != 0 ? stuck + 1 : stuck;
     }
 
-    GV_INLINE void confine(Step& step) {
+    GV_INLINE void subtract_limited(Step& step) {
         const Buffer weights = step.buffers[0];
         const V low = splat(step.narrow[1]), high = splat(step.narrow[2]);
         const bool rescaled = step.scalars[3] != 0;
@@ -248,7 +246,7 @@ struct Tile {
             V old = get(weights, i), now = old - v;
             if (!whole && weights.half) {
                 now = rounded_to_bfloat16(now);
-                now = clamp(old - now, low, high) == old - now ? now : stepped_inward(weights, old, v);
+                now = clamp(old - now, low, high) == old - now ? now : subtract_rounding_inward(weights, old, v);
             }
             put(weights, i, now);
             const V limited = rescaled ? v : v <= low ? v : v >= high ? v : V{};
@@ -257,7 +255,7 @@ struct Tile {
         step.flags = stuck, step.counts = meant;
     }
 
-    GV_INLINE void restore(Step& step) {
+    GV_INLINE void replace_update(Step& step) {
         const Buffer olds = step.buffers[0], news = step.buffers[1];
         Bits changes[tile / width], some{};
         Flags stuck = step.flags, meant = step.counts;
@@ -266,7 +264,7 @@ struct Tile {
         });
         if (!any((Flags)some)) return;
         each([&](V& v, Index i) {
-            V old = get(olds, i), now = stepped_inward(news, old, v);
+            V old = get(olds, i), now = subtract_rounding_inward(news, old, v);
             put(news, i, changes[i / width] != 0 ? now : get(news, i));
             count_stuck(stuck, meant, changes[i / width] != 0 ? v : V{}, old, now);
         });
@@ -276,7 +274,7 @@ struct Tile {
     GV_INLINE void measure(Step& step) {
         if (step.scalars[0] > 2) {
             Bits peak = step.peak;
-            each([&](V& v, Index i) { watch(peak, v, i); });
+            each([&](V& v, Index i) { track_peak(peak, v, i); });
             step.peak = peak;
             return;
         }
@@ -314,22 +312,23 @@ struct Result {
 };
 
 Result result_of(const Step& step) {
-    if (step.code == Confine || step.code == Restore) return {lane_sum(step.flags), lane_sum(step.counts - step.flags)};
-    if (step.code == Norm && step.scalars[0] <= 2) return {0, lane_sum(step.sums[0] + step.sums[1])};
+    if (step.code == Code::subtract_limited || step.code == Code::replace_update)
+        return {lane_sum(step.flags), lane_sum(step.counts - step.flags)};
+    if (step.code == Code::norm && step.scalars[0] <= 2) return {0, lane_sum(step.sums[0] + step.sums[1])};
     std::uint32_t bits = lane_max(step.peak);
     float peak;
     std::memcpy(&peak, &bits, sizeof peak);
     return {double(any(step.flags)), peak, true};
 }
 
-// `words`: threads, rehearse, operations, tensors, each tensor's size; then per operation its code, its
+// `words`: threads, dry_run, operations, tensors, each tensor's size; then per operation its code, its
 // numbers of buffers and of scalars, per buffer each tensor's address and then each tensor's dtype, and per
 // scalar whether each tensor has its own. `numbers`: the scalars in the same order.
 struct Program {
     const Index* words;
     const double* numbers;
 
-    bool rehearses() const { return words[1]; }
+    bool is_dry_run() const { return words[1]; }
     Index length() const { return words[2]; }
     Index tensors() const { return words[3]; }
     Index size(Index tensor) const { return words[4 + tensor]; }
@@ -360,7 +359,7 @@ struct Program {
     template <bool whole>
     void run_tiles(Step* steps, Index start, Index end) const {
         Tile<whole> values;
-        values.rehearse = rehearses();
+        values.dry_run = is_dry_run();
         for (; start < end; start += tile) {
             values.start = start;
             values.given_size = end - start < tile ? end - start : tile;
@@ -377,7 +376,7 @@ struct Program {
         Step own[sizeof...(codes)];  // A copy, which no store to a tensor can change.
         std::copy_n(steps, sizeof...(codes), own);
         Tile<true> values;
-        values.rehearse = rehearses();
+        values.dry_run = is_dry_run();
         for (values.start = start; values.start < end; values.start += tile) {
             k = 0;
             (values.run(codes, own[k++]), ...);
@@ -389,11 +388,11 @@ struct Program {
     void run_chunk(Chunk part, Step* steps, Result* results) const {
         const auto [tensor, start, end] = part;
         const Index whole_end = read(tensor, steps) ? end - (end - start) % tile : start;
-        const bool done = run_tiles_if<Load, Norm>(steps, start, whole_end) ||
-                          run_tiles_if<Load, Store>(steps, start, whole_end) ||
-                          run_tiles_if<Load, Clamp, Store>(steps, start, whole_end) ||
-                          run_tiles_if<Load, Scale, Store>(steps, start, whole_end) ||
-                          run_tiles_if<Difference, Clamp, Restore>(steps, start, whole_end);
+        const bool done = run_tiles_if<Code::load, Code::norm>(steps, start, whole_end) ||
+                          run_tiles_if<Code::load, Code::store>(steps, start, whole_end) ||
+                          run_tiles_if<Code::load, Code::clamp, Code::store>(steps, start, whole_end) ||
+                          run_tiles_if<Code::load, Code::scale, Code::store>(steps, start, whole_end) ||
+                          run_tiles_if<Code::difference, Code::clamp, Code::replace_update>(steps, start, whole_end);
         if (!done) run_tiles<true>(steps, start, whole_end);
         run_tiles<false>(steps, whole_end, end);
         for (Index k = 0; k < length(); ++k) results[k] = result_of(steps[k]);
@@ -416,7 +415,8 @@ GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, do
     const int threads = elements > chunk ? int(words[0]) : 1;
 
     void* memory = nullptr;
-    const Index bytes = threads * (length * sizeof(Step) + sizeof(Share)) + count * (length * sizeof(Result) + sizeof(Chunk));
+    const Index bytes =
+        threads * (length * sizeof(Step) + sizeof(Share)) + count * (length * sizeof(Result) + sizeof(Chunk));
     if (posix_memalign(&memory, 64, bytes)) return 1;
     Share* shares = static_cast<Share*>(memory);
     Step* steps = reinterpret_cast<Step*>(shares + threads);
@@ -435,8 +435,8 @@ GV_EXPORT int GV_NAME(elementwise)(const Index* words, const double* numbers, do
         for (int offset = 0; offset < threads; ++offset) {
             Share& share = shares[(team.rank + offset) % threads];
             for (Index turn; (turn = __atomic_fetch_add(&share.taken, 1, __ATOMIC_RELAXED)) < share.count;) {
-                // A rehearsal goes backward, so that the real pass starts on what it read last.
-                const Index n = share.first + (program.rehearses() ? share.count - 1 - turn : turn);
+                // A dry run goes backward, so that the real pass starts on what it read last.
+                const Index n = share.first + (program.is_dry_run() ? share.count - 1 - turn : turn);
                 program.run_chunk(chunks[n], steps + length * team.rank, results + length * n);
             }
         }

@@ -1,11 +1,10 @@
-// The time loop, backward, with the clips inside it.
+// The time loop, backward, with the rules inside it.
 //
 // A thread keeps the derivatives of its own gates to itself. It multiplies them by its own rows of the
 // weights, and the unit groups add up those partial gradients of the state and of the input.
 #pragma once
 
 #include "recurrent_cells.h"
-#include "recurrent_clip.h"
 #include "recurrent_worker.h"
 
 namespace {
@@ -16,13 +15,14 @@ class Backward : public Worker<T> {
     using Base::scan, Base::units, Base::outputs, Base::batch, Base::capacity, Base::gate_columns;
     using Base::state_column, Base::take_matrix, Base::take_packed, Base::rows_of, Base::state_of, Base::whole;
 
-    const bool projected = scan.weight_hr, has_c = scan.cell == Cell::lstm;
-    const bool observed = scan.trace || scan.gate_clip.kind || scan.state_clip.kind;
+    const bool projected = scan.weight_hr, has_c = scan.cell == Cell::LSTM;
+    const Index rule_count = scan.gate_rules + scan.state_rules;
+    const bool keeps_raw = scan.trace || (scan.keep_nonfinite && rule_count);
     const Index most_rows = this->largest_share(scan.batch);
     const Index work_columns = gate_columns + state_column + (scan.peephole ? 3 * units.count : 0);
 
     enum Weight { ih, hh, bias_ih, bias_hh, hr, peepholes, weight_count };
-    const Index height = scan.gates() * scan.hidden;
+    const Index height = scan.gates * scan.hidden;
     const std::array<Matrix<T>, weight_count> results{
         whole(scan.grad_weight_ih, height, scan.inputs), whole(scan.grad_weight_hh, height, scan.outputs),
         whole(scan.grad_bias_ih, 1, height), whole(scan.grad_bias_hh, 1, height),
@@ -34,7 +34,14 @@ class Backward : public Worker<T> {
     const Matrix<T> partial_dx = take_matrix(scan.grad_input ? capacity : 0, scan.inputs);
     const Matrix<T> gathered = take_matrix(projected ? most_rows : 0, scan.outputs);
     Norm* const partial_norms = this->template take<Norm>(4 * (most_rows + 1));
-    Observation* const observations = this->template take<Observation>(observed ? 2 * scan.steps : 0);
+    // What this thread saw: for each step and rule, for each rule in the latest step, and for each step and place.
+    bool* const acted = this->template take<bool>(scan.steps * rule_count);
+    double* const compared = this->template take<double>(rule_count);
+    struct Traced {
+        Norm raw;
+        Index changed;
+    };
+    Traced* const traced = this->template take<Traced>(scan.trace ? 2 * scan.steps : 0);
     const std::array<T*, weight_count> copies = take_copies();
 
     const Packed<T> weight_ih = take_packed(scan.grad_input ? gate_columns : 0, scan.inputs);
@@ -44,6 +51,8 @@ class Backward : public Worker<T> {
     const Matrix<T> sums = take_matrix(2, work_columns);
     // dh and dc side by side.
     const Matrix<T> carried = take_matrix(batch, outputs.count + (has_c ? units.count : 0));
+    // The gates' or the state's gradient as it was before the rules.
+    const Matrix<T> raw = take_matrix(keeps_raw ? batch : 0, std::max(gate_columns, carried.columns));
     // The gradient of each cell's output, which an LSTM replaces by that output.
     const Matrix<T> cell_output = take_matrix(projected ? capacity : batch, units.count);
     const Matrix<T> projected_dh = take_matrix(projected ? capacity : 0, scan.outputs);
@@ -58,7 +67,6 @@ class Backward : public Worker<T> {
     void run() {
         pack_weights();
         std::fill_n(sums.data, work_columns, T(0));
-        if (observed) std::fill_n(observations, 2 * scan.steps, Observation{});
         std::fill_n(carried.data, batch * carried.stride, T(0));
         copy(dh(batch), state_of(scan.h_in, scan.outputs, outputs));
         copy(dc(batch), state_of(scan.c_in, scan.hidden, units));
@@ -70,9 +78,9 @@ class Backward : public Worker<T> {
         copy(state_of(scan.h_out, scan.outputs, outputs), dh(batch));
         copy(state_of(scan.c_out, scan.hidden, units), dc(batch));
         write_sums();
-        this->meet_all();
+        this->barrier();
         if (scan.row_groups > 1) add_row_groups();
-        if (observed && this->rank == 0) report();
+        if (this->rank == 0) report();
     }
 
   private:
@@ -88,8 +96,6 @@ class Backward : public Worker<T> {
     }
 
     void run_step(const Step& step) {
-        static constexpr std::array cells{lstm_backward<T>, gru_backward<T>, rnn_backward<T, false>,
-                                          rnn_backward<T, true>};
         const Matrix<T> gates = work.row_range(step.offset, step.rows);
         const Matrix<T> saved = rows_of(scan.saved, scan.saved_width(), scan.saved_width(), step);
         const Matrix<T> arriving = output_gradient(step);
@@ -102,19 +108,18 @@ class Backward : public Worker<T> {
             }
         };
 
-        for_each_row(cells[Index(scan.cell)]);
-        if (observed) observe(gates.column_range(0, gate_columns), scan.gate_clip, observations[2 * step.time]);
+        for_each_row(cell_function<T>(scan.cell, true));
+        apply_rules(gates.column_range(0, gate_columns), step, false);
         if (peephole) for_each_row(peephole_backward<T>);
-        if (scan.cell == Cell::gru) for_each_row(gru_reset_backward<T>);
+        if (scan.cell == Cell::GRU) for_each_row(gru_reset_backward<T>);
 
         const Matrix<T> partial = partial_dh.row_range(step.time % 2 * most_rows, step.rows);
         multiply(partial, gates.column_range(state_column, gate_columns), weight_hh, {}, step.time % 2);
-        this->meet_unit_groups();
+        this->unit_group_barrier();
         for (Index i = 0; i < step.rows; ++i)
-            add_partials(carried[i], partial, i, outputs, scan.cell == Cell::gru);
+            add_partials(carried[i], partial, i, outputs, scan.cell == Cell::GRU);
 
-        if (observed) observe(carried.row_range(0, step.rows), scan.state_clip, observations[2 * step.time + 1]);
-        if (scan.state_clip.kind == Clip::norm) clip_state_norm(step);
+        apply_rules(carried.row_range(0, step.rows), step, true);
     }
 
     // What reaches the cells' outputs: from the layer above and from the next step.
@@ -128,7 +133,7 @@ class Backward : public Worker<T> {
             prefetch(from_above, outputs.count, this->bytes_ahead(above));
         }
         if (!projected) return cell_output;
-        this->meet_unit_groups();
+        this->unit_group_barrier();
         const Matrix<T> kept = projected_dh.row_range(step.offset, step.rows);
         copy(kept, all);
         multiply(cell_output.row_range(step.offset, step.rows), kept, weight_hr);
@@ -143,37 +148,52 @@ class Backward : public Worker<T> {
         }
     }
 
-    void observe(Matrix<T> block, const Clip& clip, Observation& observation) const {
-        if (scan.trace) observation.raw = measure(block, 2);
-        if (clip.kind == Clip::value) clip_values<T>(block, clip.low, clip.high, clip.keep_nonfinite, observation);
+    void apply_rules(Matrix<T> block, const Step& step, bool on_state) {
+        const Index first = on_state ? scan.gate_rules : 0, end = on_state ? rule_count : scan.gate_rules;
+        const bool compares = keeps_raw && first < end;
+        const Matrix<T> before = raw.row_range(0, block.rows).column_range(0, block.columns);
+        Traced seen{scan.trace ? measure(block, 2) : Norm{}, 0};
+        if (compares) copy(before, block);
+        for (Index k = first; k < end; ++k) {
+            const Rule& rule = scan.rules[k];
+            acted[step.time * rule_count + k] = rule.code == Code::clip_norm
+                                                    ? clip_by_norm(block, rule, on_state && has_c, compared[k])
+                                                    : apply_elementwise(block, rule, compared[k] = 0);
+        }
+        if (compares) seen.changed = compare(block, before, scan.keep_nonfinite);
+        if (scan.trace) traced[2 * step.time + on_state] = seen;
     }
 
-    void clip_state_norm(const Step& step) {
-        const Clip& clip = scan.state_clip;
-        const Index tensors = clip.per_tensor && has_c ? 2 : 1;
-        const Index count = (clip.per_sample ? step.rows : 1) * tensors;
+    // Each thread measures its own block, and reads the others' measurements after a barrier.
+    bool clip_by_norm(Matrix<T> block, const Rule& rule, bool is_h_and_c, double& largest_norm) {
+        const auto [limit, order, per_sample, per_tensor] = rule.scalars;
+        const Index tensors = per_tensor && is_h_and_c ? 2 : 1, count = (per_sample ? block.rows : 1) * tensors;
+        const bool by_row = per_sample;
         const auto part = [&](Index index) {
-            const Matrix<T> block =
-                tensors == 1 ? carried.row_range(0, step.rows) : index % 2 ? dc(step.rows) : dh(step.rows);
-            return clip.per_sample ? block.row_range(index / tensors, 1) : block;
+            const Matrix<T> tensor = tensors == 1 ? block : index % 2 ? dc(block.rows) : dh(block.rows);
+            return by_row ? tensor.row_range(index / tensors, 1) : tensor;
         };
-        Norm* const own = partial_norms + step.time % 2 * 2 * (most_rows + 1);
-        for (Index i = 0; i < count; ++i) own[i] = measure(part(i), clip.order);
-        if (clip.per_sample) this->meet_unit_groups();
-        else this->meet_all();
+        // Others can only be reading the half that was written before the last barrier.
+        Norm* const own = partial_norms + this->barriers % 2 * 2 * (most_rows + 1);
+        for (Index i = 0; i < count; ++i) own[i] = measure(part(i), order);
+        by_row ? this->unit_group_barrier() : this->barrier();
         const Range threads =
-            clip.per_sample ? Range{this->rank - this->unit_group, scan.unit_groups} : Range{0, scan.threads()};
+            by_row ? Range{this->rank - this->unit_group, scan.unit_groups} : Range{0, scan.threads()};
+        Norm largest;
+        bool has_acted = false;
         for (Index i = 0; i < count; ++i) {
             Norm norm;
-            for (Index j = 0; j < threads.count; ++j)
-                norm.include(this->of_thread(threads.first + j, own)[i], clip.order);
-            clip_norm(part(i), norm, clip.high, clip.order, observations[2 * step.time + 1]);
+            for (Index j = 0; j < threads.count; ++j) norm.include(this->of_thread(threads.first + j, own)[i], order);
+            largest.include({norm.value(order), 0}, 1);
+            has_acted |= clip_norm(part(i), norm, limit, order);
         }
+        largest_norm = largest.largest;
+        return has_acted;
     }
 
     void input_gradient() {
         multiply(partial_dx, work.row_range(0, chunk.rows), weight_ih);
-        this->meet_unit_groups();
+        this->unit_group_barrier();
         const Matrix<T> dx = whole(scan.grad_input, scan.rows, scan.inputs);
         const Range rows = this->share(chunk.rows);
         for (Index i = rows.first; i < rows.first + rows.count; ++i)
@@ -214,7 +234,7 @@ class Backward : public Worker<T> {
         const Packed<T> x{packed_input, chunk.rows, scan.inputs}, h{packed_h, chunk.rows, scan.outputs};
         if (scan.grad_weight_ih) x.pack_rows([&](Index k) { return input[chunk.source_rows[k]]; });
         if (scan.grad_weight_hh)
-            h.pack_rows([&](Index k) { return saved[chunk.source_rows[k]] + scan.saved_slots() * scan.hidden; });
+            h.pack_rows([&](Index k) { return saved[chunk.source_rows[k]] + scan.saved_slots * scan.hidden; });
         const auto transposition = [&](Matrix<T> source) {
             const Matrix<T> result{transposed.data, source.columns, chunk.rows, transposed.stride};
             transpose(result, [&](Index k) { return source[k]; });
@@ -254,22 +274,28 @@ class Backward : public Worker<T> {
             write(peepholes, this->state_weight_row(j), gate_columns + j);
     }
 
+    // Puts together what all the threads saw.
     void report() {
-        const Index widths[] = {scan.gates() * scan.hidden, scan.outputs + (has_c ? scan.hidden : 0)};
-        for (Index i = 0; i < 2 * scan.steps; ++i) {
-            const Index time = i / 2, place = i % 2;
-            Observation all;
+        for (Index k = 0; k < rule_count; ++k) {
+            Norm largest;
+            for (int thread = 0; thread < scan.threads(); ++thread)
+                largest.include({this->of_thread(thread, compared)[k], 0}, 1);
+            scan.rules[k].compared = largest.largest;
+        }
+        for (Index i = 0; i < scan.steps * rule_count; ++i) {
+            bool any = false;
+            for (int thread = 0; thread < scan.threads(); ++thread) any |= this->of_thread(thread, acted)[i];
+            scan.rules[i % rule_count].acted += any;
+        }
+        const Index widths[] = {scan.gates * scan.hidden, scan.outputs + (has_c ? scan.hidden : 0)};
+        for (Index i = 0; scan.trace && i < 2 * scan.steps; ++i) {
+            Traced all{};
             for (int thread = 0; thread < scan.threads(); ++thread) {
-                const Observation& one = this->of_thread(thread, observations)[i];
-                all.raw.include(one.raw, 2);
-                all.compared.include(one.compared, 1);
-                all.changed += one.changed;
+                all.raw.include(this->of_thread(thread, traced)[i].raw, 2);
+                all.changed += this->of_thread(thread, traced)[i].changed;
             }
-            scan.acted[place] += all.changed > 0;
-            if (time == (scan.reverse ? scan.steps - 1 : 0)) scan.compared[place] = all.compared.largest;
-            if (!scan.trace) continue;
             scan.trace[2 * i] = all.raw.value(2);
-            scan.trace[2 * i + 1] = double(all.changed) / std::max<Index>(1, this->live_rows(time) * widths[place]);
+            scan.trace[2 * i + 1] = double(all.changed) / std::max<Index>(1, this->live_rows(i / 2) * widths[i % 2]);
         }
     }
 };

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "matmul.h"
+#include "operations.h"
 
 namespace {
 
@@ -88,7 +89,7 @@ void lstm_backward(const CellRow<T>& row) {
     });
 }
 
-// After the clip. Three more slots take this row's terms of the peepholes' gradient.
+// After the rules. Three more slots take this row's terms of the peepholes' gradient.
 template <class T>
 void peephole_backward(const CellRow<T>& row) {
     row.for_each_vector(GV_CELL_BODY {
@@ -128,7 +129,7 @@ void gru_backward(const CellRow<T>& row) {
     });
 }
 
-// After the clip: the candidate's derivative reaches the state through the reset gate.
+// After the rules: the candidate's derivative reaches the state through the reset gate.
 template <class T>
 void gru_reset_backward(const CellRow<T>& row) {
     row.for_each_vector(GV_CELL_BODY { work.set(3, work.get(0) * saved.get(0)); });
@@ -153,4 +154,14 @@ void rnn_backward(const CellRow<T>& row) {
 
 #undef GV_CELL_BODY
 
+template <class T>
+auto cell_function(Cell cell, bool backward) -> void (*)(const CellRow<T>&) {
+    switch (cell) {
+        case Cell::LSTM: return backward ? lstm_backward<T> : lstm_forward<T>;
+        case Cell::GRU: return backward ? gru_backward<T> : gru_forward<T>;
+        case Cell::RNN_TANH: return backward ? rnn_backward<T, false> : rnn_forward<T, false>;
+        case Cell::RNN_RELU: return backward ? rnn_backward<T, true> : rnn_forward<T, true>;
+    }
+    return nullptr;
+}
 }  // namespace

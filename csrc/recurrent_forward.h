@@ -64,8 +64,7 @@ class Forward : public Worker<T> {
     }
 
     void run_step(const Step& step) {
-        static constexpr std::array cells{lstm_forward<T>, gru_forward<T>, rnn_forward<T, false>,
-                                          rnn_forward<T, true>};
+        const auto cell = cell_function<T>(scan.cell, false);
         const Matrix<T> gates = work.row_range(step.offset, step.rows);
         const Matrix<T> from_state = gates.column_range(state_column, gate_columns);
         const Matrix<T> output = rows_of(scan.output, scan.outputs, scan.outputs, step);
@@ -78,16 +77,16 @@ class Forward : public Worker<T> {
             const Index i = this->row_at(turn, step);
             prefetch(output[i] + outputs.first, outputs.count, this->bytes_ahead(output));
             T* const own_h = h[i] + outputs.first;
-            if (saved.data) copy(saved[i] + scan.saved_slots() * scan.hidden + outputs.first, own_h, outputs.count);
-            cells[Index(scan.cell)]({units.count, scan.hidden, gates[i], saved.data ? saved[i] + units.first : nullptr,
-                                     peephole, own_h, c[i], cell_output[i] + units.first, this->bytes_ahead(saved)});
+            if (saved.data) copy(saved[i] + scan.saved_slots * scan.hidden + outputs.first, own_h, outputs.count);
+            cell({units.count, scan.hidden, gates[i], saved.data ? saved[i] + units.first : nullptr,
+                  peephole, own_h, c[i], cell_output[i] + units.first, this->bytes_ahead(saved)});
         }
-        this->meet_unit_groups();
+        this->unit_group_barrier();
         if (projected) {
             if (step.rows)
                 multiply(output.column_range(outputs.first, outputs.count), cell_output.row_range(0, step.rows),
                          weight_hr);
-            this->meet_unit_groups();
+            this->unit_group_barrier();
         }
         copy(h, output);
     }

@@ -1,15 +1,15 @@
 // One direction of one recurrent layer, and each thread's part of it.
 //
-// The threads form a grid. A unit group owns a range of hidden units with their weights, which so stay in
-// its cache; a row group owns every n-th sequence of the batch. Unit groups meet once per step, and row
-// groups only for a norm over the whole batch.
+// The threads form a grid. A unit group owns a range of hidden units with their weights, which thus stay in
+// its cache; a row group owns every n-th sequence of the batch. Unit groups wait for each other once
+// per step, and row groups only for a norm over the whole batch.
 #pragma once
 
 #include <sched.h>
 
 #include <atomic>
 
-#include "matmul.h"
+#include "recurrent_rules.h"
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -17,21 +17,15 @@
 
 namespace {
 
-enum class Cell : Index { lstm, gru, tanh, relu };
-
-// These two mirror the structures in gradvalve/kernels/cpu/recurrent.py.
-struct Clip {
-    enum Kind : Index { none, value, norm } kind;
-    double low, high, order;
-    Index per_sample, per_tensor, keep_nonfinite;
-};
-
+// It mirrors `_Scan` in gradvalve/kernels/cpu/recurrent.py.
 struct Scan {
     Cell cell;
+    Index gates, saved_slots;  // A row of `saved` has this many vectors of hidden units, then the step's first h.
     Index is_double, is_backward, reverse;
     Index steps, batch, rows, inputs, hidden, outputs;
     Index unit_groups, row_groups, output_stride;
-    Clip gate_clip, state_clip;
+    Index gate_rules, state_rules, keep_nonfinite;
+    Rule* rules;               // those of the gates, then those of the state
     const Index* batch_sizes;  // null when every sequence is full length
     void *input, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *peephole;
     // Forward: the first state, the last state and the output. Backward: the gradients of the last state
@@ -43,14 +37,9 @@ struct Scan {
     void* grad_peephole;
     double* trace;  // null unless recording: for each step and place, the raw norm and the share changed
     void* workspace;
-    Index acted[2];      // results, for the gates and the state: in how many steps the clip changed something,
-    double compared[2];  // and the largest value that it compared with its limit in the last of all steps
 
     int threads() const { return unit_groups * row_groups; }
-    Index gates() const { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
-    // A row of `saved` holds this many vectors of hidden units, then the h that the step received.
-    Index saved_slots() const { return cell == Cell::lstm ? 5 : cell == Cell::gru ? 4 : 1; }
-    Index saved_width() const { return saved_slots() * hidden + outputs; }
+    Index saved_width() const { return saved_slots * hidden + outputs; }
 };
 
 // Denormal numbers cost up to a hundred times more, and vanishing gradients are full of them.
@@ -118,12 +107,12 @@ class Worker {
     // input sees it and as the state does. Either product then covers three adjacent slots.
     const Index gate_columns, state_column;
     const bool descending = scan.reverse != scan.is_backward;
-
+    Index barriers = 0;  // passed so far
     Worker(Scan& scan, Shared& shared, int rank)
         : scan(scan), rank(rank), unit_group(rank % scan.unit_groups), row_group(rank / scan.unit_groups),
           units(share(scan.hidden)), outputs(share(scan.outputs)), batch(own_rows(scan.batch)),
           capacity(std::max<Index>({1, largest_share(scan.batch), balanced_chunk()})),
-          gate_columns(scan.gates() * units.count), state_column(scan.cell == Cell::gru ? units.count : 0),
+          gate_columns(scan.gates * units.count), state_column(scan.cell == Cell::GRU ? units.count : 0),
           shared(shared) {}
 
     Range share(Index count) const {
@@ -193,8 +182,8 @@ class Worker {
         return (descending ? -1 : 1) * (units.count < 128 ? 2 : 1) * rows.stride * Index(sizeof(T));
     }
 
-    void meet_all() {
-        const Index everyone = ++meetings * scan.threads();
+    void barrier() {
+        const Index everyone = ++barriers * scan.threads();
         shared.arrivals.fetch_add(1, std::memory_order_acq_rel);
         for (int spins = 0; shared.arrivals.load(std::memory_order_acquire) < everyone;) {
             // A long wait means that the other thread has no core: offer it this one.
@@ -205,8 +194,8 @@ class Worker {
 #endif
         }
     }
-    void meet_unit_groups() {
-        if (scan.unit_groups > 1) meet_all();
+    void unit_group_barrier() {
+        if (scan.unit_groups > 1) barrier();
     }
 
     // Fills the chunk with the next steps; false at the end. Every thread cuts at the same steps.
@@ -225,12 +214,12 @@ class Worker {
 
   private:
     Shared& shared;
-    Index used = 0, meetings = 0, steps_done = 0, rows_done = 0;
+    Index used = 0, steps_done = 0, rows_done = 0;
 
     // Chunks of equal length, since a short last one would cost a whole pass over the weights.
     Index balanced_chunk() const {
         // Short chunks stay in cache; but each is a pass over the weights' gradients, which may be far larger.
-        const Index weights = scan.gates() * scan.hidden * (scan.inputs + scan.outputs) / scan.unit_groups;
+        const Index weights = scan.gates * scan.hidden * (scan.inputs + scan.outputs) / scan.unit_groups;
         const Index chunk_rows = weights * sizeof(T) > 4 << 20 ? 768 : 256;
         const Index per_step = std::max<Index>(1, largest_share(scan.batch));
         const Index chunks = std::max<Index>(1, (scan.steps * per_step + chunk_rows / 2) / chunk_rows);

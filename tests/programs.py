@@ -39,12 +39,12 @@ PROGRAMS = {
 
 
 def confining(weights, limit, rescaled, report):
-    confine = Op("confine", (weights,), ([0.0] * len(weights), -limit, limit, rescaled), report)
+    confine = Op("subtract_limited", (weights,), ([0.0] * len(weights), -limit, limit, rescaled), report)
     return [Op("clamp", (), (-limit, limit)), confine]
 
 
 def restoring(old, now, limit, report):
-    restore = Op("restore", (old, now), ([0.0] * len(old),), report)
+    restore = Op("replace_update", (old, now), ([0.0] * len(old),), report)
     return [Op("difference", (old, now)), Op("clamp", (), (-limit, limit)), restore]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn, optim
 
 import gradvalve as gv
-from gradvalve import scaling
+from gradvalve.engine import scaling
 from gradvalve.optim import LR, Adam, Chain
 from tests.interrupting import interrupted_at
 

@@ -1,7 +1,8 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
-from gradvalve import nn, optim, self_checks  # noqa: F401  (self_checks registers them)
-from gradvalve.examination import doctor
+from gradvalve import _moved, nn, optim, self_checks  # noqa: F401  (self_checks registers them)
+from gradvalve._doctor import doctor
+from gradvalve.engine.scaling import loss_scale, set_loss_scale
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
 from gradvalve.optim.attach import attach
@@ -21,8 +22,9 @@ from gradvalve.rules import (
     ZClip,
     each,
 )
-from gradvalve.scaling import loss_scale, set_loss_scale
 from gradvalve.surrogates import ceil, clamp, floor, round, sign, soft_clamp, stop_gradient, straight_through
+
+_moved.add_old_names()
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import features
-from gradvalve._torch.tensors import assert_on_device, has_values, unwrapped
+from gradvalve._torch.tensors import assert_on_device, has_values, transform_levels
 
 Number = float | Tensor
 
@@ -68,7 +68,7 @@ def require(condition: bool | Tensor, message: str) -> None:
         if hasattr(condition, "to_local"):
             condition = condition.to_local()
         assert isinstance(condition, Tensor)
-        condition = unwrapped(unwrapped(condition).all())
+        condition = transform_levels(transform_levels(condition)[-1].all())[-1]
         if not (condition.is_cpu and has_values(condition)) or torch.compiler.is_compiling():
             assert_on_device(condition, message)
             return

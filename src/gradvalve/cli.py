@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import gradvalve
-from gradvalve import examination, kernels
+from gradvalve import _doctor, kernels
 from gradvalve._torch import features
 
 
@@ -57,7 +57,7 @@ def _add_doctor(commands: Any) -> None:
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Our words, up to the script's name, and the script's, which argparse must not see."""
+    """The command's own arguments, up to the script's name, and the script's, which argparse must not see."""
     position = 1
     while position < len(words) and words[position].startswith("-"):
         position += 2 if words[position] in ("--json", "--html", "--steps") else 1
@@ -76,17 +76,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "info":
         return info()
     try:
-        examination.prepare()
+        _doctor.prepare()
     except RuntimeError as error:
         print(f"gradvalve: {error}", file=sys.stderr)
         return 2
-    from gradvalve.diagnosis.command import examine
+    from gradvalve.diagnosis.command import run_script
 
-    return examine(
-        options.target,
-        theirs,
-        is_module=options.is_module,
-        json=options.json,
-        html=options.html,
-        steps=options.steps,
-    )
+    return run_script(options.target, theirs, options.is_module, options.json, options.html, options.steps)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradvalve import runner, scaling, trees
+from gradvalve import trees
 from gradvalve._torch import dynamo, parallel
-from gradvalve.rules import shards
-from gradvalve.runner import RuleLike
+from gradvalve.engine import scaling, shards
+from gradvalve.engine.backprop import hook_tree
+from gradvalve.engine.rule import RuleLike, resolve
 
 Tree = TypeVar("Tree")
 
@@ -30,10 +31,10 @@ def hook(rule: RuleLike, tree: Tree) -> Tree:
     """
     if isinstance(rule, Tensor):
         raise TypeError("hook takes the rule first. Write gv.hook(rule, tensor).")
-    rules = runner.resolve(rule, "hook")
+    rules = resolve(rule, "hook")
     if not (isinstance(tree, Tensor) and trees.is_differentiable(tree)):
         _check_tree(tree)
-    return runner.in_backprop(rules, tree, scaling.declared())
+    return hook_tree(rules, tree, scaling.declared())
 
 
 def _check_tree(tree: Any) -> None:
@@ -47,7 +48,7 @@ class _ModuleHook:
     """An object, not a closure, so that it survives deepcopy and pickle."""
 
     def __init__(self, rule: RuleLike, side: str) -> None:
-        self.rules = runner.resolve(rule, f"hook_module({side}=...)")
+        self.rules = resolve(rule, f"hook_module({side}=...)")
         dynamo.guard_module_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,13 +58,13 @@ class _ModuleHook:
 
 class _OnInputs(_ModuleHook):
     def __call__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        shards.require_spread_inputs(module, args)
+        shards.require_sharded_inputs(module, args)
         scale = scaling.declared()
         if kwargs:
-            return runner.in_backprop(self.rules, (args, kwargs), scale)
+            return hook_tree(self.rules, (args, kwargs), scale)
         if len(args) == 1:
-            return (runner.in_backprop(self.rules, args[0], scale),), kwargs
-        return runner.in_backprop(self.rules, args, scale), kwargs
+            return (hook_tree(self.rules, args[0], scale),), kwargs
+        return hook_tree(self.rules, args, scale), kwargs
 
 
 class _OnOutputs(_ModuleHook):
@@ -73,7 +74,7 @@ class _OnOutputs(_ModuleHook):
                 f"hook_module(outputs=...) found no floating-point tensor in what {type(module).__name__} "
                 f"returned, {trees.describe(output)}. Hook the submodule that makes the tensors."
             )
-        return runner.in_backprop(self.rules, output, scaling.declared())
+        return hook_tree(self.rules, output, scaling.declared())
 
 
 class ModuleHandle:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
-from gradvalve._torch.operators import never_compiled
+from gradvalve._torch.dynamo import never_compiled
 
 
 class Deferral:
@@ -17,7 +16,8 @@ class Deferral:
 
     def __init__(self) -> None:
         self._handler: Any = None
-        self._is_holding = self._is_pending = False
+        self._is_holding = False
+        self._pending: tuple[int, Any] | None = None  # The arguments for the handler.
 
     @never_compiled
     def start(self) -> None:
@@ -36,14 +36,14 @@ class Deferral:
         self._deliver()
 
     def __call__(self, number: int, frame: Any) -> None:
-        self._is_pending = self._is_holding and not self._is_pending
-        if not self._is_pending:
+        self._pending = (number, frame) if self._is_holding and not self._pending else None
+        if not self._pending:
             self._handler(number, frame)
 
     def _deliver(self) -> None:
-        if self._is_pending:
-            self._is_pending = False
-            self._handler(signal.SIGINT, inspect.currentframe())
+        if pending := self._pending:
+            self._pending = None
+            self._handler(*pending)
 
 
 @never_compiled
@@ -59,7 +59,7 @@ def set_holding(is_holding: bool) -> None:
 
 
 class _Exit:
-    """Gives each `with` statement an `__exit__` of its own, whose death closes the block."""
+    """Gives each `with` statement an `__exit__` of its own. When Python drops that, the generator is closed."""
 
     def __get__(self, block: "Block | None", kind: type) -> Any:
         if block is None:

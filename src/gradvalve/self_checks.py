@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gradvalve import runner, surrogates
+from gradvalve import surrogates
+from gradvalve._doctor import doctor
 from gradvalve._torch import amp, features, tensors
 from gradvalve._torch.backward import running_node
 from gradvalve._torch.operators import VERSION
-from gradvalve.examination import doctor
+from gradvalve.engine.backprop import hook_tree
 from gradvalve.kernels.recurrent import Scan
 from gradvalve.masks import branch, respect_masks
-from gradvalve.nn import operators
-from gradvalve.nn.valves import Valves
+from gradvalve.nn.operators import run_as_operator
+from gradvalve.nn.options import RuleOptions
 from gradvalve.optim import LR, Adam, Chain
 from gradvalve.optim.attach import attach
 from gradvalve.rules import ClipNorm, ClipValue
@@ -42,7 +43,7 @@ def _expect(found: Any, expected: Any) -> None:
 
 
 def _clipped(x: Tensor) -> Tensor:
-    return runner.in_backprop((ClipNorm(1.0),), x, None)
+    return hook_tree((ClipNorm(1.0),), x, None)
 
 
 @features.FUNCTIONS.checked_by
@@ -77,7 +78,7 @@ def _plain_memory_is_told_from_the_rest() -> None:
     x = _leaf([1.0, 2.0]).detach()
     others = [torch.complex(x, x).conj().imag, x.to_sparse(), x.to("meta")]
     torch.vmap(lambda row: others.append(row) or row)(x)  # type: ignore[func-returns-value]
-    _expect([tensors.is_plain_memory(tensor) for tensor in (x, *others)], [1, 0, 0, 0, 0])
+    _expect([tensors.plain_addresses([tensor]) is not None for tensor in (x, *others)], [1, 0, 0, 0, 0])
 
 
 @features.LOSS_SCALE.checked_by
@@ -103,7 +104,7 @@ def _a_recurrence_is_clipped_at_each_step() -> None:
     for rule in (ClipValue(5), [ClipValue(6), ClipValue(5)]):
         x = _leaf([[1.0]] * 3)
         operands = [x, zero, one, 3 * one, None, None, None, None]
-        output = operators.run(Scan("RNN_RELU", 3), operands, Valves(rule), 0, None)[0]
+        output = run_as_operator(Scan("RNN_RELU", 3), operands, RuleOptions(rule), 0, None)[0]
         _expect(torch.cat([output, _slope(output, x)]).flatten(), [1, 4, 13, 5, 4, 1])
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks, trees
-from gradvalve._torch.operators import applier, is_traced, operator
-from gradvalve._torch.tensors import one_per_sample, transforms_active
+from gradvalve._torch.nodes import ELEMENTWISE, NodeInfo
+from gradvalve._torch.operators import is_traced, make_apply, operator
+from gradvalve._torch.tensors import batched_per_sample, transforms_active
 from gradvalve.checks import Number
-from gradvalve.kernels.program import moved, working_dtype
+from gradvalve.kernels.numerics import moved, working_dtype
 
 Tree = TypeVar("Tree")
 
@@ -178,13 +179,13 @@ def _clamp(x: Tensor, low: Any, min: Any, high: Any, max: Any, slope: float, inw
     if slope == 1 and not (inward or isinstance(low, Tensor) or isinstance(high, Tensor)):
         return _apply_straight_through(x, torch.clamp, low, high)
     if not x.is_cpu:
-        low, high = _beside(low, x), _beside(high, x)
+        low, high = _on_device_of(low, x), _on_device_of(high, x)
     if inward and transforms_active():
-        x = one_per_sample(x)
+        x = batched_per_sample(x)
     return _apply_clamp(x, low, high, slope, inward)
 
 
-def _beside(bound: Any, x: Tensor) -> Any:
+def _on_device_of(bound: Any, x: Tensor) -> Any:
     """Unlike arithmetic, `torch.clamp` on a GPU may refuse a 0-d tensor from the host."""
     return moved(bound, x.device) if isinstance(bound, Tensor) and bound.is_cpu and not bound.ndim else bound
 
@@ -234,7 +235,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.dtype, ctx.others, ctx.is_elementwise = output.dtype, (None,) * (len(inputs) - 1), True
+        ctx.dtype, ctx.others, ctx.gradvalve = output.dtype, (None,) * (len(inputs) - 1), ELEMENTWISE
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -255,7 +256,7 @@ class Clamp(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, low, high, ctx.slope, ctx.inward = inputs
-        ctx.dtype, ctx.is_elementwise = output.dtype, True
+        ctx.dtype, ctx.gradvalve = output.dtype, ELEMENTWISE if ctx.inward else _BlockingClamp()
         ctx.numbers = None if isinstance(low, Tensor) or isinstance(high, Tensor) else (low, high)
         saved = (x, low, high) if ctx.numbers is None else (x,)
         ctx.save_for_backward(*saved)
@@ -269,12 +270,8 @@ class Clamp(torch.autograd.Function):
         else:
             passed = _leaked(gradient, below | above, ctx.slope)
         sides = zip(ctx.needs_input_grad[1:3], (below, above), strict=True)
-        return (
-            passed,
-            *[torch.where(side, gradient, 0.0) if learns else None for learns, side in sides],
-            None,
-            None,
-        )
+        of_bounds = [torch.where(side, gradient, 0.0) if learns else None for learns, side in sides]
+        return passed, *of_bounds, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, low: Tensor | None, high: Tensor | None, *_: None) -> Tensor:
@@ -290,9 +287,20 @@ class Clamp(torch.autograd.Function):
         return result.to(ctx.dtype)
 
 
-def _beyond_bounds(ctx: Any) -> tuple[Any, Any]:
+class _BlockingClamp(NodeInfo):
+    is_elementwise = True
+
+    def blocking_clamp(self, node: Any) -> tuple[Any, Any, Any]:
+        return _input_and_bounds(node)
+
+
+def _input_and_bounds(ctx: Any) -> Any:
     x, *bounds = ctx.saved_tensors
-    low, high = bounds or ctx.numbers
+    return x, *(bounds or ctx.numbers)
+
+
+def _beyond_bounds(ctx: Any) -> tuple[Any, Any]:
+    x, low, high = _input_and_bounds(ctx)
     return False if low is None else x < low, False if high is None else x > high
 
 
@@ -301,5 +309,5 @@ def _leaked(gradient: Tensor, outside: Tensor, slope: float) -> Tensor:
     return torch.where(outside, gradient * slope if slope else 0.0, gradient)
 
 
-_apply_straight_through = applier(StraightThrough)
-_apply_clamp = applier(Clamp)
+_apply_straight_through = make_apply(StraightThrough)
+_apply_clamp = make_apply(Clamp)

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
-from gradvalve import scaling
+from gradvalve.engine import scaling
 
 
 @pytest.fixture(autouse=True)

@@ -75,5 +75,5 @@ def written(folder, source, name="script.py"):
 def examine(folder, source):
     with gv.doctor() as report:
         run(written(folder, source))
-    assert not report._session.failures
+    assert not report._session.watch.failures
     return report

@@ -50,7 +50,7 @@ def examine_harmlessly(folder, source):
         variables, printed_under_watch = run(path)
     torch.testing.assert_close(numbers_of(variables), expected, rtol=0, atol=0, equal_nan=True)
     assert printed_under_watch == printed
-    assert not report._session.failures
+    assert not report._session.watch.failures
     return report
 
 

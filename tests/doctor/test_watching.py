@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import gradvalve as gv
-from gradvalve.diagnosis import growth
+from gradvalve.diagnosis.checks.exploding_gradient import ExplodingGradient
 from tests.doctor.running import examine, scripts
 
 pytestmark = pytest.mark.cpu_only
@@ -81,7 +81,7 @@ def test_the_graph_is_freed_as_without_the_doctor():
 
 
 def test_a_failing_check_is_reported_and_the_script_goes_on(monkeypatch):
-    monkeypatch.setattr(growth.Growth, "judge", lambda *_: 1 / 0)
+    monkeypatch.setattr(ExplodingGradient, "conclude", lambda *_: 1 / 0)
     weight = torch.ones(1, requires_grad=True)
     with gv.doctor() as report:
         (2 * weight).backward()
@@ -126,11 +126,11 @@ def test_the_charts_hold_the_true_numbers():
     with gv.doctor() as report:
         gv.hook(rule, layer(x)).square().sum().backward()
         optimizer.step()
-    history = report._session.history
-    ((gradient, *_),), ((ratio, *_),) = history.gradients.rows.values(), history.updates.rows.values()
+    charts = report._session.charts()
+    ((gradient,),), ((ratio,),) = charts.gradients[0].values(), charts.updates[0].values()
     assert gradient == pytest.approx(layer.weight.grad.norm().item())
     assert ratio == pytest.approx(((layer.weight - old).norm() / old.norm()).item())
-    assert [(count.calls, count.acted) for count in history.counts.values()] == [(1, 0)]
+    assert [count[2:] for count in charts.counts] == [(1, 0)]
 
 
 @pytest.mark.parametrize("layer_type", [nn.LSTM, gv.nn.LSTM])
@@ -146,7 +146,7 @@ def test_the_norm_through_a_fused_layer_is_that_of_a_plain_loop(layer_type):
         i, f, g, o = gates[-1].chunk(4, 1)
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         h = o.sigmoid() * c.tanh()
-    (profile,) = report._session.history.profiles.values()
+    (profile,) = report._session.charts().profiles.values()
     assert profile.norms == pytest.approx(
         [g.norm().item() for g in torch.autograd.grad(h.sum(), gates)], rel=1e-3
     )

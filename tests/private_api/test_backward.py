@@ -7,12 +7,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
-from gradvalve._torch import backward
+from gradvalve._torch import backward, nodes, tensors
 
 aten = torch.ops.aten
 
 
-class Recorder(backward.Interceptor):
+class Recorder(backward.NodeMode):
     def __init__(self):
         self.seen = []
 
@@ -29,13 +29,13 @@ def test_a_mode_started_in_a_hook_lasts_for_that_node_and_the_sum_after_it():
     middle.cos().sum().backward()
     assert {node for node, _ in recorder.seen} == {middle.grad_fn}
     assert [operator for _, operator in recorder.seen] == [aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor]
-    assert backward.stop_intercepting() is None
+    assert backward.pop_node_mode() is None
 
 
-def test_stop_intercepting_returns_the_mode():
+def test_popping_returns_the_mode():
     recorder = Recorder()
     recorder.start()
-    assert backward.stop_intercepting() is recorder
+    assert backward.pop_node_mode() is recorder
     torch.ones(1)
     assert not recorder.seen
 
@@ -65,38 +65,42 @@ def test_nodes():
         forward = staticmethod(lambda ctx, x: x + 1)
 
     x = torch.ones(2, requires_grad=True)
-    old, start = x.sin(), backward.next_node_number()
+    old, start = x.sin(), nodes.next_node_number()
     new, mine = old.cumprod(0), Mine.apply(x)
-    assert [backward.is_made_since(y.grad_fn, start) for y in (old, new)] == [False, True]
-    assert not backward.is_made_since(old.grad_fn.next_functions[0][0], start)
-    assert [backward.is_python_node(y.grad_fn) for y in (new, mine)] == [False, True]
-    assert not backward.is_compiled_node(mine.grad_fn)
-    assert backward.saved(new.grad_fn, "self") is old
-    assert backward.hold_sources(new.grad_fn) == ((old.grad_fn, 0),)
+    assert [nodes.is_made_since(y.grad_fn, start) for y in (old, new)] == [False, True]
+    assert not nodes.is_made_since(old.grad_fn.next_functions[0][0], start)
+    assert [nodes.kind_of(y.grad_fn) for y in (new, mine)] == ["Cumprod", nodes.CUSTOM]
+    assert not nodes.is_compiled_node(mine.grad_fn)
+    assert nodes.saved(new.grad_fn, "self") is old
+    assert nodes.hold_sources(new.grad_fn) == ((old.grad_fn, 0),)
 
 
 @pytest.mark.heavy
 def test_a_compiled_region_is_recognised():
     compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")
-    assert backward.is_compiled_node(compiled(torch.ones(2, requires_grad=True)).grad_fn)
+    assert nodes.is_compiled_node(compiled(torch.ones(2, requires_grad=True)).grad_fn)
 
 
 def test_views_share_a_storage_object_and_a_version():
     x = torch.ones(4)
     x[1:].add_(1)
-    assert backward.version(x) == 1
-    assert weakref.ref(backward.storage_of(x))() is backward.storage_of(x[2:])
-    assert backward.storage_of(x.to_sparse()) is None
+    assert tensors.version(x) == 1
+    assert weakref.ref(tensors.storage_of(x))() is tensors.storage_of(x[2:])
+    assert tensors.storage_of(x.to_sparse()) is None
 
 
 def test_wrappers_are_opened():
     x, found = torch.ones(2, 3), []
-    torch.vmap(lambda row: found.extend(backward.plain_tensors(row)) or row)(x)
+    torch.vmap(lambda row: found.extend(tensors.plain_tensors(row)) or row)(x)
     pair = TwoTensor(x, x.clone())
     assert found[0].shape == x.shape
-    assert [backward.is_wrapper(y) for y in (x, torch.nn.Parameter(x), pair)] == [False, False, True]
-    assert [id(y) for y in backward.plain_tensors(pair)] == [id(pair.a), id(pair.b)]
-    assert backward.is_fake(FakeTensorMode().from_tensor(x))
+    assert [tensors.is_dispatch_subclass(y) for y in (x, torch.nn.Parameter(x), pair)] == [
+        False,
+        False,
+        True,
+    ]
+    assert [id(y) for y in tensors.plain_tensors(pair)] == [id(pair.a), id(pair.b)]
+    assert tensors.is_fake(FakeTensorMode().from_tensor(x))
 
 
 def test_saving_hooks_are_the_innermost():

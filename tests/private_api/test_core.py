@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
-from gradvalve._torch import amp, backward, operators, optimizers, pytree, tensors
+from gradvalve._torch import amp, backward, dynamo, operators, optimizers, pytree, tensors
 
 pytestmark = pytest.mark.cpu_only
 
@@ -18,7 +18,7 @@ def test_watchers_are_noticed():
     seen = []
 
     def look(x):
-        seen.append(tensors.operations_are_watched())
+        seen.append(tensors.operations_are_traced())
         return x + 1
 
     look(x := torch.ones(1))
@@ -32,16 +32,36 @@ def test_what_lies_behind_a_tensor():
     leaf, seen = torch.ones(2, 3, requires_grad=True), []
 
     def look(x):
-        seen.extend(
-            [tensors.unwrapped(x) is leaf, tensors.requires_grad_at_any_level(x), tensors.is_readable(x)]
-        )
+        seen.extend([tensors.transform_levels(x)[-1] is leaf, not x.requires_grad, tensors.is_readable(x)])
         return x
 
     torch.vmap(look)(leaf)
     leaf.register_hook(lambda gradient: seen.append(tensors.has_values(gradient)))
     torch.autograd.grad(leaf * 2, leaf, torch.ones(4, 2, 3), is_grads_batched=True)
     assert seen == [True, True, False, False]
-    assert tensors.is_plain_memory(leaf) and not tensors.is_plain_memory(torch.tensor([1j]).conj().imag)
+
+
+def test_only_plain_memory_has_addresses():
+    class Named(torch.nn.Parameter):
+        pass
+
+    class Scaled(torch.Tensor):
+        __torch_function__ = classmethod(torch.Tensor.__torch_function__.__func__)
+
+    x, freed = torch.ones(4), torch.ones(5)[1:]
+    freed.untyped_storage().resize_(0)
+    plain = [x, x[1::2], Named(x), torch.ones(0)]
+    assert tensors.plain_addresses(plain) == [tensor.data_ptr() for tensor in plain]
+    others = [freed, x.to_sparse(), x.to("meta"), torch.complex(x, x).conj().imag, x.as_subclass(Scaled)]
+    others += [
+        torch._efficientzerotensor(4),
+        torch._subclasses.FakeTensorMode().from_tensor(x),
+        x.to_mkldnn(),
+    ]
+    others.append(torch.nested.as_nested_tensor([x, x]))
+    for transform in (torch.vmap, torch.func.functionalize):
+        transform(lambda y: others.append(tensors.plain_addresses([y]) and y) or y)(x)
+    assert [other is None or tensors.plain_addresses([x, other]) is None for other in others] == [True] * 11
 
 
 def test_device_asserts_and_foreach():
@@ -104,7 +124,7 @@ def test_optimizer_hooks_run_are_copied_and_know_their_depth():
 
 
 def test_code_can_be_kept_out_of_a_graph():
-    inside = operators.never_compiled(lambda: operators.is_traced(None))
+    inside = dynamo.never_compiled(lambda: operators.is_traced(None))
     assert torch.compile(lambda x: (x + 1, operators.is_traced(x), inside()), backend="eager")(torch.ones(1))[
         1:
     ] == (
@@ -117,7 +137,7 @@ def test_a_shared_tensor_is_batched_only_inside_its_differentiation():
     dimensions = []
 
     def look(w, x):
-        dimensions.append(tensors.unwrapped(w := tensors.one_per_sample(w)).ndim)
+        dimensions.append(tensors.transform_levels(w := tensors.batched_per_sample(w))[-1].ndim)
         return w * x
 
     w, xs = torch.ones(()), torch.ones(3)

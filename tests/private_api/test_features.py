@@ -60,7 +60,7 @@ def test_a_missing_name_or_a_new_meaning_disables_its_feature_alone():
         "vmap has no levels": {"per_sample": "refused"},
         "the engine is called another way": {"doctor": "refused"},
         "post hooks do not run": {"optimizers": "refused"},
-        "all tensors have the same keys": {"hook": slow},
+        "no tensor is lazily negated": {"hook": slow},
     }
     assert trials(*expected) == expected
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from gradvalve._torch import collectives, parallel
+from gradvalve._torch import parallel
 
 pytestmark = pytest.mark.cpu_only
 
@@ -23,9 +23,9 @@ def mesh():
 
 
 def test_groups_have_names_that_a_gather_takes(mesh):
-    assert collectives.groups_of(mesh) == ()
-    (group,) = collectives.groups_of(init_device_mesh("cpu", (1, 1)))
-    rows = collectives.gather_rows(torch.arange(2.0), group)
+    assert parallel.groups_of(mesh) == ()
+    (group,) = parallel.groups_of(init_device_mesh("cpu", (1, 1)))
+    rows = parallel.gather_rows(torch.arange(2.0), group)
     assert type(rows) is torch.Tensor and rows.tolist() == [[0, 1]]
 
 

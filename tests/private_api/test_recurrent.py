@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradvalve as gv
-from gradvalve._torch import operators, recurrent, tensors
+from gradvalve._torch import operators, tensors
 
 
 def test_dispatch_modes_and_transforms_are_noticed():
@@ -22,9 +22,9 @@ def test_dispatch_modes_and_transforms_are_noticed():
 
 def test_autograd_can_be_turned_off_and_on_again():
     x = torch.ones(1, requires_grad=True)
-    with recurrent.below_autograd():
+    with operators.below_autograd():
         assert not (2 * x).requires_grad
-        with recurrent.autograd_restored():
+        with operators.autograd_restored():
             assert torch.autograd.grad(2 * x, x) == (2,)
         assert not (2 * x).requires_grad
 

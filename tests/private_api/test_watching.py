@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from gradvalve._torch import backward, tensors, watching
+from gradvalve._torch import nodes, tensors, watching
 
 
 class Listing(TorchFunctionMode):
@@ -41,7 +41,7 @@ def test_a_function_is_seen():
     x = torch.ones((), requires_grad=True)
     with watching.around_functions(lambda apply, name, args, kwargs: (name, apply(*args, **kwargs))):
         name, y = Twice.apply(x)
-    assert (name, y.item(), backward.function_of(y.grad_fn)) == ("Twice", 2, Twice)
+    assert (name, y.item(), nodes.function_of(y.grad_fn)) == ("Twice", 2, Twice)
 
 
 def test_modes_see_no_grad_and_can_be_hidden():
@@ -62,29 +62,19 @@ def test_saved_tensors_can_be_freed():
         y.backward()
 
 
-def test_a_reentrant_checkpoint_keeps_its_function():
-    node = checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True).grad_fn
-    assert watching.is_reentrant_checkpoint(node)
-    assert node.run_function is torch.sin
+def test_a_reentrant_checkpoints_second_pass_can_be_wrapped():
+    seen, y = [], checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True)
+    watching.around_recomputation(y.grad_fn, lambda function, x: seen.append(function) or function(x))
+    y.backward()
+    assert seen == [torch.sin]
 
 
 def test_measurements_can_avoid_dispatch_modes_and_transforms():
     x = torch.ones(2, 2)
     with FlopCounterMode(display=False) as counter:
         assert tensors.dispatch_mode_active()
-        with watching.undispatched():
-            x @ x
+        watching.undispatched(x.matmul, x)
     assert counter.get_total_flops() == 0
-    assert watching.base_of(x[0]) is x
+    assert tensors.base_of(x[0]) is x
     assert not watching.is_recording()
     assert torch.vmap(lambda row: row * watching.is_recording())(x).all()
-
-
-@pytest.mark.cpu_only
-def test_a_scaler_tells_whether_it_has_unscaled():
-    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
-    optimizer = torch.optim.SGD([weight])
-    scaler.scale(weight).backward()
-    assert not watching.has_unscaled(scaler, optimizer)
-    scaler.unscale_(optimizer)
-    assert watching.has_unscaled(scaler, optimizer)

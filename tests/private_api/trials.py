@@ -89,7 +89,6 @@ def without_post_hooks(*tables):
     return [hook for table in tables for hook in table if "after_step" not in str(hook)]
 
 
-KEYS = torch._C._dispatch_keys(torch.ones(1))
 # Each is an owner, a name that stays, and its new meaning.
 SPOILERS = {
     "nothing": (torch, "sin", torch.sin),
@@ -97,7 +96,7 @@ SPOILERS = {
     "vmap has no levels": (torch._C._functorch, "get_interpreter_stack", lambda: None),
     "the engine is called another way": (torch.Tensor, "backward", backward_by_another_way),
     "post hooks do not run": (sys.modules["torch.optim.optimizer"], "chain", without_post_hooks),
-    "all tensors have the same keys": (torch._C, "_dispatch_keys", lambda _: KEYS),
+    "no tensor is lazily negated": (torch.Tensor, "is_neg", lambda _: False),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 import gradvalve as gv
 from gradvalve import kernels
+from gradvalve.engine import scaling
 
 from . import oracle
 from .cases import KINDS, Case, assert_same, make
@@ -216,7 +217,7 @@ def test_an_overflow_still_makes_the_scaler_skip(kernel, kind, device):
 
 
 def test_float16_with_no_declared_scale_warns(kernel, monkeypatch):
-    monkeypatch.setattr(gv.scaling._process, "warned", False)
+    monkeypatch.setattr(scaling._process, "warned", False)
     output, _ = make("LSTM", dtype=torch.float16, gate_grad=gv.ClipValue(1))(
         torch.ones(2, 4, dtype=torch.float16)
     )

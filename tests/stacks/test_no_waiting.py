@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gradvalve as gv
+from gradvalve.engine import stats
 from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, RMSprop, WeightDecay
-from gradvalve.rules import stats
 from tests.oracles import ADAPTIVE, STATELESS
 from tests.places import PLACES, give_gradients, leaves_like
 from tests.waiting import no_waiting

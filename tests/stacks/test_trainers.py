@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradvalve as gv
-from gradvalve import scaling
+from gradvalve.engine import scaling
 from tests.stacks import table
 from tests.stacks.features import FEATURES, Feature, accumulate, batches, distance_from_plain_loop, train
 

@@ -78,11 +78,11 @@ def test_a_norm_of_more_blocks_than_are_summed_at_once(ord, expected):
     assert norms.item() == expected
 
 
-def test_a_rehearsal_writes_and_reports_nothing():
+def test_a_dry_run_writes_and_reports_nothing():
     velocity, heard = torch.ones(4), []
     program = [Op("load", ([torch.ones(4)],)), Op("momentum", ([velocity],), (2.0, 1.0, 0.0))]
     program.append(Op("clamp", (), (-2.5, 2.5), lambda *report: heard.append(report)))
-    assert elementwise.rehearsed_norms(program, 2.0).tolist() == [5]
+    assert elementwise.dry_run_norms(program, 2.0).tolist() == [5]
     assert (velocity.tolist(), heard) == ([1] * 4, [])
 
 

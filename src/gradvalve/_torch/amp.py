@@ -1,11 +1,14 @@
-"""The live scale of a GradScaler, and the forward passes that reentrant checkpointing replays."""
+"""Mixed precision: autocast, a GradScaler's attributes, and which forward passes a checkpoint will replay."""
 
-import sys
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve._torch.patches import call_stack
 
 
 def create_scale(scaler: Any) -> None:
@@ -23,11 +26,37 @@ def enclosing_function_contexts() -> Iterator[Any]:
     """The `ctx` of each autograd.Function whose forward is running this code."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount:
+    for frame in call_stack():
+        if (code := frame.f_code).co_name == "forward" and code.co_argcount:
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, torch.autograd.function.FunctionCtx):
                 yield first
-        frame = frame.f_back
+
+
+def forget_scaler(optimizer: Optimizer) -> None:
+    """A GradScaler leaves these on a fused optimizer whose step raises, and would use them again."""
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
+
+
+def scaler_found_inf(optimizer: Optimizer) -> bool:
+    """A GradScaler calls a fused optimizer even on overflow, and tells it so by this attribute."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+def take_pending_scale(optimizer: Any) -> Tensor | None:
+    """The scale that a GradScaler has left a fused optimizer to divide by. The caller must now do that."""
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        optimizer.grad_scale = None
+    return scale
+
+
+def autocast_is_on(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if autocast_is_on(tensor):
+        return torch.autocast(tensor.device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -98,8 +98,7 @@ FUNCTIONS = Feature(
     "surrogates, rules and layers",
     """
     _C._are_functorch_transforms_active _C._len_torch_dispatch_stack autograd.forward_ad._current_level
-    _C._functorch.is_batchedtensor _C._functorch.is_gradtrackingtensor _C._functorch.is_legacy_batchedtensor
-    _C._functorch.get_unwrapped
+    _C._functorch.is_functorch_wrapped_tensor _C._functorch.is_legacy_batchedtensor _C._functorch.get_unwrapped
     """,
 )
 FORWARD_MODE = Feature("surrogates and hooks in forward mode", "autograd.forward_ad._set_fwd_grad_enabled")
@@ -116,7 +115,7 @@ TRACING = Feature(
 )
 DEVICE_ASSERTS = Feature("a check of a tensor on its device or in a graph", "_assert_async")
 TREES = Feature("on tuples, lists and dicts of tensors", "utils._pytree.SUPPORTED_NODES")
-NATIVE_KERNELS = Feature("the C++ kernels", "_C._dispatch_keys", needs=(FUNCTIONS,))
+NATIVE_KERNELS = Feature("the C++ kernels", "", needs=(FUNCTIONS,))
 MODULE_HOOKS = Feature("hook_module beside torch.compile", "_dynamo:config._config")
 LOSS_SCALE = Feature("loss_scale and set_loss_scale", "_C._current_autograd_node _C._is_fwd_grad_enabled")
 RECURRENT = Feature(
@@ -150,18 +149,12 @@ SHARDED_NORMS = Feature(
 OLDER_FSDP = Feature("rules beside torch.distributed.fsdp", "distributed.fsdp._common_utils:FSDP_FLATTENED")
 GRAPHS = Feature(
     "branch",
-    """
-    autograd._get_sequence_nr _C._FunctionBase._sequence_nr _C._FunctionBase._input_metadata
-    _C._functorch.is_functorch_wrapped_tensor
-    """,
+    "autograd._get_sequence_nr _C._FunctionBase._sequence_nr _C._FunctionBase._input_metadata",
     needs=(FUNCTIONS,),
 )
 _BACKWARD_PASSES = Feature(
     "where, respect_masks and the doctor",
-    """
-    _C._current_autograd_node _C._has_storage Tensor._is_zerotensor Tensor._version _remove_batch_dim
-    _C._functorch.is_functorch_wrapped_tensor
-    """,
+    "_C._current_autograd_node _C._has_storage Tensor._is_zerotensor Tensor._version _remove_batch_dim",
     needs=(FUNCTIONS,),
 )
 MASKS = Feature(

@@ -1,19 +1,20 @@
 """Makes a custom derivative survive torch.compile, torch.func, torch.export and torch.fx.
 
-Dynamo inlines an autograd.Function and can drop its backward without a word. Behind an operator that it
-cannot see into, the Function is applied later, by the layer that records derivatives.
+Dynamo inlines an autograd.Function and can silently drop its backward. So traced code calls a `gradvalve::` library
+operator, which Dynamo cannot see into, and whose kernel applies the Function when AOTAutograd or autograd runs it.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from traceback import walk_stack
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Proxy
 
 from gradvalve._torch import features
-from gradvalve._torch.backward import disabled_on_each_call, unseen_by_dynamo
+from gradvalve._torch.dynamo import skipped_by_dynamo
+from gradvalve._torch.patches import call_stack
 from gradvalve._torch.tensors import is_jit_tracing, transforms_active
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -24,13 +25,6 @@ VERSION = 2
 
 _library = torch.library.Library("gradvalve", "FRAGMENT")
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
-# Before torch 2.12, Dynamo takes `torch.compiler.is_exporting()` to be true under torch.compile as well.
-_MISTAKES_COMPILE_FOR_EXPORT = features.torch_version() < (2, 12)
-
-
-def never_compiled(function: Kernel) -> Kernel:
-    """`torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(Kernel, getattr(torch, "_disable_dynamo", disabled_on_each_call)(function))
 
 
 def operator(name: str, arguments: str, returns: str) -> Callable[[Kernel], Kernel]:
@@ -65,10 +59,9 @@ def _register_for_transforms(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def _warn_if_lowered(name: str) -> None:
-    """The one trace that keeps the forward pass alone."""
-    if name not in ("apply_rule", "branch_settle") and any(
-        frame.f_code.co_name == "run_decompositions" for frame, _ in walk_stack(None)
-    ):
+    """`run_decompositions()` replaces an operator by its forward operations, which drops our backward."""
+    callers = (frame.f_code.co_name for frame in call_stack())
+    if name not in ("apply_rule", "branch_settle") and "run_decompositions" in callers:
         warnings.warn(
             "run_decompositions() keeps the values of gradvalve's surrogates and hooks, but drops their "
             "gradients. Use the result for inference, and train the exported program before lowering it.",
@@ -95,17 +88,6 @@ def opaque_operator(
     return getattr(torch.ops.gradvalve, name).default
 
 
-def leave_graph(reason: str) -> None:
-    """Breaks the graph that Dynamo is tracing, if any. Under fullgraph=True the error gives the reason."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(msg=reason)
-
-
-def is_exporting() -> bool:
-    compiler: Any = torch.compiler
-    return compiler._is_exporting_flag if _MISTAKES_COMPILE_FOR_EXPORT else compiler.is_exporting()
-
-
 def is_traced(*values: Any) -> bool:
     """Whether this call is being recorded into a graph."""
     if torch.compiler.is_compiling() or is_jit_tracing():
@@ -114,10 +96,11 @@ def is_traced(*values: Any) -> bool:
     return isinstance(first, Proxy) or Proxy in map(type, values)
 
 
-def applier(function: Any) -> Callable[..., Any]:
+def make_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, for a Function written with `setup_context` as torch.func requires.
 
-    That style costs more than the rest of a small call, so plain eager calls use a twin in the older one.
+    That style costs more than the rest of a small call, so outside torch.func a copy of the Function is applied
+    whose `forward` takes `ctx`.
     """
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -131,7 +114,7 @@ def applier(function: Any) -> Callable[..., Any]:
         with torch.autograd.forward_ad._set_fwd_grad_enabled(transforms_active()):
             return written_jvp(ctx, *tangents)
 
-    function.backward = staticmethod(unseen_by_dynamo(function.backward))
+    function.backward = staticmethod(skipped_by_dynamo(function.backward))
     written_jvp, function.jvp = function.jvp, staticmethod(jvp)
     methods = {"forward": forward, "backward": function.backward, "jvp": jvp}
     twin: Any = type(function)(
@@ -143,3 +126,20 @@ def applier(function: Any) -> Callable[..., Any]:
         return (function if transforms_active() else twin).apply(*inputs)
 
     return apply
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Records a graph even inside an operator's kernel, where the dispatcher has turned autograd off."""
+    excluded, keys = torch._C._dispatch_tls_local_exclude_set(), torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+    ):
+        yield

@@ -1,15 +1,20 @@
-"""An optimizer's hooks: installed so that copies keep them, and run once though `step` calls `super().step()`."""
+"""An optimizer's hooks: installed so that copies keep them, and run once though `step` calls `super().step()`.
+
+A *companion* is an object of ours that lives on an optimizer under a name. Its methods that `_HOOK_TABLES` names
+become the optimizer's hooks.
+"""
 
 import functools
 import inspect
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
+
+from gradvalve._torch.patches import call_stack
 
 _PREFIX = "_gradvalve"
 _HOOK_TABLES = {
@@ -32,7 +37,7 @@ def companion(optimizer: Optimizer, name: str) -> Any:
 
 
 def install(optimizer: Optimizer, name: str, companion: Any) -> None:
-    """Keeps `companion` on the optimizer, with those of its methods that `_HOOK_TABLES` names as hooks."""
+    """Keeps `companion` on the optimizer, and registers its hooks."""
     key = f"{_PREFIX}_{name}"
     vars(optimizer).update({key: companion, "__reduce_ex__": _ReduceWithCompanions(optimizer)})
     for method, table in _HOOK_TABLES.items():
@@ -84,40 +89,48 @@ def with_closure_wrapped(
     return None
 
 
-def forget_scaler(optimizer: Optimizer) -> None:
-    """A GradScaler leaves these on a fused optimizer whose step raises, and would use them again."""
-    for name in ("grad_scale", "found_inf"):
-        vars(optimizer).pop(name, None)
+def is_trainer_wrapper(optimizer: object) -> bool:
+    """These pass `step` on to their `optimizer`, and do nothing to the weights themselves."""
+    names = {kind.__name__ for kind in type(optimizer).__mro__}
+    return not names.isdisjoint({"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"})
+
+
+def metadata_of(state: object) -> dict[str, Any]:
+    """A module's `state_dict` has this attribute, so `torch.load(weights_only=True)` keeps it on an OrderedDict."""
+    return getattr(state, "_metadata", {})
+
+
+def with_metadata(state: dict[Any, Any], metadata: dict[str, Any]) -> dict[Any, Any]:
+    result: Any = OrderedDict(state)
+    result._metadata = metadata
+    return result
 
 
 def in_nested_step(optimizer: Optimizer) -> bool:
-    """From within a step hook."""
+    """From within a step hook: whether it runs for a `super().step()` call."""
     return step_depth(optimizer) > 1
 
 
 def step_depth(optimizer: Optimizer) -> int:
     """How many calls of its `step` are under way. A counter would be left wrong by one that raises."""
-    depth, wrapper = 0, _code_that_runs_hooks()
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        # By name, because torch.compile runs altered copies of the code.
-        if frame.f_code.co_filename == wrapper.co_filename and frame.f_code.co_name == wrapper.co_name:
-            depth += frame.f_locals.get("self") is optimizer
-        frame = frame.f_back
-    return depth
+    # By name, because torch.compile runs altered copies of the code.
+    name, file = _code_that_runs_hooks()
+    steps = (f for f in call_stack() if f.f_code.co_name == name and f.f_code.co_filename == file)
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps)
 
 
 @functools.cache
-def _code_that_runs_hooks() -> CodeType:
-    return Optimizer.profile_hook_step(lambda: None).__code__
+def _code_that_runs_hooks() -> tuple[str, str]:
+    code = Optimizer.profile_hook_step(lambda: None).__code__
+    return code.co_name, code.co_filename
 
 
 class _WrappedStep:
-    """Stands in for one object's bound `step`, as a scheduler's wrapper does.
+    """Replaces one object's bound `step`, as a scheduler's wrapper does.
 
-    Holding the object would make a cycle, and the optimizer's state would wait for the collector to free it. So it
-    holds the object's attributes, and leaves them when the object dies. A `step` that the user still has then goes
-    on with those, as a bound method would.
+    A reference to the object would make a cycle, and the optimizer's state would wait for the garbage collector. So
+    this holds the object's `__dict__`, and removes itself from that when the object dies. If the user still has this
+    `step` then, it runs on a new object with the same `__dict__`, as a bound method would go on working.
     """
 
     def __init__(self, owner: Any, inner: Callable[..., Any] | None) -> None:
@@ -154,7 +167,7 @@ class _WrappedStep:
 
 
 class _ReduceWithCompanions:
-    """Stands in for one optimizer's `__reduce_ex__`, since `Optimizer.__getstate__` drops all hooks."""
+    """Replaces one optimizer's `__reduce_ex__`, since `Optimizer.__getstate__` drops all hooks."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer: Any = weakref.ref(optimizer)

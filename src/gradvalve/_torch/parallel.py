@@ -1,14 +1,18 @@
-"""What PyTorch's ways of sharding do to parameters, modules and checkpoints."""
+"""What PyTorch's ways of sharding do to parameters, modules and checkpoints, and collectives that can be traced."""
 
 import copy
+import math
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradvalve._torch import features
+from gradvalve._torch.patches import call_stack
 
+# By module: the name for messages, and whether the library cuts single tensors into flat slices.
 _PARTITIONERS = {
     "torch.distributed.optim.zero_redundancy_optimizer": ("ZeroRedundancyOptimizer", False),
     "fairscale.optim.oss": ("OSS", False),
@@ -36,12 +40,10 @@ def partitioning_caller() -> tuple[str, bool] | None:
     """
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    frame: Any = sys._getframe(1)
-    while frame is not None:
+    for frame in call_stack():
         if (module := str(frame.f_globals.get("__name__"))).startswith(_PARTITIONING_MODULES):
             name, splits_tensors = next(v for prefix, v in _PARTITIONERS.items() if module.startswith(prefix))
             return (name, splits_tensors) if splits_tensors or dist.get_world_size() > 1 else None
-        frame = frame.f_back
     return None
 
 
@@ -62,9 +64,7 @@ def with_entry_intact(groups: list[dict[str, Any]], key: str) -> list[dict[str, 
     `set_optimizer_state_dict(full_state_dict=True)` takes nested values apart and loses the empty ones. When it
     broadcasts, the other ranks get only the parts that they had already, so their histories would be empty.
     """
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_load_optim_state_dict":
-        frame = frame.f_back
+    frame: Any = next((f for f in call_stack() if f.f_code.co_name == "_load_optim_state_dict"), None)
     options: Any = frame and frame.f_locals.get("info")
     if not getattr(options, "full_state_dict", False) or not groups or not groups[0]["params"]:
         return groups
@@ -75,3 +75,24 @@ def with_entry_intact(groups: list[dict[str, Any]], key: str) -> list[dict[str, 
         dist.broadcast_object_list(entry, src=0)
     first = {k: value for k, value in groups[0].items() if k != key}
     return [first if entry[0] is None else {**first, key: entry[0]}, *groups[1:]]
+
+
+def groups_of(mesh: Any) -> tuple[str, ...]:
+    """The fewest process groups that span the mesh, by name: a traced mesh cannot hand out the groups."""
+    if mesh.ndim > 1 and math.prod(mesh.shape) == dist.get_world_size():
+        world: Any = dist.group.WORLD
+        return (world.group_name,)
+    return tuple(name for name, size in zip(mesh._dim_group_names, mesh.shape, strict=True) if size > 1)
+
+
+def gather_rows(values: Tensor, group: Any) -> Tensor:
+    """Every rank's vector, one row each."""
+    from torch.distributed import _functional_collectives as functional
+
+    gather = getattr(functional, "all_gather_single", None) or functional.all_gather_tensor
+    rows = gather(values[None], 0, group)
+    return rows.wait() if isinstance(rows, functional.AsyncCollectiveTensor) else rows
+
+
+def wait_for_collective(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)

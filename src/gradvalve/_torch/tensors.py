@@ -1,16 +1,19 @@
-"""What stands behind a tensor: plain memory, a function transform's wrapper, or no data at all."""
+"""What is behind a tensor (plain memory, a wrapper of torch.func, no data at all), and which transforms are on."""
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from gradvalve._torch import features
+from gradvalve._torch.nodes import Node
 
 _HAS_TORCHSCRIPT = features.find("jit.is_tracing") is not None
+_is_nested = operator.attrgetter("is_nested")
 
 
 def _foreach(name: str) -> Callable[..., Any]:
@@ -35,8 +38,8 @@ def foreach_addcmul_(
     _foreach("addcmul_")(totals, left, right, **{keyword: factors})
 
 
-def reshaped_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A view that autograd does not know for one."""
+def unsafe_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that autograd treats as a new tensor, so that the user may write to it in place."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
@@ -70,40 +73,47 @@ def derivatives_are_transformed() -> bool:
     return transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def operations_are_watched() -> bool:
+def operations_are_traced() -> bool:
     """Whether a tracer, a transform or forward mode would miss work done outside PyTorch."""
     return dispatch_mode_active() or derivatives_are_transformed() or is_jit_tracing()
 
 
-def is_plain_memory(tensor: Tensor) -> bool:
-    """Whether the values are exactly what lies at `data_ptr()`: not lazily negated, batched, fake, ..."""
-    return torch._C._dispatch_keys(tensor).raw_repr() in _plain_key_sets()
+def plain_addresses(tensors: list[Tensor]) -> list[int] | None:
+    """Each real tensor's `data_ptr()`, or None unless a kernel can read all their values there, by their strides.
+
+    It cannot if one is sparse, nested, batched, fake, lazily negated or of a subclass with operations of its own,
+    or if its storage has been freed. This runs on every tensor at every step, so its loops stay in C.
+    """
+    if not all(map(_is_plain_type, set(map(type, tensors)))):
+        return None
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        # Freed storage, as FSDP leaves it, gives an address that is only the tensor's offset.
+        if min(addresses) <= 8 * max(map(Tensor.storage_offset, tensors)) and any(
+            tensor.numel() and not tensor.untyped_storage().data_ptr() for tensor in tensors
+        ):
+            return None
+    except RuntimeError:  # It has no memory of its own.
+        return None
+    return None if any(map(Tensor.is_neg, tensors)) or any(map(_is_nested, tensors)) else addresses
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor below all of torch.func's wrappers, with the dimensions that vmap hides."""
-    while _is_wrapper(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
+@functools.cache
+def _is_plain_type(kind: type) -> bool:
+    own = [vars(base) for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__]
+    return not any("__torch_function__" in names or "__torch_dispatch__" in names for names in own)
 
 
-def requires_grad_at_any_level(tensor: Tensor) -> bool:
-    """Under vmap, `requires_grad` is False even for a batch of tensors that do."""
-    while not tensor.requires_grad and _is_wrapper(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
-
-
-def one_per_sample(tensor: Tensor) -> Tensor:
+def batched_per_sample(tensor: Tensor) -> Tensor:
     """The tensor, batched by every vmap that runs inside its differentiation.
 
     The gradient of a tensor that the samples share is summed over them before a backward function sees it.
     """
     features.TRANSFORMS.require()
-    inner, lowest = tensor, math.inf
-    while _is_wrapper(inner):
-        lowest = torch._C._functorch.maybe_get_level(inner) if inner.requires_grad else lowest
-        inner = torch._C._functorch.get_unwrapped(inner)
+    *wrappers, inner = transform_levels(tensor)
+    lowest = min(
+        (torch._C._functorch.maybe_get_level(x) for x in wrappers if x.requires_grad), default=math.inf
+    )
     for interpreter in torch._C._functorch.get_interpreter_stack() or ():
         level = interpreter.level()
         if interpreter.key() == torch._C._functorch.TransformType.Vmap and (
@@ -119,7 +129,7 @@ def one_per_sample(tensor: Tensor) -> Tensor:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False for the stand-ins that tracers use, and for a batch of `is_grads_batched`."""
+    """False for the fake and meta tensors that tracers use, and for a batch of `is_grads_batched`."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and not tensor.is_meta
@@ -131,19 +141,61 @@ def is_readable(tensor: Tensor) -> bool:
     """Whether its values can become Python numbers without a wait, and with no graph or trace losing them."""
     return (
         tensor.is_cpu
-        and not (tensor.requires_grad or operations_are_watched() or torch.compiler.is_compiling())
+        and not (tensor.requires_grad or operations_are_traced() or torch.compiler.is_compiling())
         and has_values(tensor)
     )
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor)
+def version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # Inference tensors count no writes.
+        return 0
 
 
-@functools.cache
-def _plain_key_sets() -> frozenset[int]:
-    key_sets = []
-    for inference in (False, True):
-        with torch.inference_mode(inference):
-            key_sets.append(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
-    return frozenset(key_sets)
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None unless the tensor's elements can be read from it by their strides."""
+    if not torch._C._has_storage(tensor) or tensor.is_nested or tensor.is_meta or tensor._is_zerotensor():
+        return None
+    return tensor.untyped_storage()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+
+
+def is_dispatch_subclass(tensor: Tensor) -> bool:
+    """Whether the tensor is of a subclass that turns its operations into others, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """The ordinary tensors that hold the values of a possibly wrapped one."""
+    tensor, level = transform_levels(tensor)[-1], 0
+    while torch._C._functorch.is_legacy_batchedtensor(tensor):  # From is_grads_batched.
+        tensor = torch._remove_batch_dim(tensor, level := level + 1, 1, 0)
+    if not is_dispatch_subclass(tensor):
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from plain_tensors(inner)
+
+
+def transform_levels(tensor: Tensor) -> list[Tensor]:
+    """The tensor, then what each of torch.func's wrappers holds. The last has the dimensions that vmap hides."""
+    levels = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        levels.append(tensor := torch._C._functorch.get_unwrapped(tensor))
+    return levels
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view whose base has changed in a way that autograd refuses.
+        return None

@@ -1,4 +1,4 @@
-"""The spots at which a whole run can be watched: every backward pass, custom Function and forward call.
+"""The places at which a whole run can be watched: every backward pass, custom Function and forward call.
 
 Only the doctor imports this, after `features.DOCTOR` has been required.
 """
@@ -15,36 +15,28 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradvalve._torch.backward import Node, function_of
 from gradvalve._torch.features import find
-from gradvalve._torch.tensors import is_jit_tracing
+from gradvalve._torch.nodes import Node, function_of
+from gradvalve._torch.patches import Patch
+from gradvalve._torch.tensors import dispatch_mode_active, is_jit_tracing
 
 GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 unwatched = torch._C.DisableTorchFunction
-_INHERITED = object()
+# What torch.compile, activation checkpointing and FSDP add to the names of parameters.
+WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
 
 
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name, _INHERITED)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is _INHERITED else setattr(owner, name, before)
-
-
-def around_engine(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+def around_engine(wrapper: Callable[..., Any]) -> Patch:
     """Sends `backward` and `autograd.grad` through `wrapper(run, roots, seeds, retain, create, inputs, ...)`."""
     run = torch.autograd._engine_run_backward
-    return replaced(torch.autograd, "_engine_run_backward", functools.partial(wrapper, run))
+    return Patch(torch.autograd, "_engine_run_backward", functools.partial(wrapper, run))
 
 
-def around_functions(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+def around_functions(wrapper: Callable[..., Any]) -> Patch:
     """Sends custom Functions through `wrapper(apply, name, args, kwargs)`."""
     native = vars(torch._C._FunctionBase)["apply"]
 
@@ -55,7 +47,7 @@ def around_functions(wrapper: Callable[..., Any]) -> contextlib.AbstractContextM
     owner = (
         torch.autograd.Function if vars(torch.autograd.Function)["apply"] is native else _SingleLevelFunction
     )
-    return replaced(owner, "apply", classmethod(apply))
+    return Patch(owner, "apply", classmethod(apply))
 
 
 @contextlib.contextmanager
@@ -74,7 +66,7 @@ def hidden_from_fast_paths(mode: TorchFunctionMode) -> Iterator[None]:
     builtins = get_builtins() if get_builtins else {}
     builtins[id(has_torch_function)] = "aten::has_torch_function"
     try:
-        with replaced(torch.overrides, "has_torch_function", has_torch_function):
+        with Patch(torch.overrides, "has_torch_function", has_torch_function):
             yield
     finally:
         del builtins[id(has_torch_function)]
@@ -94,34 +86,48 @@ def entered(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 def is_recording() -> bool:
-    """Whether tensors are stand-ins just now, or a look at one would end up in somebody's trace."""
+    """Whether a tracer or a torch.func transform is active, so that tensors have no values of their own to read."""
     return bool(
         torch._C._are_functorch_transforms_active() or is_jit_tracing() or torch.compiler.is_compiling()
     )
 
 
-def undispatched() -> contextlib.AbstractContextManager[Any]:
-    """Keeps measurements away from dispatch modes, such as a FLOP counter."""
-    return torch._C._DisableTorchDispatch()
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def node_of(tensor: Tensor) -> Node | None:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # A view whose base has changed in a way that autograd refuses.
-        return None
+def undispatched(measure: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Keeps a measurement away from dispatch modes, such as a FLOP counter."""
+    if not dispatch_mode_active():
+        return measure(tensor)
+    with torch._C._DisableTorchDispatch():
+        return measure(tensor)
 
 
 def is_compile_wrapper(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
 
 
-def is_reentrant_checkpoint(node: Node) -> bool:
-    return function_of(node) is CheckpointFunction
+def around_recomputation(node: Node, wrapper: Callable[..., Any]) -> None:
+    """If the node is a reentrant checkpoint's, sends its second forward pass through `wrapper(function, *args)`."""
+    if function_of(node) is CheckpointFunction and not isinstance(node.run_function, functools.partial):
+        node.run_function = functools.partial(wrapper, node.run_function)
+
+
+@contextlib.contextmanager
+def around_new_leaves(notify: Callable[[str, Any, Tensor], None]) -> Iterator[None]:
+    """Calls `notify(name, x, leaf)` after each `nn.Parameter(x)` and `Variable(x)`."""
+    new: Any = torch.nn.Parameter.__new__
+
+    def new_parameter(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        notify("nn.Parameter", data, parameter := new(cls, data, requires_grad))
+        return parameter
+
+    def new_variable(cls: type, *args: Any, **kwargs: Any) -> Any:
+        notify("Variable", args[0] if args else None, variable := type.__call__(cls, *args, **kwargs))
+        return variable
+
+    with (
+        Patch(torch.nn.Parameter, "__new__", staticmethod(new_parameter)),
+        Patch(type(torch.autograd.Variable), "__call__", new_variable),
+    ):
+        yield
 
 
 def free_saved_tensors(node: Node) -> None:
@@ -149,6 +155,5 @@ def _refuse(_: None) -> Tensor:
     raise RuntimeError(_FREED)
 
 
-def has_unscaled(scaler: Any, optimizer: Any) -> bool:
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name != "READY"
+def is_initialised(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)

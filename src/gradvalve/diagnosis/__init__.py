@@ -1,4 +1,7 @@
-"""Watches a run and explains it. Nothing imports this until a doctor is asked for."""
+"""The doctor, which is imported only when one is asked for.
+
+capture/ watches a run and emits events, checks/ turn those into findings, and report/ shows the findings.
+"""
 
 from collections.abc import Generator
 
@@ -9,10 +12,8 @@ from gradvalve.diagnosis.session import Session
 __all__ = ["Finding", "Report"]
 
 
-def examination() -> Generator[Report, None, None]:
-    """The steps of a `with gv.doctor()` block."""
+def watched_block() -> Generator[Report, None, None]:
     session = Session()
-    report = Report(session)
     with session.watching():
-        yield report
-    report.findings  # noqa: B018 (concluded now, while the weights are as the block left them)
+        yield Report(session)
+    session.conclude()  # Now, while the weights are as the block left them.

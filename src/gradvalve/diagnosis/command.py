@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from gradvalve._torch.watching import replaced
-from gradvalve.diagnosis import script, terminal
+from gradvalve._torch.patches import Patch
+from gradvalve.diagnosis import script
+from gradvalve.diagnosis.capture.watch import StopScript
 from gradvalve.diagnosis.findings import counted
-from gradvalve.diagnosis.report import Report
-from gradvalve.diagnosis.session import Enough, Session
+from gradvalve.diagnosis.report import Report, terminal
+from gradvalve.diagnosis.session import Session
 
 CLEAN, FINDINGS, FAILED = 0, 1, 2
 
@@ -22,19 +23,12 @@ class _Terminated(BaseException):
     pass
 
 
-def examine(
-    target: str,
-    arguments: list[str],
-    *,
-    is_module: bool,
-    json: str | None,
-    html: str | None,
-    steps: int | None,
+def run_script(
+    target: str, arguments: list[str], is_module: bool, json: str | None, html: str | None, steps: int | None
 ) -> int:
-    session = Session(steps)
-    report = Report(session)
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
-    report._title = f"{target}, rank {rank}" if rank else target
+    session = Session(steps, f"{target}, rank {rank}" if rank else target)
+    report = Report(session)
     # Now, because the script may change the working folder or replace the streams.
     stream = sys.stdout
     wanted = [(json, report.to_json), (html, report.to_html)]
@@ -49,19 +43,22 @@ def examine(
     def finish(has_failed: bool) -> int:
         if os.getpid() != process:  # The script has forked, and this is the child.
             return int(has_failed)
-        if session.was_stopped:
-            report._remarks.append(f"The script was stopped after {counted(session.step, 'step')}, as asked.")
+        if session.watch.was_stopped:
+            session.remarks.append(f"The script was stopped after {counted(report.steps, 'step')}, as asked.")
         with _signal(signal.SIGTERM, signal.SIG_IGN):
-            has_failed |= not _deliver(report, outputs, stream)
+            has_failed |= not _deliver(session, outputs, stream)
         return FAILED if has_failed else FINDINGS if report.findings else CLEAN if report.clean else FAILED
 
+    def hard_exit(status: int, leave: Callable[[int], object] = os._exit) -> None:
+        leave(finish(status != 0) if os.getpid() == process else status)
+
     try:
-        with session.watching(), _signal(signal.SIGTERM, _terminate), _before_hard_exit(finish):
-            (script.run_module if is_module else script.run_file)(target, arguments, session.sites)
+        with session.watching(), _signal(signal.SIGTERM, _terminate), Patch(os, "_exit", hard_exit):
+            (script.run_module if is_module else script.run_file)(target, arguments, session.watch.sites)
             _join_threads()
     except script.CannotRunError as error:
         return _refuse(str(error))
-    except Enough:
+    except StopScript:
         pass
     except SystemExit as error:
         if os.getpid() != process:
@@ -69,7 +66,7 @@ def examine(
         if error.code not in (None, 0):
             if not isinstance(error.code, int):
                 print(error.code, file=sys.stderr)
-            report._remarks.append(
+            session.remarks.append(
                 f"The script exited with status {error.code if isinstance(error.code, int) else 1}."
             )
             return finish(True)
@@ -78,7 +75,7 @@ def examine(
         if not isinstance(error, _Terminated):
             script.show_traceback(error)
         ending = "was interrupted" if was_interrupted else f"raised {type(error).__name__}"
-        report._remarks.append(f"The script {ending}. This report covers what ran until then.")
+        session.remarks.append(f"The script {ending}. This report covers what ran until then.")
         return finish(True)
     return finish(False)
 
@@ -88,7 +85,7 @@ def _for_rank(path: Path, rank: str | None) -> Path:
 
 
 def _problem_with(paths: list[Path], target: str) -> str | None:
-    """Found before the run, not after it."""
+    """Why the reports cannot be written to these paths. It is asked before the run, which may be long."""
     if len(paths) == 2 and paths[0].resolve() == paths[1].resolve():
         return "--json and --html name the same file. Give each its own."
     for path in paths:
@@ -110,7 +107,7 @@ def _refuse(problem: str) -> int:
     return FAILED
 
 
-def _deliver(report: Report, outputs: list[tuple[Path, Callable[[], str]]], stream: TextIO) -> bool:
+def _deliver(session: Session, outputs: list[tuple[Path, Callable[[], str]]], stream: TextIO) -> bool:
     is_written = True
     for path, render in outputs:
         try:
@@ -122,7 +119,10 @@ def _deliver(report: Report, outputs: list[tuple[Path, Callable[[], str]]], stre
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        text, encoding = report._text(terminal.wants_colour(stream)), stream.encoding or "utf-8"
+        text, encoding = (
+            terminal.render(session.conclude(), terminal.wants_colour(stream)),
+            stream.encoding or "utf-8",
+        )
         stream.write(f"\n{text}\n".encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     return is_written
@@ -152,13 +152,6 @@ def _signal(number: int, handler: Any) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, before or signal.SIG_DFL)
-
-
-def _before_hard_exit(finish: Callable[[bool], int]) -> contextlib.AbstractContextManager[None]:
-    leave, process = os._exit, os.getpid()
-    return replaced(
-        os, "_exit", lambda status: leave(finish(status != 0) if os.getpid() == process else status)
-    )
 
 
 def _join_threads() -> None:

@@ -1,23 +1,22 @@
-"""What the doctor found, and the words that its messages share."""
+"""What the doctor found, which is all that the checks and the report share."""
 
 import dataclasses
 import linecache
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradvalve.diagnosis.sites import Line
 
-# Within one step, a kind can cause only those after it.
-KINDS = (
-    "ineffective-clip",
-    "detached",
-    "dead-gradient",
-    "exploding-gradient",
-    "nonfinite-loss",
-    "masked-nan",
-    "nonfinite-gradient",
-    "bad-update",
-)
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def seen_from(self, other: "Line") -> str:
+        """How to name it in a message about `other`."""
+        return f"line {self.number}" if self.file == other.file else str(self)
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Finding:
     """One cause of a bad gradient.
 
     Attributes:
-        kind: One of the eight kinds, such as `"masked-nan"`.
+        kind: The kind of fault, such as `"masked-nan"`.
         file: The user's file.
         line: The line in it, from 1.
         step: The optimizer step in which it first happened, from 0.
@@ -46,8 +45,18 @@ class Finding:
         return dataclasses.asdict(self)
 
 
-def finding(kind: str, line: Line, step: int, parameters: list[str], message: str, fix: str) -> Finding:
-    return Finding(kind, line.file, line.number, step, parameters, message, fix)
+class Conclusions(NamedTuple):
+    title: str
+    steps: int
+    passes: int
+    findings: list[Finding]
+    notes: list[str]
+
+    def summary(self) -> str:
+        if not (self.findings or self.passes):
+            return "No backward pass ran, so nothing was checked."
+        found = counted(len(self.findings), "finding") if self.findings else "No findings"
+        return f"{found} in {counted(self.steps, 'step')} ({counted(self.passes, 'backward pass')})."
 
 
 def source_line(file: str, number: int) -> str:

@@ -1,17 +1,25 @@
-"""The numbers behind the charts, in a size that does not depend on the length of the run."""
+"""Listens to a run for the numbers behind the page's charts, in a size that does not depend on the run's length."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable
 
-from gradvalve.diagnosis.sites import Line
-from gradvalve.diagnosis.weights import Weight
-from gradvalve.rules import Rule
-from gradvalve.weak import ByIdentity
+from gradvalve._torch.nodes import REARRANGEMENTS
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.backward import wants_profile
+from gradvalve.diagnosis.capture.events import BackwardEnded, GradClipped, Run, Stepped
+from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between
+from gradvalve.diagnosis.capture.steps import gradient_sizes
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.findings import Line
+from gradvalve.diagnosis.report.charts import Charts, Profile
+from gradvalve.engine.rule import Rule
+from gradvalve.optim.histories import rules_of
 
 COLUMNS = 96
 _PROFILE_POINTS = 400
-_MOST_PROFILES = 8
+_MOST_PROFILES, _CALLS_TO_TRY = 8, 12
 
 
 class Table:
@@ -39,7 +47,7 @@ class Table:
         """The largest value among the weights of each layer."""
         layers: dict[str, list[float | None]] = {}
         for weight in sorted(self.rows, key=lambda weight: weight.number):
-            layer = (weight.holder_size and name(weight).rpartition(".")[0]) or name(weight)
+            layer = (weight.module_size and name(weight).rpartition(".")[0]) or name(weight)
             row = self.rows[weight][: self.used]
             layers[layer] = list(map(_larger, layers.get(layer, row), row))
         return layers
@@ -51,57 +59,86 @@ def _larger(a: float | None, b: float | None) -> float | None:
     return a if math.isnan(a) or a > b else b
 
 
-@dataclasses.dataclass
-class Profile:
-    """The gradient's norm at each timestep, the first timestep first."""
-
-    step: int
-    timesteps: int
-    norms: list[float]
-
-
-@dataclasses.dataclass
-class Count:
-    calls: int = 0
-    acted: int = 0
-    label: str = ""
-
-
 class History:
-    def __init__(self, step: Callable[[], int]) -> None:
-        self._step = step
-        self.gradients, self.updates = Table(), Table()
-        # For each line, the steepest profile seen.
-        self.profiles: dict[Line, Profile] = {}
-        self.counts: dict[tuple[Line, str], Count] = {}
-        self._read: ByIdentity[tuple[int, int]] = ByIdentity()
-        self.wants_profile = True
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._gradients, self._updates = Table(), Table()
+        self._profiles: dict[Line, Profile] = {}  # For each line, the steepest seen.
+        self._counts: dict[tuple[Line, object], tuple[str, Line, int, int]] = {}
+        self._read: WeakIdDict[tuple[int, int]] = (
+            WeakIdDict()
+        )  # Each rule's statistics when they were last read.
 
-    def add_gradients(self, sizes: dict[Weight, float]) -> None:
-        self.gradients.add(self._step(), sizes)
+    def charts(self) -> Charts:
+        gradients, updates = (
+            (t.by_layer(self._run.weights.name), t.width) for t in (self._gradients, self._updates)
+        )
+        return Charts(gradients, updates, self._profiles, list(self._counts.values()))
 
-    def add_updates(self, changes: dict[Weight, float], sizes: dict[Weight, float]) -> None:
-        self.updates.add(self._step(), {w: changes[w] / size for w, size in sizes.items() if size})
+    def on_backward(self, event: BackwardEnded) -> None:
+        graph = event.graph
+        self._gradients.add(self._run.step, gradient_sizes(graph.leaves, self._run))
+        is_meaningful = event.is_finite or not self._run.weights_are_nonfinite
+        for vertex in graph.ran:
+            if vertex.info is not None:
+                for index, rule in enumerate(vertex.info.rules):
+                    self._count_rule(rule, vertex.line, repr(rule), (index, type(rule)))
+            if vertex.timesteps is not None and is_meaningful:
+                self._add_profile(vertex.line, vertex.timesteps[0][::-1])
+        for run in graph.hook_runs:
+            if run.is_clip:
+                self._count("register_hook", run.line, 1, run.before != run.after)
+        if is_meaningful and wants_profile(self._run):
+            self._profile_recurrences(graph)
 
-    def add_profile(self, line: Line, norms: list[float]) -> None:
-        known = self.profiles.get(line)
-        new = Profile(self._step(), len(norms), norms[:: math.ceil(len(norms) / _PROFILE_POINTS) or 1])
-        if len(self.profiles) < _MOST_PROFILES if known is None else _steepness(new) > _steepness(known):
-            self.profiles[line] = new
+    def on_clip(self, event: GradClipped) -> None:
+        if event.weights and not event.is_copy:
+            self._count(event.call, event.line, 1, event.acts)
 
-    def count(self, label: str, line: Line, calls: int, acted: int, key: str = "") -> None:
-        count = self.counts.setdefault((line, key or label), Count())
-        count.calls, count.acted, count.label = count.calls + calls, count.acted + acted, label
+    def on_step(self, event: Stepped) -> None:
+        for key, rule in rules_of(event.optimizer).items():
+            place = "Chain" if key.startswith("chain/") else f"attach({re.split('[./]', key)[0]}=…)"
+            self._count_rule(rule, event.line, f"{rule!r} in {place}", key)
+        changes = ((w, change, measure.norm(old)) for w, (old, _, change) in event.changes.items())
+        self._updates.add(self._run.step, {w: change / size for w, change, size in changes if size})
 
-    def count_rules(self, rules: Iterable[Rule], line: Line, place: str = "") -> None:
-        """Adds what each rule has done since it was last read. One may be made anew at every step."""
-        for index, rule in enumerate(rules):
-            stats, (calls, acted) = rule.stats, self._read.get(rule) or (0, 0)
-            calls, acted = (0, 0) if stats.calls < calls else (calls, acted)
-            self._read.set(rule, (stats.calls, stats.acted))
-            if stats.calls > calls:
-                label, key = f"{rule!r} in {place}" if place else repr(rule), f"{place}{index}{type(rule)}"
-                self.count(label, line, stats.calls - calls, stats.acted - acted, key)
+    def _profile_recurrences(self, graph: Graph) -> None:
+        """A recurrence is a call whose runs share a weight and feed each other."""
+        drawn: set[Vertex] = set()
+        for runs in sorted(graph.repeated_calls, key=len, reverse=True)[:_CALLS_TO_TRY]:
+            shared = _weights_of(runs[0])
+            group = [vertex for vertex in runs if shared & _weights_of(vertex)]
+            if len(group) >= REPEATS and drawn.isdisjoint(group) and (chain := between(group)):
+                drawn |= chain
+                self._add_profile(group[0].line, [vertex.received for vertex in reversed(group)])
+
+    def _add_profile(self, line: Line, norms: list[float]) -> None:
+        known = self._profiles.get(line)
+        new = Profile(self._run.step, len(norms), norms[:: math.ceil(len(norms) / _PROFILE_POINTS) or 1])
+        if len(self._profiles) < _MOST_PROFILES if known is None else _steepness(new) > _steepness(known):
+            self._profiles[line] = new
+
+    def _count(self, label: str, line: Line, calls: int, acted: int, key: object = None) -> None:
+        *_, earlier_calls, earlier_acted = self._counts.get((line, key or label), (label, line, 0, 0))
+        self._counts[line, key or label] = label, line, earlier_calls + calls, earlier_acted + acted
+
+    def _count_rule(self, rule: Rule, line: Line, label: str, key: object) -> None:
+        """Adds what the rule has done since it was last read. A script may make a new one at every step."""
+        stats, (calls, acted) = rule.stats, self._read.get(rule, (0, 0))
+        calls, acted = (0, 0) if stats.calls < calls else (calls, acted)
+        self._read[rule] = stats.calls, stats.acted
+        if stats.calls > calls:
+            self._count(label, line, stats.calls - calls, stats.acted - acted, key)
+
+
+def _weights_of(vertex: Vertex, depth: int = 2) -> set[Weight]:
+    """Those that the call was given, as they are or reshaped."""
+    sources = [source for source in vertex.sources if source is not None]
+    near = {source.weight for source in sources if source.weight is not None}
+    views = [
+        source for source in sources if depth and (source.kind in REARRANGEMENTS or source.kind == "ToCopy")
+    ]
+    return near.union(*(_weights_of(view, depth - 1) for view in views))
 
 
 def _steepness(profile: Profile) -> float:

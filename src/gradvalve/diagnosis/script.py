@@ -11,7 +11,7 @@ import zipfile
 
 import torch
 
-from gradvalve.diagnosis.sites import Sites
+from gradvalve.diagnosis.capture.sites import Sites
 
 _OURS = os.path.dirname(os.path.abspath(__file__))
 

@@ -8,12 +8,13 @@ import torch
 from accelerate import Accelerator
 from torch.optim import Optimizer
 
-from gradvalve.integrations.glue import Declaration, Glue, check_accelerator, replace
+from gradvalve._torch.patches import Patch
+from gradvalve.integrations.glue import CallbackBase, TrainerScale, check_accelerator
 
 __all__ = ["GradvalveCallback"]
 
 
-class GradvalveCallback(Glue):
+class GradvalveCallback(CallbackBase):
     """Attaches rules to prepared optimizers and declares the accelerator's loss scale, until `remove()`.
 
     Make it after `prepare` and before `load_state`. It is also a context manager. `grads`, `updates`, `state`
@@ -37,13 +38,13 @@ class GradvalveCallback(Glue):
             )
         check_accelerator(accelerator)
         self._attach(optimizers)
-        self._accelerator, self._is_removed = accelerator, False
+        self._accelerator = accelerator
         self._undo = contextlib.ExitStack()
         for handle in self._handles:
             self._undo.enter_context(handle)
         # Rules read it in backward, by when the number of micro-batches may have been changed.
         share = torch.tensor(1 / accelerator.gradient_accumulation_steps, dtype=torch.float64, device="cpu")
-        self._undo.callback(Declaration(accelerator.scaler, share).close)
+        self._undo.callback(TrainerScale(accelerator.scaler, share).close)
 
         def follow_accumulation() -> None:
             if share.item() != 1 / accelerator.gradient_accumulation_steps:
@@ -59,7 +60,6 @@ class GradvalveCallback(Glue):
 
     def remove(self) -> None:
         """Takes the rules off, drops their histories and withdraws the loss scale."""
-        self._is_removed = True
         self._undo.close()
 
     def __enter__(self) -> "GradvalveCallback":
@@ -75,8 +75,8 @@ class GradvalveCallback(Glue):
         method = getattr(self._accelerator, name)
 
         def preceded(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_removed:
+            if patch.is_active:
                 action()
             return method(*args, **kwargs)
 
-        replace(self._accelerator, name, preceded, self._undo)
+        patch = self._undo.enter_context(Patch(self._accelerator, name, preceded))

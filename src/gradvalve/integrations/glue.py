@@ -9,19 +9,18 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradvalve._torch.optimizers import companion
+from gradvalve.engine.rule import RuleLike
+from gradvalve.engine.scaling import loss_scale
 from gradvalve.optim import histories
 from gradvalve.optim.attach import OptimizerHandle, attach, stepping_optimizer
 from gradvalve.optim.parameters import Parameters
 from gradvalve.rules import Rule
-from gradvalve.runner import RuleLike
-from gradvalve.scaling import loss_scale
 
 
-class Declaration:
+class TrainerScale:
     """A trainer's loss scale. Only the newest holds, so that two callbacks do not declare it twice."""
 
-    _open: ClassVar[list["Declaration"]] = []
+    _open: ClassVar[list["TrainerScale"]] = []
     _blocks = contextlib.ExitStack()
 
     def __init__(self, scaler: GradScaler | None, share: float | Tensor) -> None:
@@ -41,7 +40,7 @@ class Declaration:
             self._blocks.enter_context(loss_scale(factor))
 
 
-class Glue:
+class CallbackBase:
     def __init__(
         self,
         *,
@@ -96,8 +95,10 @@ class Glue:
     def _rules(self) -> dict[str, Rule]:
         rules: dict[str, Rule] = {}
         for i, optimizer in enumerate(self._optimizers):
-            if (claims := companion(optimizer, "claims")) is not None:
-                rules |= {f"{key}/optimizer{i}" if i else key: rule for key, rule in claims.rules.items()}
+            rules |= {
+                f"{key}/optimizer{i}" if i else key: rule
+                for key, rule in histories.rules_of(optimizer).items()
+            }
         return rules
 
     def _warn_of_clipping(self, setting: str, remedy: str) -> None:
@@ -122,18 +123,6 @@ def check_accelerator(accelerator: Any) -> None:
         refuse_engine(accelerator.distributed_type.value)
     if accelerator.has_lomo_optimizer:
         refuse_engine("LOMO")
-
-
-def replace(owner: Any, name: str, method: Any, undo: contextlib.ExitStack) -> None:
-    """Overrides a method of one object until `undo` is closed, unless a later override still stands on it."""
-    before = vars(owner).get(name)
-
-    @undo.callback
-    def restore() -> None:
-        if vars(owner).get(name) is method:
-            delattr(owner, name) if before is None else setattr(owner, name, before)
-
-    setattr(owner, name, method)
 
 
 def _lasting(params: Any) -> Any:

@@ -5,12 +5,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
-from gradvalve.integrations.glue import Declaration, Glue, refuse_engine
+from gradvalve.integrations.glue import CallbackBase, TrainerScale, refuse_engine
 
 __all__ = ["GradvalveCallback"]
 
 
-class GradvalveCallback(Glue, Callback):
+class GradvalveCallback(CallbackBase, Callback):
     """Attaches rules to each of the trainer's optimizers, declares its loss scale and logs the rules' stats.
 
     `grads`, `updates`, `state` and `params` are those of `gv.attach`. `watch` names more rules to log, such
@@ -20,7 +20,7 @@ class GradvalveCallback(Glue, Callback):
     >>> callbacks = [GradvalveCallback(grads=gv.ZClip(), updates=gv.ClipValue(1e-3))]
     """
 
-    _declaration: Declaration | None = None
+    _declaration: TrainerScale | None = None
     _step_before = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -37,7 +37,7 @@ class GradvalveCallback(Glue, Callback):
         self._withdraw()
         self._attach(trainer.optimizers, trainer.lightning_module)  # The module may have made new ones.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._declaration = Declaration(scaler, 1 / trainer.accumulate_grad_batches)
+        self._declaration = TrainerScale(scaler, 1 / trainer.accumulate_grad_batches)
         self._step_before = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -5,12 +5,13 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from gradvalve.integrations.glue import Declaration, Glue, check_accelerator, replace
+from gradvalve._torch.patches import Patch
+from gradvalve.integrations.glue import CallbackBase, TrainerScale, check_accelerator
 
 __all__ = ["GradvalveCallback"]
 
 
-class GradvalveCallback(Glue, TrainerCallback):
+class GradvalveCallback(CallbackBase, TrainerCallback):
     """Attaches rules to the trainer's optimizer, declares its loss scale and logs the rules' stats.
 
     `grads`, `updates`, `state` and `params` are those of `gv.attach`. `watch` names more rules to log, such
@@ -38,7 +39,7 @@ class GradvalveCallback(Glue, TrainerCallback):
         if args.max_grad_norm:
             self._warn_of_clipping(f"max_grad_norm={args.max_grad_norm}", "Set max_grad_norm=0.")
         if not isinstance(trainer.training_step, _DeclaredStep):
-            replace(trainer, "training_step", _DeclaredStep(trainer), self._undo)
+            self._undo.enter_context(Patch(trainer, "training_step", _DeclaredStep(trainer)))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The reporters have already seen these logs, so the stats go in an entry of their own.
@@ -61,5 +62,5 @@ class _DeclaredStep:
         share = 1 / (
             self._trainer.current_gradient_accumulation_steps * accelerator.gradient_accumulation_steps
         )
-        with contextlib.closing(Declaration(accelerator.scaler, share)):
+        with contextlib.closing(TrainerScale(accelerator.scaler, share)):
             return self._step(*args, **kwargs)

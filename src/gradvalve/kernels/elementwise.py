@@ -1,15 +1,16 @@
-"""Runs element-wise programs (see `program`), giving each tensor to the fastest kernel that takes it."""
+"""Runs element-wise programs (see program.py), giving each tensor to the fastest kernel that takes it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.tensors import operations_are_watched
+from gradvalve.kernels.numerics import moved, norm, stacked, widest_dtype
+from gradvalve.kernels.program import Op
+
+from .._torch.tensors import operations_are_traced
 from .cpu import elementwise as cpu
-from .program import Op, moved, widest_dtype
 from .reference import elementwise as reference
-from .reference.norms import norm, stacked
 from .selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
@@ -26,13 +27,14 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
     return _run(program, dtypes)
 
 
-def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float] | None:
-    """A shortcut for one tensor and one clamp: the result and the report, or None to run it as a program."""
-    return cpu.clamp(source, low, high) if _fast_kernel(source) is cpu else None
+def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
+    """A shortcut for one reporting operation on one tensor: the result and the report, or None if it has none."""
+    is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
+    return cpu.run_one(op, source) if is_simple and _fast_kernel(source) is cpu else None
 
 
-def rehearsed_norms(program: list[Op], ord: float) -> Tensor | None:
-    """Each tensor's norm after the program, which writes and reports nothing; None if no kernel can do that."""
+def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:
+    """Each tensor's norm after the program, with nothing written or reported. None if no kernel can do that."""
     kernel = _fast_kernel(program[0].buffers[0][0])
     launch = kernel and ord in kernel.NORM_ORDERS and kernel.bind(program)
     return launch.norms(ord) if launch else None
@@ -40,16 +42,16 @@ def rehearsed_norms(program: list[Op], ord: float) -> Tensor | None:
 
 def norms(tensors: list[Tensor], ord: float) -> Tensor:
     """Each tensor's norm, as a float64 vector."""
-    if (together := rehearsed_norms([Op("load", (tensors,))], ord)) is not None:
+    if (together := dry_run_norms([Op("load", (tensors,))], ord)) is not None:
         return together
-    alone = [rehearsed_norms([Op("load", ([tensor],))], ord) for tensor in tensors]
+    alone = [dry_run_norms([Op("load", ([tensor],))], ord) for tensor in tensors]
     return stacked(
         [norm(t, ord) if value is None else value[0] for t, value in zip(tensors, alone, strict=True)]
     )
 
 
 def _fast_kernel(first: Tensor) -> Any:
-    if operations_are_watched() or torch.compiler.is_compiling():
+    if operations_are_traced() or torch.compiler.is_compiling():
         return None
     if (chosen := backend(first.device)) == "triton":
         from .triton import elementwise as triton
@@ -66,17 +68,17 @@ def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
     batches = _batches(program, kernel)
     if len(batches) == 1:
         return _on_reference(program, dtypes)
-    heard: list[list[Any]] = [[] for _ in program]
+    reports_by_op: list[list[Any]] = [[] for _ in program]
     results: dict[int, Tensor] = {}
     for positions in batches:
         part = [
-            op.narrowed(positions, op.report and (lambda *found, into=into: into.append(found)))
-            for op, into in zip(program, heard, strict=True)
+            op.for_tensors(positions, op.report and (lambda *found, into=into: into.append(found)))
+            for op, into in zip(program, reports_by_op, strict=True)
         ]
         wanted, launch = dtypes and [dtypes[i] for i in positions], kernel and kernel.bind(part)
         values = _launch(launch, part[0].buffers[0], wanted) if launch else _on_reference(part, wanted)
         results.update(zip(positions, values, strict=False))
-    for op, reports in zip(program, heard, strict=True):
+    for op, reports in zip(program, reports_by_op, strict=True):
         if op.report is not None:
             acted, norms = zip(*reports, strict=True)
             op.report(_largest(acted) > 0, None if norms[0] is None else _largest(norms))
@@ -91,7 +93,7 @@ def _batches(program: list[Op], kernel: Any) -> list[list[int]]:
     slow: list[list[int]] = []
     fast, room = [], 0
     for i, source in enumerate(sources):
-        if kernel and kernel.bind([op.narrowed([i], None) for op in program]):
+        if kernel and kernel.bind([op.for_tensors([i], None) for op in program]):
             fast.append(i)
             continue
         if room <= 0:

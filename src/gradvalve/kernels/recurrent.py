@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# Named as torch.nn's `mode`, in the order of `Cell` in csrc/recurrent_worker.h.
-GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+from gradvalve.kernels.program import Op
+from gradvalve.kernels.table import CELLS
 
 State = tuple[Tensor, ...]  # (h, c) for an LSTM, else (h,)
 
@@ -21,29 +21,34 @@ class Weights(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """The time loop of one direction."""
+
     cell: str
     steps: int
     batch_sizes: Tensor | None = None  # None when every sequence is full length
     reverse: bool = False
 
 
-class Clip(NamedTuple):
-    """A clip that a kernel fuses, in the units of the gradient that it meets. A norm has an `order`."""
+class StepRules(NamedTuple):
+    """The operations that act at each step of the backward pass, in the units of the (scaled) gradient."""
 
-    low: float | Tensor  # A tensor only for the Triton kernel.
-    high: float | Tensor
-    order: float | None = None
-    per_sample: bool = False
-    per_tensor: bool = False
-    keep_nonfinite: bool = False
+    on_gates: Sequence[Op] = ()
+    on_state: Sequence[Op] = ()
+    keep_nonfinite: bool = False  # Whether a NaN or inf passes them all, so that a GradScaler sees it.
 
 
-class Clipped(NamedTuple):
-    """What the fused clips did, for the gates and for the state."""
+class RuleReport(NamedTuple):
+    """What the operations did, those on the gates first."""
 
-    acted: Sequence[int] | Tensor  # in how many steps they changed something
-    compared: Sequence[float] | Tensor  # the largest value that met the limit in the last step of the pass
-    trace: Tensor | None  # (steps, place, [raw norm, share changed])
+    acted: Sequence[int] | Tensor  # in how many steps each changed something
+    compared: Sequence[float] | Tensor  # the largest magnitude or norm that each met in the pass's last step
+    trace: Tensor | None  # (steps, gates or state, [norm before the rules, share changed])
+
+
+def saved_width(cell: str, weights: Weights) -> int:
+    """The number of values that a fast kernel's forward pass saves for each row."""
+    height, outputs = weights.hh.shape
+    return CELLS[cell].saved * (height // CELLS[cell].gates) + outputs
 
 
 def live_rows(scan: Scan, rows: int, batch: int) -> list[int]:

@@ -26,7 +26,7 @@ def backend(device: torch.device) -> str:
     if device.type != "cpu":
         return "reference"
     if isinstance(loaded := library.load(), str):
-        if not features.being_checked():  # There the one warning would be lost.
+        if not features.being_checked():  # A self-check silences warnings, and this one comes once.
             _warn_once(f"gradvalve is using its slower PyTorch kernels: {loaded}.")
         return "reference"
     return "cpu"
@@ -46,6 +46,12 @@ def instruction_set() -> str:
 
 def native_function(name: str) -> Any:
     """The C function that csrc/ exports as `GV_NAME(name)`. Pass it ctypes values."""
+    return _look_up(name, _setting("GRADVALVE_ISA"))
+
+
+@functools.cache
+def _look_up(name: str, forced_isa: str) -> Any:
+    """`forced_isa` is there as a key of the cache."""
     return getattr(_library().handle, f"{name}_{instruction_set()}")
 
 

@@ -1,6 +1,11 @@
-"""Gradients that leave out the elements a loss never uses."""
+"""Gradients that leave out the elements a loss never uses.
+
+`where` and `respect_masks` (respect.py) hook the autograd graph (passes.py). While a node runs, a dispatch mode
+(mode.py) applies a mask rule (ops/) to each ATen operation, and keeps the masks (usage.py) in a store (store.py).
+`branch` (branches.py) needs none of that for element-wise functions.
+"""
 
 from gradvalve.masks.branches import branch
-from gradvalve.masks.gates import respect_masks, where
+from gradvalve.masks.respect import respect_masks, where
 
 __all__ = ["branch", "respect_masks", "where"]

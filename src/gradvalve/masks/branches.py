@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import features
-from gradvalve._torch.backward import unseen_by_dynamo
+from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.operators import is_traced, operator
 from gradvalve._torch.tensors import transforms_active
 from gradvalve.masks import forks
-from gradvalve.masks.passes import open_gate
+from gradvalve.masks.passes import track_masks
 from gradvalve.trees import describe, is_differentiable
 
 
@@ -20,7 +20,7 @@ def branch(
 ) -> Tensor:
     """`where(condition, if_true(*operands), if_false(*operands))` with no NaN from the side not taken.
 
-    Pass everything that is to be differentiated as an operand, shared weights included: the functions get the
+    BackwardPass everything that is to be differentiated as an operand, shared weights included: the functions get the
     operands broadcast against the condition and each other. If they are element-wise, shapes are static and nothing
     waits for the device, so it works under `torch.compile(fullgraph=True)`, `vmap` and `jvp`. A function that mixes
     elements, or captures a weight, is handled as by `gv.where`; in compiled code its gradient is `torch.where`'s.
@@ -41,7 +41,7 @@ def branch(
         )
     if not any(isinstance(operand, Tensor) for operand in operands):
         raise TypeError(
-            "Pass branch the tensors as operands, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x)."
+            "BackwardPass branch the tensors as operands, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x)."
         )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
@@ -50,22 +50,15 @@ def branch(
     return _eagerly(condition, chosen, (if_true, if_false), operands)
 
 
-@unseen_by_dynamo
-def _eagerly(
-    condition: Tensor, chosen: Tensor, functions: tuple[Callable, ...], operands: tuple[Any, ...]
-) -> Tensor:
+@skipped_by_dynamo
+def _eagerly(condition: Tensor, chosen: Tensor, functions: tuple[Callable, ...], operands: tuple) -> Tensor:
     """After a graph break Dynamo would compile the pieces of this one by one."""
     features.GRAPHS.require()
     return _evaluate(condition, chosen, functions, operands, in_graph=False)
 
 
 def _evaluate(
-    condition: Tensor,
-    chosen: Tensor,
-    functions: tuple[Callable, ...],
-    operands: tuple[Any, ...],
-    *,
-    in_graph: bool,
+    condition: Tensor, chosen: Tensor, functions: tuple[Callable, ...], operands: tuple, *, in_graph: bool
 ) -> Tensor:
     is_transformed = in_graph or transforms_active()
     prepared, positions, is_widened = _broadcast(chosen, operands, widens=is_transformed)
@@ -84,9 +77,9 @@ def _evaluate(
     others = [x for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in positions]
     given = [operands[i] for i in positions] + others
     if in_graph:
-        result = _settle(result, first, second, forked, condition, given) if forked else result
-    elif forks.settle([first, second], forked, condition, given):
-        open_gate(result)
+        result = _classify(result, first, second, forked, condition, given) if forked else result
+    elif forks.classify([first, second], forked, condition, given):
+        track_masks(result)
     if is_widened:
         return result.to(torch.where(chosen, functions[0](*operands), functions[1](*operands)).dtype)
     return result
@@ -103,11 +96,11 @@ def _fork(chosen: Tensor, operands: list[Tensor]) -> list[Tensor]:
     "Tensor result, Tensor? if_true, Tensor? if_false, Tensor[] forks, Tensor condition, Tensor[] operands",
     "Tensor",
 )
-def _settle(
+def _classify(
     result: Tensor, if_true: Any, if_false: Any, forked: list[Tensor], condition: Tensor, given: list[Tensor]
 ) -> Tensor:
     """A compiler runs this on fake tensors, which have an autograd graph too, before it traces the backward pass."""
-    forks.settle([if_true, if_false], forked, condition, given)
+    forks.classify([if_true, if_false], forked, condition, given)
     return result.clone()
 
 

@@ -2,7 +2,7 @@
 
 Where a function is element-wise, an element that took the other side can only get 0 or NaN from it, and the merge
 selects. Where it mixes elements, such an element may have a real gradient, and the merge must add. Which it is
-shows only once the function has run, so a fork is told afterwards, before any backward pass.
+shows only once the function has run, so `classify` tells the `Fork` afterwards, before any backward pass.
 """
 
 from typing import Any
@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Node, hold_sources, transform_levels
-from gradvalve._torch.operators import applier
-from gradvalve._torch.tensors import is_functionalizing, transforms_active
-from gradvalve.masks.mixing import Edge, Graph, Mixing
+from gradvalve._torch.nodes import ELEMENTWISE, Node, hold_sources
+from gradvalve._torch.operators import make_apply
+from gradvalve._torch.tensors import is_functionalizing, transform_levels, transforms_active
+from gradvalve.masks.mixing import Edge, FunctionGraph, Mixing
 from gradvalve.trees import describe
 
 
 class _Sides:
-    """What is known of the two functions. It stays UNKNOWN if a graph break parts the forks from the result."""
+    """What is known of the two functions. It stays UNKNOWN if a graph break comes between fork and result."""
 
     def __init__(self) -> None:
         self.mixing = [Mixing.UNKNOWN, Mixing.UNKNOWN]
@@ -39,7 +39,7 @@ class Fork(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         chosen, _, ctx.sides, ctx.copies = inputs
-        ctx.is_elementwise = True
+        ctx.gradvalve = ELEMENTWISE
         ctx.save_for_backward(chosen)
         ctx.save_for_forward(chosen)
         ctx.set_materialize_grads(False)
@@ -67,7 +67,7 @@ class Fork(torch.autograd.Function):
         return tangent.view_as(tangent), tangent.view_as(tangent)
 
 
-_apply_fork = applier(Fork)
+_apply_fork = make_apply(Fork)
 
 
 def _kept(gradient: Tensor, own: Tensor, how: Mixing) -> Tensor:
@@ -95,7 +95,7 @@ def _fork_by_where(chosen: Tensor, operand: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(chosen, operand, fixed), torch.where(chosen, fixed, operand)
 
 
-def settle(
+def classify(
     values: list[Tensor | None], forks: list[Tensor], condition: Tensor, operands: list[Tensor]
 ) -> bool:
     """Tells the forks what their functions turned out to be, and returns whether the result needs masks.
@@ -117,7 +117,7 @@ def settle(
         if value is None:
             continue
         for edge in _edges_of(value):
-            graph = Graph(edge, sources)
+            graph = FunctionGraph(edge, sources)
             if not graph.is_elementwise:
                 varying = [dim for dim in range(-condition.ndim, 0) if condition.shape[dim] != 1]
                 _refuse_mixed_copies(graph, sources, operands, shape, varying)
@@ -139,7 +139,11 @@ def _edges_of(tensor: Tensor) -> list[Edge]:
 
 
 def _refuse_mixed_copies(
-    graph: Graph, sources: dict[Node, int], operands: list[Tensor], shape: torch.Size, varying: list[int]
+    graph: FunctionGraph,
+    sources: dict[Node, int],
+    operands: list[Tensor],
+    shape: torch.Size,
+    varying: list[int],
 ) -> None:
     """A function that sums a shared weight, say, would get another value than its author meant."""
     for dim in range(-len(shape), 0):

@@ -9,15 +9,21 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection
 
-from gradvalve._torch.backward import Node, hold_sources, is_made_since, number_of, result_shape
+from gradvalve._torch.nodes import (
+    OPAQUE,
+    RESHAPES,
+    Node,
+    hold_sources,
+    is_elementwise,
+    is_made_since,
+    kind_of,
+    number_of,
+    result_shape,
+)
 from gradvalve.masks import axes
 from gradvalve.masks.axes import Axis, Shape
-from gradvalve.masks.nodes import kind_of
 
 Edge = tuple[Node, int]  # A node, and the position of one of its results.
-
-# What these do cannot be seen: a user's Function, a compiled region, and an in-place operation on a view.
-_OPAQUE = {"", "CppFunction", "CopySlices"}
 
 
 class Mixing(enum.IntEnum):
@@ -26,7 +32,7 @@ class Mixing(enum.IntEnum):
     ACROSS_SIDES = 2
 
 
-class Graph:
+class FunctionGraph:
     """The nodes by which a function's value depends on its operands, which are the results of `sources`."""
 
     def __init__(self, root: Edge, sources: Collection[Node]) -> None:
@@ -37,10 +43,10 @@ class Graph:
             if any(source in reached for source, _ in node.next_functions):
                 reached.add(node)
         self._nodes = [node for node in own if node in reached]
-        self.is_elementwise = all(map(axes.is_elementwise, self._nodes))
+        self.is_elementwise = all(map(is_elementwise, self._nodes))
 
     def mixing(self, rank: int, varying: list[int]) -> Mixing:
-        """For a graph that is not element-wise.
+        """Whether elements that may take different sides affect each other, in a graph that is not element-wise.
 
         The operands have `rank` dimensions, and the condition varies along these, counted from the end.
         """
@@ -51,7 +57,7 @@ class Graph:
             return Mixing.NONE
         found, result = self._start(self._sources, dims), Mixing.NONE
         for node, numbers in self._results.items():
-            if kind_of(node) in _OPAQUE and not axes.is_elementwise(node):
+            if kind_of(node) in OPAQUE and not is_elementwise(node):
                 result = Mixing.UNKNOWN
             for number in numbers:
                 first, *others = _through((node, number), found)
@@ -67,12 +73,13 @@ class Graph:
     def mixes_copies(self, expanded: Collection[Node], dims: list[int], *, may_meet_data: bool) -> str | None:
         """The name of an operation that works along one of `dims` on what was computed from `expanded` alone.
 
-        An input that needs no gradient leaves no shape in the graph. It counts as data or as a number, as told.
+        An input that needs no gradient leaves no shape in the graph. With `may_meet_data` it is taken for a
+        full-sized tensor, and otherwise for a number.
         """
         found = self._start(expanded, dims)
         for node, numbers in self._results.items():
             edges = [edge for edge in node.next_functions if edge[0] is not None or may_meet_data]
-            is_pure = all(edge in found for edge in edges) and kind_of(node) not in _OPAQUE
+            is_pure = all(edge in found for edge in edges) and kind_of(node) not in OPAQUE
             for number in numbers:
                 carried = _through((node, number), found)
                 if None in carried and _is_recognised((node, number), found):
@@ -121,10 +128,10 @@ def _through(edge: Edge, found: dict[Edge, list[Axis]]) -> list[list[Axis] | Non
     node, result, carried = edge[0], result_shape(*edge), []
     for position, shape, own in _inputs(node, found):
         places = axes.targets(node, position, shape, result)
-        if places is None and kind_of(node) in _OPAQUE:
+        if places is None and kind_of(node) in OPAQUE:
             places = axes.leading_targets(len(shape), len(result))
         moved = None if places is None else axes.carried(own, shape, result, places)
-        carried.append(own if axes.is_reshape(node) else moved)
+        carried.append(own if kind_of(node) in RESHAPES else moved)
     return carried
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 Used = Tensor | None
 
 NOWHERE = torch.zeros((), dtype=torch.bool, device="cpu")
-# From this size on, bytes are enough faster than booleans to pay for the view.
+# From this size on it pays to view a mask as uint8, whose kernels are faster than those of bool.
 _LARGE = 4096
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -1,17 +1,16 @@
 """Tells whether a hook of the user's may have run on a gradient.
 
 A hook can write through `.data` or NumPy, which changes no version counter, so a mask may outlive the zeros that it
-stands for. Comparing them costs a pass over the gradient, and a node does not show its hooks. But PyTorch numbers
-every hook that Python registers, and a node can only be hooked after it was made.
+stands for. Checking that costs a pass over the gradient, so it is done only where there may be a hook. A node does
+not show its hooks, but PyTorch counts all that Python registers, and a node can only be hooked after it was made.
 """
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.hooks import RemovableHandle
-
-from gradvalve._torch.backward import Node, next_node_number, number_of
+from gradvalve._torch.backward import hooks_registered
+from gradvalve._torch.nodes import Node, next_node_number, number_of
 
 
 class _Count:
@@ -28,15 +27,15 @@ def register_ours(register: Callable[[Any], object], hook: Callable[..., Any]) -
 
 
 def note() -> None:
-    """Call it in the forward pass, whose thread numbers the nodes."""
+    """AtenCall it in the forward pass, whose thread numbers the nodes."""
     _Count.has_many_threads |= _Count.thread not in (None, threading.get_ident())
     _Count.thread = threading.get_ident()
-    if (others := RemovableHandle.next_id - _Count.ours) != _Count.others:
+    if (others := hooks_registered() - _Count.ours) != _Count.others:
         _Count.newest_node, _Count.others = next_node_number(), others
 
 
 def may_precede(node: Node) -> bool:
     """Whether a hook may lie on this node or on one downstream of it."""
-    if RemovableHandle.next_id - _Count.ours != _Count.others:
+    if hooks_registered() - _Count.ours != _Count.others:
         return True
     return _Count.others > 0 if _Count.has_many_threads else number_of(node) < _Count.newest_node

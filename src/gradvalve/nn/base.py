@@ -5,44 +5,47 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradvalve import scaling
 from gradvalve._torch import features
+from gradvalve._torch.amp import autocast_is_on
 from gradvalve._torch.operators import is_traced
-from gradvalve._torch.tensors import derivatives_are_transformed
-from gradvalve.kernels.autocast import autocast_is_on
-from gradvalve.kernels.program import working_dtype
-from gradvalve.kernels.recurrent import GATES, State, Weights
-from gradvalve.nn.valves import OPTIONS, Valves
-from gradvalve.rules.shards import is_sharded
-from gradvalve.runner import RuleLike
+from gradvalve._torch.tensors import derivatives_are_transformed, dispatch_mode_active, transforms_active
+from gradvalve.engine import scaling
+from gradvalve.engine.rule import RuleLike
+from gradvalve.engine.shards import is_sharded
+from gradvalve.kernels.recurrent import Scan, State, Weights
+from gradvalve.kernels.table import CELLS
+from gradvalve.nn.direction import Direction, FusedDirection, fast_kernel
+from gradvalve.nn.operators import run_as_operator
+from gradvalve.nn.options import OPTIONS, RuleOptions
 
 
-class Valved:
-    """Comes before a torch.nn recurrent layer or cell among the bases."""
+class WithRules:
+    """Adds the rule options to a torch.nn recurrent layer or cell, before which it stands among the bases."""
 
     gate_grad: RuleLike | None
     state_grad: RuleLike | None
     peephole: bool = False
-    _valves: Valves
+    _rule_options: RuleOptions
     # Under autocast, PyTorch's result has the lower precision, or else the wider of that and the state's.
     _keeps_state_precision: ClassVar[bool] = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in OPTIONS:
-            self._set_valves(Valves(**{**self._valves.options, name: value}))
+            self._set_options(RuleOptions(**{**self._rule_options.given, name: value}))
         else:
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        self._set_valves(self._valves)
+        # 0.1.0 had the options under another name.
+        super().__setstate__({"_rule_options" if k == "_valves" else k: v for k, v in state.items()})  # type: ignore[misc]
+        self._set_options(self._rule_options)
 
-    def _set_valves(self, valves: Valves) -> None:
+    def _set_options(self, options: RuleOptions) -> None:
         features.RECURRENT.require()
-        vars(self).update(valves.options, _valves=valves)
+        vars(self).update(options.given, _rule_options=options)
 
     def extra_repr(self) -> str:
-        options = {**self._valves.options, "peephole": self.peephole}
+        options = {**self._rule_options.given, "peephole": self.peephole}
         given = [
             f"{name}={value!r}" for name, value in options.items() if value is not None and value is not False
         ]
@@ -50,7 +53,7 @@ class Valved:
 
     def _is_plain(self) -> bool:
         """Whether torch.nn's own code would do the same."""
-        return not (self.peephole or self._valves.has_rules or self._valves.recorder is not None)
+        return not (self.peephole or self._rule_options.has_rules or self._rule_options.recorder is not None)
 
     def _is_plain_inference(self, input: Tensor) -> bool:
         """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
@@ -66,23 +69,44 @@ class Valved:
         scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
         return True
 
+    def _run_direction(
+        self, scan: Scan, input: Tensor, state: State, weights: Weights, row: int = 0
+    ) -> list[Tensor]:
+        """The output and the last state, in float32 or wider. `row` is the direction's position in `h_n`."""
+        # In 16 bits a recurrence would pile up rounding errors.
+        operands = [x if x is None or x.dtype.itemsize >= 4 else x.float() for x in (input, *state, *weights)]
+        options, scale = self._rule_options, scaling.declared()
+        if is_traced(input):
+            return run_as_operator(scan, operands, options, row, scale)
+        direction = Direction(scan, options.gate_rules, options.state_rules, scale, options.recorder, row)
+        if options.recorder is not None and transforms_active():
+            raise RuntimeError("A recurrent layer cannot record under torch.func. Set its record to False.")
+        if derivatives_are_transformed() or not (kernel := fast_kernel(operands)):
+            return direction.reference(operands)
+        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+        if training and not (direction.can_fuse() and kernel.takes_rules(direction.step_rules())):
+            return direction.reference(operands)
+        if dispatch_mode_active():
+            # Not the reference: a checkpoint that is replayed under a mode must save what it saved before.
+            return run_as_operator(scan, operands, options, row, scale)
+        return (
+            list(FusedDirection.apply(direction, *operands))
+            if training
+            else direction.native(operands, False)[0]
+        )
+
     def _result_dtype(self, input: Tensor, state: tuple[Tensor, ...]) -> torch.dtype:
         if input.dtype == torch.float64 or not autocast_is_on(input):
             return input.dtype
         lower = torch.get_autocast_dtype(input.device.type)
         return torch.promote_types(lower, state[-1].dtype) if self._keeps_state_precision else lower
 
-    def _narrowed(self, results: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    def _in_result_dtype(self, results: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         if dtype == torch.float16 and scaling.declared() is None and not is_traced(results):
             for result in results:
-                if result.requires_grad and self._valves.has_rules:
+                if result.requires_grad and self._rule_options.has_rules:
                     result.register_hook(lambda _: scaling.warn_of_undeclared_float16())
         return [result if result.dtype == dtype else result.to(dtype) for result in results]
-
-
-def widened(tensor: Any) -> Any:
-    """16-bit values are worked on in float32: a recurrence would pile up their rounding errors."""
-    return tensor if tensor is None or tensor.dtype.itemsize >= 4 else tensor.to(working_dtype(tensor.dtype))
 
 
 def agree(weight: Tensor, tensors: tuple[Tensor, ...]) -> bool:
@@ -126,5 +150,5 @@ def mismatch(module: torch.nn.Module) -> RuntimeError:
 
 
 def new_peepholes(weight_ih: Any) -> torch.nn.Parameter:
-    hidden = len(weight_ih) // GATES["LSTM"]
+    hidden = len(weight_ih) // CELLS["LSTM"].gates
     return torch.nn.Parameter(weight_ih.new_empty(3, hidden).uniform_(-(hidden**-0.5), hidden**-0.5))

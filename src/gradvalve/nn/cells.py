@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.recurrent import Scan, Weights
-from gradvalve.nn import routing
-from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes, refuse_shards
-from gradvalve.nn.valves import Valves, check_flag
-from gradvalve.runner import RuleLike
+from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
+from gradvalve.nn.options import RuleOptions, check_flag
 
 
-class _Cell(Valved, torch.nn.RNNCellBase):
+class _Cell(WithRules, torch.nn.RNNCellBase):
     def __init__(
         self,
         *args: Any,
@@ -21,11 +20,11 @@ class _Cell(Valved, torch.nn.RNNCellBase):
         device: Any = None,
         **kwargs: Any,
     ) -> None:
-        valves = Valves(gate_grad, state_grad)
+        options = RuleOptions(gate_grad, state_grad)
         # `skip_init` looks for `device` in the signature, but it may also come by position.
         kwargs |= {} if device is None else {"device": device}
         super().__init__(*args, **kwargs)
-        self._set_valves(valves)
+        self._set_options(options)
 
     def _mode(self) -> str | None:
         raise NotImplementedError
@@ -43,13 +42,13 @@ class _Cell(Valved, torch.nn.RNNCellBase):
         )
         fits = input.dim() in (1, 2) and input.shape[-1] == self.input_size
         if mode is None or state is None or not fits or not agree(weights.ih, (input, *state)):
-            super().forward(input, hx)  # PyTorch words the error.
+            super().forward(input, hx)  # So that the error is PyTorch's own.
             raise mismatch(self)
         batched = input.dim() == 2
         if not batched:
             input, state = input.unsqueeze(0), tuple(part.unsqueeze(0) for part in state)
-        last = routing.run(Scan(mode, 1), input, state, weights, self._valves)[1:]
-        last = self._narrowed(
+        last = self._run_direction(Scan(mode, 1), input, state, weights)[1:]
+        last = self._in_result_dtype(
             last if batched else [part.squeeze(0) for part in last], self._result_dtype(input, state)
         )
         return tuple(last) if mode == "LSTM" else last[0]

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from gradvalve.nn.base import Valved
+from gradvalve.engine.rule import RuleLike
+from gradvalve.nn.base import WithRules
 from gradvalve.nn.cells import GRUCell, LSTMCell, RNNCell
 from gradvalve.nn.layers import GRU, LSTM, RNN
-from gradvalve.nn.valves import Valves
-from gradvalve.runner import RuleLike
+from gradvalve.nn.options import RuleOptions
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -33,7 +33,7 @@ def convert(model: Model, *, gate_grad: RuleLike | None = None, state_grad: Rule
         )
     options: dict[str, Any] = {"gate_grad": gate_grad, "state_grad": state_grad}
     given = {name: rule for name, rule in options.items() if rule is not None}
-    Valves(**given)
+    RuleOptions(**given)
     # Whatever can fail comes first, so that a model is never left half converted.
     found = [
         (module, _new_class(name, module)) for name, module in model.named_modules() if _is_recurrent(module)
@@ -43,9 +43,9 @@ def convert(model: Model, *, gate_grad: RuleLike | None = None, state_grad: Rule
             f"convert found no recurrent layer or cell in this {type(model).__name__}.", stacklevel=2
         )
     for module, new_class in found:
-        kept = module._valves.options if isinstance(module, Valved) else {}
+        kept = module._rule_options.given if isinstance(module, WithRules) else {}
         module.__class__ = new_class
-        module._set_valves(Valves(**(kept | given)))
+        module._set_options(RuleOptions(**(kept | given)))
     return model
 
 
@@ -55,7 +55,7 @@ def _is_recurrent(module: torch.nn.Module) -> bool:
 
 
 def _new_class(name: str, module: torch.nn.Module) -> type:
-    if isinstance(module, Valved):
+    if isinstance(module, WithRules):
         return type(module)
     theirs = parametrize.type_before_parametrizations(module)
     if theirs not in _OURS or "forward" in vars(module):

@@ -1,28 +1,31 @@
 """One direction of one layer, with its rules: on a fast kernel where it can be, else on the reference."""
 
-import math
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradvalve import kernels, runner
-from gradvalve._torch.backward import unseen_by_dynamo
-from gradvalve._torch.recurrent import autograd_restored
-from gradvalve._torch.tensors import is_plain_memory, operations_are_watched
-from gradvalve.kernels.autocast import autocast_off
+from gradvalve import kernels
+from gradvalve._torch.amp import autocast_off
+from gradvalve._torch.dynamo import skipped_by_dynamo
+from gradvalve._torch.nodes import NodeInfo
+from gradvalve._torch.operators import autograd_restored
+from gradvalve._torch.tensors import operations_are_traced, plain_addresses
+from gradvalve.engine.backprop import hook_tree
+from gradvalve.engine.rule import Rules, check_rules, count_calls, is_elementwise_rule, operation_of
 from gradvalve.kernels.cpu import recurrent as cpu
-from gradvalve.kernels.program import moved, widest_dtype
-from gradvalve.kernels.recurrent import Clip, Clipped, Scan, State, Weights
+from gradvalve.kernels.numerics import moved, widest_dtype
+from gradvalve.kernels.program import Op
+from gradvalve.kernels.recurrent import Scan, State, StepRules, Weights, live_rows
 from gradvalve.kernels.reference import recurrent as reference
-from gradvalve.masks.bypass import Bypass, bypassed
-from gradvalve.masks.usage import is_finite
-from gradvalve.nn import padding
+from gradvalve.kernels.table import OPERATIONS
+from gradvalve.masks.mode import masks_suspended
+from gradvalve.masks.usage import Used, along, is_finite, keep, simplify
 from gradvalve.nn.recording import ON_GATES, ON_STATE, Probes, Recorder
-from gradvalve.rules import ClipNorm, ClipValue
-from gradvalve.runner import Rules
+from gradvalve.rules import ClipNorm
 
 # The input, the initial state and the six weights, some of them None. Gradients come in the same order.
 Operands = Sequence[Any]
@@ -33,7 +36,10 @@ def split(operands: Operands) -> tuple[Tensor, State, Weights]:
     return operands[0], tuple(operands[1:-6]), Weights(*operands[-6:])
 
 
-class Direction(NamedTuple):
+@dataclasses.dataclass
+class Direction(NodeInfo):
+    """`row` is its position among the layer's directions, as in `h_n`."""
+
     scan: Scan
     gate_rules: Rules = ()
     state_rules: Rules = ()
@@ -41,21 +47,34 @@ class Direction(NamedTuple):
     recorder: Recorder | None = None
     row: int = 0
 
+    def __post_init__(self) -> None:
+        self.rules = (*self.gate_rules, *self.state_rules)
+
     def can_fuse(self) -> bool:
-        """Whether the fast kernels know these rules. A subclass may do anything, so types must be exact."""
-        return (
-            len(self.gate_rules) <= 1
-            and len(self.state_rules) <= 1
-            and all(type(rule) is ClipValue for rule in self.gate_rules)
-            and all(
-                type(rule) is ClipValue or (type(rule) is ClipNorm and rule.dim in (None, -1, 1, (-1,), (1,)))
-                for rule in self.state_rules
-            )
+        """Whether each rule is one kernel operation. A subclass may do anything, so types must be exact."""
+        return all(
+            is_elementwise_rule(rule) or (type(rule) is ClipNorm and rule.dim in (None, -1, 1, (-1,), (1,)))
+            for rule in self.rules
         )
 
-    def reference(
-        self, operands: Operands, in_backprop: Callable[..., Any] = runner.in_backprop
-    ) -> list[Tensor]:
+    def step_rules(self, factor: Any = 1.0) -> StepRules:
+        """The rules as operations on a gradient that has been multiplied by `factor`."""
+        check_rules(self.rules, [])
+        ops = [_scaled_operation(rule, factor) for rule in self.rules]
+        count = len(self.gate_rules)
+        return StepRules(ops[:count], ops[count:], self.scale is not None and self.scale.has_scaler)
+
+    def start_recording(self) -> None:
+        if self.recorder is None:
+            self.recorder, self.row = Recorder(), 0
+
+    def timesteps(self) -> tuple[list[float], bool] | None:
+        if self.recorder is None or (trace := self.recorder.read(self.row + 1)) is None:
+            return None
+        is_clipped = bool(trace.gate_clipped[-1].any() or trace.state_clipped[-1].any())
+        return trace.gate_norm[-1].tolist()[:: 1 if self.scan.reverse else -1], is_clipped
+
+    def reference(self, operands: Operands, apply_hook: Callable[..., Any] = hook_tree) -> list[Tensor]:
         """The output and the last state, in PyTorch operations that autograd follows."""
         input, state, weights = split(operands)
         probes = None
@@ -67,8 +86,8 @@ class Direction(NamedTuple):
             def hooked(time: int, tree: Any) -> Any:
                 watched = probes.around(rules, place, time) if probes else rules
                 if place == ON_STATE and len(tree) == 1:
-                    return (in_backprop(watched, tree[0], self.scale),)
-                return in_backprop(watched, tree, self.scale)
+                    return (apply_hook(watched, tree[0], self.scale),)
+                return apply_hook(watched, tree, self.scale)
 
             return hooked if torch.is_grad_enabled() and (rules or probes) else None
 
@@ -78,7 +97,7 @@ class Direction(NamedTuple):
         return [output, *state]
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
-        return _kernel(operands).forward(self.scan, *split(operands), save)
+        return _chosen_kernel(operands).forward(self.scan, *split(operands), save)
 
     def backward(
         self, operands: Operands, saved: Tensor | None, arriving: Gradients, wanted: Sequence[bool]
@@ -87,17 +106,15 @@ class Direction(NamedTuple):
         given = [gradient for gradient in arriving if gradient is not None]
         if not given:
             return [None] * len(operands)
-        kernel = _kernel(operands)
-        plain = saved is not None and all(map(is_plain_memory if kernel is cpu else kernel.is_plain, given))
-        if saved is not None and plain and self.can_fuse() and not torch.is_grad_enabled():
-            with bypassed(arriving) as bypass:
-                if not operations_are_watched() and (kernel is cpu or bypass is None):
-                    found = self._native_backward(kernel, operands, saved, arriving, wanted, bypass)
-                    if found is not None:
-                        return found
+        if saved is not None and not torch.is_grad_enabled() and self.can_fuse():
+            with masks_suspended(arriving) as masks:
+                is_plain = not operations_are_traced() and plain_addresses(given)
+                if is_plain and (found := self._native_backward(operands, saved, arriving, wanted, masks)):
+                    return found
         return self._replay(operands, arriving, wanted)
 
     def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """Runs the forward pass again on the reference kernel, and differentiates that."""
         create_graph = torch.is_grad_enabled()
         with autograd_restored(), autocast_off(operands[0]):
             # Aliases, so that the graph ends here even if one operand was computed from another.
@@ -105,10 +122,8 @@ class Direction(NamedTuple):
                 x if x is None else x.view_as(x) if want and create_graph else x.detach().requires_grad_(want)
                 for x, want in zip(operands, wanted, strict=True)
             ]
-            used = [
-                pair for pair in zip(self.reference(aliases), arriving, strict=True) if pair[1] is not None
-            ]
-            results, gradients = zip(*used, strict=True)
+            pairs = zip(self.reference(aliases), arriving, strict=True)
+            results, gradients = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
             sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
             found = iter(
                 torch.autograd.grad(results, sources, gradients, create_graph=create_graph, allow_unused=True)
@@ -116,94 +131,108 @@ class Direction(NamedTuple):
         return [next(found) if want else None for want in wanted]
 
     def _native_backward(
-        self,
-        kernel: Any,
-        operands: Operands,
-        saved: Tensor,
-        arriving: Gradients,
-        wanted: Sequence[bool],
-        bypass: Bypass | None,
+        self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool], masks: Any
     ) -> Gradients | None:
-        """None, with nothing counted, if masks are followed and leaving out whole steps is not enough."""
-        number: Callable[..., Any] = _number if kernel is cpu else partial(_unread, saved.device)
-        factor = 1.0 if self.scale is None else number(self.scale.value(), 1.0)
-        places = self.gate_rules, self.state_rules
-        clips = [self._clip(rules[0], factor, number) if rules else None for rules in places]
-        input, state, weights = split(operands)
-        if bypass is not None:
-            if not all(clip is None or clip.low <= 0 <= clip.high for clip in clips):
+        """None, with nothing counted, if the kernel cannot run these rules or cannot respect these masks."""
+        kernel, (input, state, weights) = _chosen_kernel(operands), split(operands)
+        factor: Any = 1.0 if self.scale is None else self.scale.value()
+        if isinstance(factor, Tensor):  # Reading it would make the host wait for a GPU.
+            factor = float(factor) if kernel is cpu else moved(factor, saved.device, torch.float64)
+        if kernel is None or not kernel.takes_rules(rules := self.step_rules(factor)):
+            return None
+        ops: list[Any] = [*rules.on_gates, *rules.on_state]
+        if masks is not None:
+            if kernel is not cpu or any(
+                op.name == "clamp" and not op.scalars[0] <= 0 <= op.scalars[1] for op in ops
+            ):
                 return None
-            masks = padding.operand_masks(self.scan, len(input), len(state[0]), bypass.masks)
-            input, saved = padding.cleared(input, masks[0]), padding.cleared(saved, masks[0])
+            masks_of = functools.partial(_operand_masks, self.scan, len(input), len(state[0]))
+            used_rows = masks_of(masks.arriving)[0]
+            # Zeros in the unused rows, so that their zero gradients stay zero.
+            input, saved = (
+                x if used_rows is None or is_finite(x) else keep(x, used_rows) for x in (input, saved)
+            )
         record = self.recorder is not None
-        gradients, clipped = kernel.backward(
-            self.scan, input, state, weights, saved, arriving, wanted, clips, record
+        gradients, report = kernel.backward(
+            self.scan, input, state, weights, saved, arriving, wanted, rules, record
         )
-        if bypass is not None:
-            if not all(gradient is None or is_finite(gradient) for gradient in gradients):
+        if masks is not None:
+            hid_nan = any(
+                op.name == "nan_to_num" and acted for op, acted in zip(ops, report.acted, strict=True)
+            )
+            if hid_nan or not all(gradient is None or is_finite(gradient) for gradient in gradients):
                 return None
-            bypass.hand_on(gradients, partial(padding.operand_masks, self.scan, len(input), len(state[0])))
-        self._count(clipped, factor)
+            masks.hand_on(gradients, masks_of)
+        for k, (rule, op) in enumerate(zip(self.rules, ops, strict=True)):
+            size = report.compared[k] / factor if OPERATIONS[op.name].reports else None
+            count_calls(rule, self.scan.steps, report.acted[k], size)
+        if self.recorder is not None and report.trace is not None:
+            report.trace[:, :, 0] /= factor
+            self.recorder.write(self.row, report.trace)
         return gradients
 
-    def _count(self, clipped: Clipped, factor: Any) -> None:
-        for place, rules in enumerate((self.gate_rules, self.state_rules)):
-            if rules and rules[0]._tally is not None:
-                rules[0]._tally.add(self.scan.steps, clipped.acted[place], clipped.compared[place] / factor)
-        if self.recorder is not None and clipped.trace is not None:
-            clipped.trace[:, :, 0] /= factor
-            self.recorder.write(self.row, clipped.trace)
 
-    def _clip(self, rule: Any, factor: Any, number: Callable[..., Any]) -> Clip:
-        rule._check([])
-        if type(rule) is ClipNorm:
-            return Clip(0, number(rule.limit, 0) * factor, rule.ord, rule.dim is not None, rule.per_tensor)
-        low, high = number(rule.min, -math.inf) * factor, number(rule.max, math.inf) * factor
-        return Clip(low, high, keep_nonfinite=self.scale is not None and self.scale.has_scaler)
+def _scaled_operation(rule: Any, factor: Any) -> Op:
+    if type(rule) is ClipNorm:
+        return Op(
+            "clip_norm", (), (_times(rule.limit, factor), rule.ord, rule.dim is not None, rule.per_tensor)
+        )
+    op = operation_of(rule)
+    return Op(op.name, (), tuple(_times(x, 1.0 if op.name == "scale" else factor) for x in op.scalars))
 
 
-def has_native_kernel(operands: Operands) -> bool:
-    if (chosen := kernels.backend(operands[0].device)) == "triton":
-        return _kernel(operands).takes(*split(operands))
-    return (
-        chosen == "cpu"
-        and operands[0].dtype in cpu.DTYPES
-        and all(x is None or is_plain_memory(x) for x in operands)
+def _times(value: Any, factor: Any) -> Any:
+    return (value.detach().double() if isinstance(value, Tensor) else value) * factor
+
+
+def _operand_masks(scan: Scan, rows: int, batch: int, arriving: list[Used]) -> list[Used]:
+    """The masks of the gradients of the input, first state and weights, from those of the output and last state.
+
+    Within a step every unit depends on every other, so a sequence's step is used as a whole or not at all.
+    """
+    by_row = [along(used, [-1]) for used in arriving]
+    masks = [used for used in by_row if used is not None]
+    if len(masks) < len(by_row):
+        return [None] * (len(arriving) + len(Weights._fields))
+    output, *finals = masks
+    live = (
+        torch.arange(batch, device="cpu") < torch.tensor(live_rows(scan, rows, batch), device="cpu")[:, None]
     )
+    read = torch.zeros_like(live).masked_scatter_(live, output.expand(rows, 1))
+    reached = (read.cumsum(0) if scan.reverse else read.flip(0).cumsum(0).flip(0)) > 0
+    for used in finals:
+        reached |= used.reshape(1, -1)
+    inputs, states, weights = reached[live][:, None], reached.any(0)[:, None], reached.any()
+    return [simplify(inputs), *[simplify(states)] * len(finals), *[simplify(weights)] * len(Weights._fields)]
 
 
-def _kernel(operands: Operands) -> Any:
-    if kernels.backend(operands[0].device) != "triton":
-        return cpu
+def fast_kernel(operands: Operands) -> Any:
+    """The module of the C++ or the Triton kernel, if one of them takes these operands."""
+    kernel = _chosen_kernel(operands)
+    return kernel if kernel is not None and kernel.takes(*split(operands)) else None
+
+
+def _chosen_kernel(operands: Operands) -> Any:
+    if (chosen := kernels.backend(operands[0].device)) != "triton":
+        return cpu if chosen == "cpu" else None
     from gradvalve.kernels.triton import recurrent
 
     return recurrent
 
 
-class OneNode(torch.autograd.Function):
-    """A whole direction as one node of the graph, given the two functions that compute it."""
+class FusedDirection(torch.autograd.Function):
+    """A whole direction as one node of the graph."""
 
     @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], *operands: Any) -> Any:
-        results, saved = forward(operands, True)
+    def forward(ctx: Any, direction: Direction, *operands: Any) -> Any:
+        results, saved = direction.native(operands, True)
         ctx.save_for_backward(saved, *operands)
         ctx.set_materialize_grads(False)
-        ctx.compute_gradients = backward
+        ctx.gradvalve = direction
         return tuple(results)
 
     @staticmethod
-    @unseen_by_dynamo
+    @skipped_by_dynamo
     def backward(ctx: Any, *arriving: Tensor | None) -> Any:
         saved, *operands = ctx.saved_tensors
-        return None, None, *ctx.compute_gradients(operands, saved, arriving, ctx.needs_input_grad[2:])
-
-
-def _number(value: float | Tensor | None, default: float) -> float:
-    return default if value is None else float(value.detach() if isinstance(value, Tensor) else value)
-
-
-def _unread(device: torch.device, value: float | Tensor | None, default: float) -> float | Tensor:
-    """As `_number`, but a tensor stays one: reading it would wait for its device."""
-    return (
-        moved(value.detach(), device, torch.float64) if isinstance(value, Tensor) else _number(value, default)
-    )
+        return None, *ctx.gradvalve.backward(operands, saved, arriving, ctx.needs_input_grad[1:])

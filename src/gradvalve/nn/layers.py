@@ -6,20 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from gradvalve._torch.operators import is_exporting, is_traced
-from gradvalve._torch.recurrent import admit_to_dynamo
-from gradvalve._torch.tensors import is_jit_tracing, reshaped_as_new
+from gradvalve._torch.dynamo import allow_rnn_subclass, is_exporting
+from gradvalve._torch.operators import is_traced
+from gradvalve._torch.tensors import is_jit_tracing, unsafe_view
+from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.recurrent import Scan, State, Weights
-from gradvalve.nn import routing
-from gradvalve.nn.base import Valved, agree, initial_state, mismatch, new_peepholes, refuse_shards
+from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
+from gradvalve.nn.options import RuleOptions, check_flag
 from gradvalve.nn.recording import Trace
-from gradvalve.nn.valves import Valves, check_flag
-from gradvalve.runner import RuleLike
 
 MOST_STEPS = 100_000_000
 
 
-class _Layer(Valved, torch.nn.RNNBase):
+class _Layer(WithRules, torch.nn.RNNBase):
     record: bool
 
     def __init__(
@@ -30,19 +29,19 @@ class _Layer(Valved, torch.nn.RNNBase):
         record: bool = False,
         **kwargs: Any,
     ) -> None:
-        valves = Valves(gate_grad, state_grad, record)
+        options = RuleOptions(gate_grad, state_grad, record)
         super().__init__(*args, **kwargs)
-        self._set_valves(valves)
+        self._set_options(options)
 
-    def _set_valves(self, valves: Valves) -> None:
+    def _set_options(self, options: RuleOptions) -> None:
         # Here and not at import, so that a program without these layers keeps Dynamo as it is.
-        admit_to_dynamo(_Layer)
-        super()._set_valves(valves)
+        allow_rnn_subclass(_Layer)
+        super()._set_options(options)
 
     @property
     def trace(self) -> Trace | None:
         """With `record=True`, what the last backward pass saw at each timestep. Until then, None."""
-        recorder = self._valves.recorder
+        recorder = self._rule_options.recorder
         return None if recorder is None else recorder.read(len(self._suffixes()))
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
@@ -71,7 +70,7 @@ class _Layer(Valved, torch.nn.RNNBase):
             self._refuse(input, hx)
         assert arranged is not None
         scan, rows, state = arranged
-        results = self._narrowed(
+        results = self._in_result_dtype(
             self._run_layers(scan, rows, state, weights), self._result_dtype(data, state)
         )
         output: Any = results[0]
@@ -83,7 +82,7 @@ class _Layer(Valved, torch.nn.RNNBase):
         elif input.dim() == 2:
             last = [part.squeeze(1) for part in last]
         else:
-            output = reshaped_as_new(output, (scan.steps, state[0].shape[1], output.shape[1]))
+            output = unsafe_view(output, (scan.steps, state[0].shape[1], output.shape[1]))
             output = output.transpose(0, 1) if self.batch_first else output
         return output, (tuple(last) if self.mode == "LSTM" else last[0])
 
@@ -139,7 +138,7 @@ class _Layer(Valved, torch.nn.RNNBase):
         return initial_state(input, hx, [(rows, *batch, size) for size in sizes])
 
     def _refuse(self, input: Any, hx: Any) -> NoReturn:
-        """Lets PyTorch word the error, so that it is the same in every version."""
+        """Lets torch.nn raise its own error for this input, if it has one."""
         if not isinstance(input, PackedSequence):
             super().forward(input, hx)
         elif hx is None:
@@ -159,7 +158,7 @@ class _Layer(Valved, torch.nn.RNNBase):
             for row in range(layer * directions, (layer + 1) * directions):
                 one_way = Scan(scan.cell, scan.steps, scan.batch_sizes, row % directions == 1)
                 first = tuple(parts[row] for parts in firsts)
-                results = routing.run(one_way, rows, first, weights[row], self._valves, row)
+                results = self._run_direction(one_way, rows, first, weights[row], row)
                 outputs.append(results[0])
                 lasts.append(results[1:])
             rows = torch.cat(outputs, 1) if self.bidirectional else outputs[0]

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve import runner, scaling
 from gradvalve._torch import features
-from gradvalve._torch.operators import VERSION, is_exporting, opaque_operator
-from gradvalve._torch.recurrent import below_autograd
+from gradvalve._torch.dynamo import is_exporting
+from gradvalve._torch.operators import VERSION, below_autograd, opaque_operator
 from gradvalve._torch.tensors import has_values, is_jit_tracing
-from gradvalve.kernels.cpu import recurrent as cpu
-from gradvalve.kernels.recurrent import Scan
-from gradvalve.nn.direction import Direction, Gradients, OneNode, Operands, has_native_kernel, split
-from gradvalve.nn.valves import Valves
-from gradvalve.rules import encoding
-from gradvalve.scaling import LossScale
+from gradvalve.engine import scaling, tracing
+from gradvalve.engine.backprop import hook_tensors
+from gradvalve.engine.rule import Rules, can_be_traced
+from gradvalve.engine.scaling import LossScale
+from gradvalve.kernels.recurrent import Scan, saved_width
+from gradvalve.nn.direction import Direction, FusedDirection, Gradients, Operands, fast_kernel, split
+from gradvalve.nn.options import RuleOptions
 
 _SCHEMA = (
-    f"str cell, SymInt steps, Tensor? batch_sizes, bool reverse, {encoding.SCHEMA}, int gate_rules, "
+    f"str cell, SymInt steps, Tensor? batch_sizes, bool reverse, {tracing.SCHEMA}, int gate_rules, "
     f"Tensor? token, int row, {scaling.SCHEMA}, int version"
 )
 _BY_TOKEN = -1
@@ -49,26 +49,22 @@ class _Encoded(NamedTuple):
     def scan(self) -> Scan:
         return Scan(*self[:4])
 
-    def without_token(self) -> Direction:
-        rules = encoding.decode(self.text, self.numbers, self.settings)
+    def direction(self, kind: type[Direction] = Direction) -> Direction:
         scale = scaling.decode(self.factors, self.declared, self.has_scaler)
-        return Direction(self.scan, rules[: self.gate_rules], rules[self.gate_rules :], scale, None, self.row)
-
-    def direction(self) -> Direction:
-        direction = self.without_token()
-        if self.token is None:
-            return direction
-        valves = Valves.named_by(self.token)
-        return direction._replace(
-            gate_rules=valves.gate_rules, state_rules=valves.state_rules, recorder=valves.recorder
-        )
+        if self.token is not None and has_values(self.token):
+            options = RuleOptions.named_by(self.token)
+            return kind(self.scan, options.gate_rules, options.state_rules, scale, options.recorder, self.row)
+        rules = tracing.decode(self.text, self.numbers, self.settings)
+        return kind(self.scan, rules[: self.gate_rules], rules[self.gate_rules :], scale, None, self.row)
 
 
-def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossScale | None) -> list[Tensor]:
-    """Dynamo traces this, so it stays plain."""
-    rules = [*valves.gate_rules, *valves.state_rules]
-    encodable = encoding.can_encode(rules)
-    by_token = not encodable or valves.recorder is not None
+def run_as_operator(
+    scan: Scan, operands: Operands, options: RuleOptions, row: int, scale: LossScale | None
+) -> list[Tensor]:
+    """Dynamo traces this, so it uses only simple Python."""
+    rules = [*options.gate_rules, *options.state_rules]
+    encodable = can_be_traced(rules)
+    by_token = not encodable or options.recorder is not None
     if is_jit_tracing():
         raise RuntimeError(
             "torch.jit.trace cannot hold a recurrent layer's rules or peepholes. Use torch.export."
@@ -78,24 +74,12 @@ def run(scan: Scan, operands: Operands, valves: Valves, row: int, scale: LossSca
             "An exported recurrent layer cannot record, nor hold a Python function or a subclass of "
             "Rule. Use built-in rules and record=False."
         )
-    text, numbers, settings = encoding.encode(rules if encodable else [])
-    results = _forward(
-        list(operands),
-        False,
-        scan.cell,
-        scan.steps,
-        scan.batch_sizes,
-        scan.reverse,
-        text,
-        numbers,
-        settings,
-        len(valves.gate_rules) if encodable else _BY_TOKEN,
-        valves.token if by_token else None,
-        row if by_token else 0,
-        *scaling.encode(scale),
-        VERSION,
-    )
-    return results[:-2]
+    encoded = tracing.encode(rules if encodable else [])
+    gate_rules = len(options.gate_rules) if encodable else _BY_TOKEN
+    token = (options.token, row) if by_token else (None, 0)
+    return _forward(
+        list(operands), False, *scan, *encoded, gate_rules, *token, *scaling.encode(scale), VERSION
+    )[:-2]
 
 
 def _forward_shapes(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
@@ -105,14 +89,14 @@ def _forward_shapes(operands: Operands, save: bool, *arguments: Any) -> list[Ten
     return [
         input.new_empty(input.shape[0], state[0].shape[1]),
         *(part.new_empty(part.shape) for part in state),
-        input.new_empty(input.shape[0] if save else 0, cpu.saved_width(arguments[0], weights)),
+        input.new_empty(input.shape[0] if save else 0, saved_width(arguments[0], weights)),
         torch.zeros((), dtype=torch.bool, device="cpu"),
     ]
 
 
 def _forward_now(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     direction = Direction(_Encoded(*arguments).scan)
-    if has_native_kernel(operands):
+    if fast_kernel(operands):
         results, saved = direction.native(operands, save)
         if saved is not None:
             return [*results, saved, torch.ones((), dtype=torch.bool, device="cpu")]
@@ -122,29 +106,36 @@ def _forward_now(operands: Operands, save: bool, *arguments: Any) -> list[Tensor
     return results + _forward_shapes(operands, save, *arguments)[-2:]
 
 
+class _ThroughOperators(Direction):
+    """Runs its two passes as operators, where a tracer sees them."""
+
+    arguments: tuple[Any, ...]
+    extras: list[Tensor]  # The last two results of the forward operator.
+
+    def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
+        save = operands[0].is_cpu and _Encoded(*self.arguments).gate_rules != _BY_TOKEN and self.can_fuse()
+        with below_autograd():
+            *results, saved, self.filled = _forward(list(operands), save, *self.arguments)
+        self.extras = [saved, self.filled]
+        return results, saved
+
+    def backward(
+        self, operands: Operands, saved: Any, arriving: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        if has_values(saved):
+            return super().backward(operands, saved if self.filled else None, arriving, wanted)
+        found = iter(_backward(operands, list(wanted), saved, self.filled, list(arriving), *self.arguments))
+        return [next(found) if want else None for want in wanted]
+
+
 def _forward_with_autograd(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
         with below_autograd():
             return _forward(operands, save, *arguments)
-    encoded = _Encoded(*arguments)
-    save = operands[0].is_cpu and encoded.gate_rules != _BY_TOKEN and encoded.without_token().can_fuse()
-    extras: list[Tensor] = []
-
-    def forward(operands: Operands, _: bool) -> tuple[list[Tensor], Tensor]:
-        with below_autograd():
-            *results, saved, filled = _forward(list(operands), save, *arguments)
-        extras.extend([saved, filled])
-        return results, saved
-
-    def backward(operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
-        if has_values(saved):
-            return encoded.direction().backward(operands, saved if filled else None, arriving, wanted)
-        found = iter(_backward(operands, list(wanted), saved, filled, list(arriving), *arguments))
-        return [next(found) if want else None for want in wanted]
-
-    results = OneNode.apply(forward, backward, *operands)
-    saved, filled = extras
-    return [*results, saved, filled]
+    direction: Any = _Encoded(*arguments).direction(_ThroughOperators)
+    direction.arguments = arguments
+    # The extras leave the direction, which would keep the saved rows after the backward pass has freed them.
+    return [*FusedDirection.apply(direction, *operands), *vars(direction).pop("extras")]
 
 
 def _forward_transformed(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
@@ -154,15 +145,15 @@ def _forward_transformed(operands: Operands, save: bool, *arguments: Any) -> lis
             "Under torch.compile and torch.func together, a recurrent layer cannot record, nor run a Python "
             "function or a subclass of Rule. Use built-in rules and record=False, or do not compile."
         )
-    results = encoded.without_token().reference(operands, _already_decoded)
+    results = encoded.direction().reference(operands, _already_decoded)
     return results + _forward_shapes(operands, False, *arguments)[-2:]
 
 
-def _already_decoded(rules: runner.Rules, tree: Any, scale: Any) -> Any:
-    """`in_backprop` for rules that have crossed an operator, and must not be encoded again."""
+def _already_decoded(rules: Rules, tree: Any, scale: Any) -> Any:
+    """`hook_tree` for rules that have crossed an operator, and must not be encoded again."""
     if isinstance(tree, Tensor):
-        return runner.gated([tree], rules, scale, None)[0]
-    return tuple(runner.gated(list(tree), rules, scale, None))
+        return hook_tensors([tree], rules, scale)[0]
+    return tuple(hook_tensors(list(tree), rules, scale))
 
 
 def _backward_shapes(operands: Operands, wanted: list[bool], *others: Any) -> list[Tensor]:
@@ -177,10 +168,9 @@ def _backward_now(
     arriving: Gradients,
     *arguments: Any,
 ) -> list[Tensor]:
+    direction = _Encoded(*arguments).direction()
     with torch.no_grad():
-        found = (
-            _Encoded(*arguments).direction().backward(operands, saved if filled else None, arriving, wanted)
-        )
+        found = direction.backward(operands, saved if filled else None, arriving, wanted)
     return [
         x.new_zeros(x.shape) if gradient is None else gradient.contiguous()
         for x, gradient, want in zip(operands, found, wanted, strict=True)

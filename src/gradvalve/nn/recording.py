@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import has_values
-from gradvalve.kernels.program import differs
-from gradvalve.kernels.reference.norms import norm
+from gradvalve.kernels.numerics import differs, norm
 from gradvalve.rules import Context, Rule
 
 ON_GATES, ON_STATE = 0, 1
@@ -55,7 +54,7 @@ class Recorder:
 
 
 class Probes:
-    """Fills one table on the reference path, through two more rules around the user's."""
+    """Fills one table on the reference kernel, by an observing rule before the user's rules and one after them."""
 
     def __init__(self, recorder: Recorder, row: int, table: Tensor) -> None:
         self.recorder, self.row, self.table = recorder, row, table
@@ -71,14 +70,14 @@ class Probes:
                 self.table[time, place, 1] = changed.sum(dtype=self.table.dtype) / max(1, changed.numel())
                 self.recorder.write(self.row, self.table)
 
-        return (_Look(raw.append), *rules, _Look(compare))
+        return (_Observer(raw.append), *rules, _Observer(compare))
 
 
-class _Look(Rule):
-    def __init__(self, show: Callable[[Tensor], None]) -> None:
-        self.show = show
+class _Observer(Rule):
+    def __init__(self, observe: Callable[[Tensor], None]) -> None:
+        self.observe = observe
 
     def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
         with torch.no_grad():
-            self.show(torch.cat(tensors, -1))
+            self.observe(torch.cat(tensors, -1))
         return tensors

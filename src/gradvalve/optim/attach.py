@@ -1,24 +1,43 @@
-"""Rules on an existing optimizer."""
+"""`attach`, and the hooks around `optimizer.step()` that run its rules.
 
+`before_step` checks the rules, copies the weights if need be and runs the rules on the gradients. `after_step` runs
+those on the updates and on the state. No hook runs when a step raises, so `around_step` wraps it, to undo it.
+"""
+
+import contextlib
+import functools
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.nn.parameter import is_lazy
+from torch.optim import ASGD, LBFGS, Optimizer
 
-from gradvalve import runner
-from gradvalve._torch import features, optimizers
-from gradvalve.optim import freezing, histories
+from gradvalve import interrupts
+from gradvalve._torch import amp, features, optimizers
+from gradvalve._torch.dynamo import never_compiled
+from gradvalve._torch.tensors import version
+from gradvalve.engine import shards
+from gradvalve.engine.rule import Rule, RuleLike, Rules, may_raise, resolve
+from gradvalve.optim import freezing, histories, weight_copies
 from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
 from gradvalve.optim.chain import Chain
-from gradvalve.optim.parameters import Parameters, listed, members, names_in, trainable
-from gradvalve.optim.step_hooks import StepHooks
+from gradvalve.optim.parameters import (
+    Member,
+    Parameters,
+    is_standard,
+    listed,
+    members,
+    names_in,
+    trainable,
+    transform_gradients,
+)
+from gradvalve.optim.snapshot import Snapshot
 from gradvalve.rules import SkipNonFinite
-from gradvalve.runner import RuleLike, Rules
-
-# These pass `step` on and do nothing to the weights themselves.
-_TRAINER_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+from gradvalve.rules.skipping import SkipStep
 
 
 class OptimizerHandle:
@@ -37,7 +56,7 @@ class OptimizerHandle:
         if optimizer is None or hooks is None or self._attachment not in hooks.attachments:
             return
         hooks.attachments.remove(self._attachment)
-        histories.release(optimizer, [key for keys in self._attachment.keys.values() for key in keys])
+        histories.unregister(optimizer, [key for keys in self._attachment.keys.values() for key in keys])
         if not hooks.acts_after_the_step:
             optimizers.unwrap_step(optimizer)
         if not hooks.attachments:
@@ -87,7 +106,7 @@ def attach(
     attachment.follow(everyone, params)
     attachment.check(optimizer, everyone)
     freezing.warn_if_below_spacing(places.get(UPDATES, ()), trainable(attachment.chosen(everyone)))
-    attachment.claim_histories(optimizer)
+    attachment.register_rules(optimizer)
     histories.learn_names(optimizer, params)
     hooks.add(attachment)
     optimizers.install(optimizer, "hooks", hooks)
@@ -101,7 +120,7 @@ def attach(
 
 def stepping_optimizer(optimizer: Any) -> Optimizer:
     """The optimizer itself, or the one inside a trainer's wrapper."""
-    while _TRAINER_WRAPPERS & {kind.__name__ for kind in type(optimizer).__mro__}:
+    while optimizers.is_trainer_wrapper(optimizer):
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
@@ -149,16 +168,14 @@ def _places(
             "attach needs grads=, updates= or state=. Write, say, attach(optimizer, grads=ClipNorm(1.0))."
         )
     resolved = {
-        place: runner.resolve(rule, f"attach({place.partition('.')[0]}=...)", at_optimizer=True)
+        place: resolve(rule, f"attach({place.partition('.')[0]}=...)", at_optimizer=True)
         for place, rule in given.items()
     }
     return {place: rules for place, rules in resolved.items() if rules}
 
 
-def _check_skipping(optimizer: Optimizer, places: dict[str, Rules], hooks: StepHooks) -> None:
-    on_gradients: list[Any] = [rule for a in hooks.attachments for rule in a.places.get(GRADS, ())] + [
-        *places.get(GRADS, ())
-    ]
+def _check_skipping(optimizer: Optimizer, places: dict[str, Rules], hooks: "StepHooks") -> None:
+    on_gradients: list[Any] = [*hooks.rules_at(GRADS), *places.get(GRADS, ())]
     if isinstance(optimizer, Chain):
         on_gradients += optimizer.steps
     later = on_gradients[1:] + [rule for place, rules in places.items() if place != GRADS for rule in rules]
@@ -177,13 +194,301 @@ def _check_skipping(optimizer: Optimizer, places: dict[str, Rules], hooks: StepH
 def _own_parameters(optimizer: Optimizer, params: Parameters) -> list[Tensor]:
     held = {id(member.weight) for member in members(optimizer)}
     weights = listed(params, "attach(params=...)")
-    strangers = [weight for weight in weights if id(weight) not in held]
-    if len(strangers) == len(weights) or any(weight.requires_grad for weight in strangers):
-        first = next((weight for weight in strangers if weight.requires_grad), strangers[0])
+    foreign = [weight for weight in weights if id(weight) not in held]
+    if len(foreign) == len(weights) or any(weight.requires_grad for weight in foreign):
+        first = next((weight for weight in foreign if weight.requires_grad), foreign[0])
         name = names_in(params).get(id(first))
         which = f"being {name!r}" if name else f"of shape {list(first.data.shape)}"
         raise ValueError(
-            f"attach(params=...) names {len(strangers)} parameters that are not in this optimizer, the first "
+            f"attach(params=...) names {len(foreign)} parameters that are not in this optimizer, the first "
             f"{which}. Name only its own, or call add_param_group first."
         )
     return weights
+
+
+class _StepCall:
+    """The state of one call of `step()`, from one hook to the next."""
+
+    def __init__(self, optimizer: Optimizer, buffers: dict[int, Tensor]) -> None:
+        self.everyone, self.snapshot = members(optimizer), Snapshot(optimizer, buffers)
+        self.with_gradient: set[int] = set()
+        self.withheld: list[tuple[Tensor, Tensor | None]] = []
+        self.skipped = self.has_closure = self.has_evaluated = False
+        # The attachments whose rules on the state are still to run, even if the step fails.
+        self.awaiting_state: list[Attachment] = []
+        self.state_versions: list[Any] = []
+
+    def skip(self) -> None:
+        """A hook cannot cancel a step, but an optimizer leaves alone a parameter whose `.grad` is None."""
+        self.skipped = True
+        self.awaiting_state = []
+        self.withheld = [(member.weight, member.weight.grad) for member in self.everyone]
+        for weight, _ in self.withheld:
+            weight.grad = None
+
+    def return_gradients(self) -> None:
+        for weight, gradient in self.withheld:
+            weight.grad = gradient
+
+    def stepping(self) -> list[Member]:
+        return [member for member in self.everyone if member.number in self.with_gradient]
+
+
+class StepHooks:
+    """An optimizer's companion that runs all its attachments."""
+
+    _copy_watch: weight_copies.CopyWatch | None = None  # On the class, since the pickles of 0.1.0 lack it.
+
+    def __init__(self) -> None:
+        self.attachments: list[Attachment] = []
+        self._step: _StepCall | None = None
+        self._before: dict[int, Tensor] = {}  # The snapshot's buffers.
+        # Only a first step shows whether a third-party optimizer calls its closure in a way that suits the rules.
+        self._closure_is_tried = False
+
+    def add(self, attachment: Attachment) -> None:
+        self.attachments.append(attachment)
+        self._closure_is_tried = False
+
+    def rules_at(self, place: str) -> list[Rule]:
+        return [rule for attachment in self.attachments for rule in attachment.places.get(place, ())]
+
+    @property
+    def acts_after_the_step(self) -> bool:
+        return any(place != GRADS for attachment in self.attachments for place in attachment.places)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_step": None, "_before": {}}
+
+    def note_skipped_step(self) -> None:
+        """For a Chain that has skipped its own step."""
+        if self._step is not None:
+            self._step.skipped, self._step.awaiting_state = True, []
+
+    def around_step(
+        self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Undoes a step that raises between the optimizer's update and the rules. Ctrl-C waits for its end."""
+        if not self._is_outermost(optimizer):
+            return step(*args, **kwargs)
+        deferral = interrupts.Deferral()
+        try:
+            deferral.start()
+            result = step(*args, **kwargs)
+            deferral.end()
+        except BaseException:
+            try:
+                self._undo(optimizer)
+            finally:
+                deferral.end()
+            raise
+        return result
+
+    @never_compiled
+    def _is_outermost(self, optimizer: Optimizer) -> bool:
+        if self._step is not None and optimizers.step_depth(optimizer):
+            return False
+        self._drop_unfinished_step()
+        return True
+
+    def _drop_unfinished_step(self) -> None:
+        """Forgets a step that raised outside `around_step`. It is not undone: other weights may be loaded by now."""
+        step, self._step = self._step, None
+        if step is None:
+            return
+        step.snapshot.publish()
+        if step.awaiting_state and self.rules_at(UPDATES):
+            warnings.warn(
+                "The last step raised, and had been called past the wrapper that gv.attach put on optimizer.step, so "
+                "what it did to the weights was not limited. Look optimizer.step up after attaching.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    @never_compiled
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if optimizers.in_nested_step(optimizer):
+            return None
+        self._drop_unfinished_step()
+        self._step = step = _StepCall(optimizer, self._before)
+        if amp.scaler_found_inf(optimizer):
+            return step.skip()
+        wrap = functools.partial(self._followed_by_rules, optimizer, step)
+        with_closure = optimizers.with_closure_wrapped(args, kwargs, wrap)
+        step.has_closure = with_closure is not None
+        with self._undone_on_error(optimizer):
+            features.OPTIMIZERS.require()
+            for attachment in self.attachments:
+                attachment.follow(step.everyone)
+                attachment.check(optimizer, step.everyone, is_stepping=True)
+                if UPDATES in attachment.places:
+                    if self._copy_watch and self._copy_watch.found:
+                        raise weight_copies.refusal(optimizer, self._copy_watch.found)
+                    step.snapshot.unshare(trainable(attachment.chosen(step.everyone)))
+            if with_closure is None or not is_standard(optimizer):
+                self._take_snapshot(optimizer, step)
+            return with_closure or self._on_gradients(optimizer, step)
+
+    @never_compiled
+    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if optimizers.in_nested_step(optimizer) or (step := self._step) is None:
+            return
+        with torch.no_grad(), self._undone_on_error(optimizer):
+            step.return_gradients()
+            if step.skipped:
+                if not is_standard(optimizer):  # It may move a weight that has no gradient.
+                    step.snapshot.restore()
+            elif step.has_closure and not step.has_evaluated:
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} did not call the closure that it was given, after which the "
+                    "rules were to act. Run the backward pass yourself, and call step() without it."
+                )
+            else:
+                self._closure_is_tried |= step.has_closure
+                self._on_updates(optimizer, step)
+                self._on_state(optimizer, step)
+            step.snapshot.publish()
+            self._step = None
+
+    def _on_updates(self, optimizer: Optimizer, step: _StepCall) -> None:
+        if not (on_updates := [a for a in self.attachments if UPDATES in a.places]):
+            return
+        moved = [member for member in step.snapshot.members if self._has_stepped(optimizer, step, member)]
+        if not is_standard(optimizer):
+            self._copy_watch = self._copy_watch or weight_copies.CopyWatch()
+            self._copy_watch.look(optimizer, [m for a in on_updates for m in a.chosen(moved)], self._before)
+        proposed = {m.weight: m.weight.clone() for m in moved} if isinstance(optimizer, (LBFGS, ASGD)) else {}
+        for attachment in on_updates:
+            attachment.on_updates(optimizer, moved, self._before)
+        step.snapshot.correct_averages(moved, proposed)
+        if isinstance(optimizer, LBFGS) and not all(map(torch.equal, proposed, proposed.values())):
+            optimizer.state.clear()  # Its curvature estimate assumes that the step it proposed was taken.
+
+    def _has_stepped(self, optimizer: Optimizer, step: _StepCall, member: Member) -> bool:
+        # An optimizer that works without gradients may move any parameter.
+        if member.number in step.with_gradient or not step.with_gradient:
+            return True
+        if is_standard(optimizer) or shards.is_sharded(member.weight):  # All ranks must give the same answer.
+            return False
+        return step.snapshot.has_moved(member)
+
+    def _on_state(self, optimizer: Optimizer, step: _StepCall) -> None:
+        while step.awaiting_state:
+            try:
+                step.awaiting_state[0].on_state(optimizer, step.stepping())
+            except Exception:
+                del step.awaiting_state[
+                    0
+                ]  # It would only fail again. One that Ctrl-C cut short is run again.
+                raise
+            del step.awaiting_state[0]
+
+    def _followed_by_rules(self, optimizer: Optimizer, step: _StepCall, closure: Callable[..., Any]) -> Any:
+        """A closure computes the gradients inside the step, so the rules on them run after each of its calls."""
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            with self._undone_on_error(optimizer):
+                is_at_start = self._is_at_start(optimizer, step)
+            interrupts.set_holding(False)
+            loss = closure(*args, **kwargs)
+            interrupts.set_holding(True)
+            if is_at_start:  # What a forward pass does to the weights, as max_norm does, is not the update.
+                self._take_snapshot(optimizer, step)
+            step.has_evaluated = True
+            with self._undone_on_error(optimizer):
+                if step.skipped:
+                    step.skip()
+                else:
+                    self._on_gradients(optimizer, step)
+            return loss
+
+        return evaluate
+
+    @never_compiled
+    @torch.no_grad()
+    def _is_at_start(self, optimizer: Optimizer, step: _StepCall) -> bool:
+        """Whether the closure is about to run for the first time, on weights that have not moved."""
+        may_skip = any(isinstance(rule, SkipNonFinite) for rule in self.rules_at(GRADS))
+        if step.has_evaluated and not may_skip:
+            return False
+        has_moved = any(map(step.snapshot.has_moved, step.snapshot.members))
+        if has_moved and may_skip:
+            raise RuntimeError(
+                f"SkipNonFinite cannot skip a step of {type(optimizer).__name__}, which moves the weights before "
+                "it calls the closure. Check the loss in the closure instead."
+            )
+        return not (has_moved or step.has_evaluated)
+
+    @never_compiled
+    def _on_gradients(self, optimizer: Any, step: _StepCall) -> None:
+        stepping = [member for member in step.everyone if member.weight.grad is not None]
+        step.with_gradient.update(member.number for member in stepping)
+        if stepping and (on_gradients := [a for a in self.attachments if GRADS in a.places]):
+            self._transform_gradients(optimizer, step, stepping, on_gradients)
+        step.state_versions = step.state_versions or self._state_versions(optimizer, stepping)
+        step.awaiting_state = [] if step.skipped else list(self.attachments)
+
+    def _transform_gradients(
+        self, optimizer: Any, step: _StepCall, stepping: list[Member], on_gradients: list[Attachment]
+    ) -> None:
+        weights: list[Any] = [member.weight for member in stepping]
+        if (scale := amp.take_pending_scale(optimizer)) is not None:
+            inverse = scale.double().reciprocal().reshape(())
+            transform_gradients(weights, lambda flow: flow.scale(inverse))
+        # One attachment writes nothing until all its rules have run, but the one before it has written by then.
+        may_fail_late = any(may_raise(attachment.places[GRADS]) for attachment in on_gradients[1:])
+        copies = [(weight, weight.grad.clone()) for weight in weights if may_fail_late]
+        try:
+            for attachment in on_gradients:
+                attachment.on_gradients(optimizer, stepping)
+        except SkipStep:
+            step.skip()
+        except BaseException:
+            for weight, gradient in copies:
+                weight.grad = gradient
+            raise
+
+    @never_compiled
+    @torch.no_grad()
+    def _take_snapshot(self, optimizer: Optimizer, step: _StepCall) -> None:
+        kept = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
+        kept = [member for member in kept if not is_lazy(member.weight)]
+        is_trial = step.has_closure and not (self._closure_is_tried or is_standard(optimizer))
+        may_fail = is_trial or any(a.may_fail_after_the_step(optimizer, kept) for a in self.attachments)
+        if not (may_fail or isinstance(optimizer, LBFGS)):
+            ruled = {m.number for a in self.attachments if UPDATES in a.places for m in a.chosen(kept)}
+            kept = [member for member in kept if member.number in ruled]
+        step.snapshot.take(kept)
+
+    def _state_versions(self, optimizer: Optimizer, stepping: list[Member]) -> list[Any]:
+        """Changes when the optimizer writes to state that has rules. A fused kernel may show only in the count."""
+        keys = [p.removeprefix(STATE) for a in self.attachments for p in a.places if p.startswith(STATE)]
+        states = [optimizer.state.get(member.weight, {}) for member in stepping if keys]
+        values = (state.get(key) for state in states for key in (*keys, "step"))
+        return [(id(value), version(value)) if isinstance(value, Tensor) else id(value) for value in values]
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, optimizer: Optimizer) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._undo(optimizer)
+            raise
+
+    @never_compiled
+    @torch.no_grad()
+    def _undo(self, optimizer: Optimizer) -> None:
+        """Puts the weights back. The state has no copy to go back to, so its rules still act on it."""
+        if (step := self._step) is None:
+            return
+        step.return_gradients()
+        step.snapshot.restore()
+        step.snapshot.publish()
+        amp.forget_scaler(optimizer)
+        if isinstance(optimizer, LBFGS) and step.snapshot.members and step.has_evaluated:
+            optimizer.state.clear()
+        has_advanced = self._state_versions(optimizer, step.stepping()) != step.state_versions
+        while step.awaiting_state and has_advanced:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                self._on_state(optimizer, step)
+        self._step = None

@@ -1,36 +1,40 @@
 """The rules of one call to `attach`, and how they act on gradients, updates and state."""
 
+import operator
+import warnings
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from gradvalve._torch.backward import is_wrapper
+from gradvalve._torch.tensors import is_dispatch_subclass
+from gradvalve.engine import shards, storage
+from gradvalve.engine.flow import Flow
+from gradvalve.engine.rule import Rules, check_rules, may_raise, run_rule
 from gradvalve.kernels.program import Op
-from gradvalve.optim import freezing, histories, partitions, weight_copies
-from gradvalve.optim.in_place import transform_gradients, write_back
+from gradvalve.optim import freezing, histories, weight_copies
 from gradvalve.optim.parameters import (
     Member,
     OverlapCheck,
     describe,
-    is_known,
+    is_standard,
     refuse_overlaps,
+    refuse_partitions,
     trainable,
+    transform_gradients,
 )
-from gradvalve.optim.selection import Follower
-from gradvalve.rules import shards, storage
-from gradvalve.rules.encoding import can_encode
-from gradvalve.rules.flow import Flow
-from gradvalve.runner import Rules
 
 GRADS, UPDATES, STATE = "grads", "updates", "state."
 
 
 class Attachment:
+    """`places` has the rules under "grads", "updates" and "state.<key>". `only` is `params=`, if that was given."""
+
     # Defaults on the class, since the pickles of 0.1.0 lack them.
-    _follower: Follower | None = None
-    _partial: str | None = None
+    _selection: "_Selection | None" = None
+    _why_partial: str | None = None
 
     def __init__(self, places: dict[str, Rules], only: list[Tensor] | None) -> None:
         self.places, self.only = places, only
@@ -38,19 +42,18 @@ class Attachment:
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         self._state_is_known = not any(place.startswith(STATE) for place in places)
 
-    def claim_histories(self, optimizer: Optimizer) -> None:
+    def register_rules(self, optimizer: Optimizer) -> None:
         keys = iter(
-            histories.claim(optimizer, [(place, r) for place, rules in self.places.items() for r in rules])
+            histories.register(optimizer, [(place, r) for place, rules in self.places.items() for r in rules])
         )
         self.keys = {place: [next(keys) for _ in rules] for place, rules in self.places.items()}
 
     def follow(self, members: list[Member], params: object = None) -> None:
         """Brings `params=` up to date with the optimizer's parameters. The first call passes that argument."""
         if self.only is not None:
-            self._follower = self._follower or Follower(
-                members, params if isinstance(params, nn.Module) else None
-            )
-            self.only = self._follower.update(self.only, members)
+            module = params if isinstance(params, torch.nn.Module) else None
+            self._selection = self._selection or _Selection(members, module)
+            self.only = self._selection.update(self.only, members)
 
     def chosen(self, members: list[Member]) -> list[Member]:
         if self.only is None:
@@ -59,37 +62,38 @@ class Attachment:
         return [member for member in members if id(member.weight) in wanted]
 
     def may_fail_after_the_step(self, optimizer: Optimizer, members: list[Member]) -> bool:
-        """Then the old weights of all parameters must be at hand, to be put back."""
+        """If so, the snapshot must have all the weights, so that the step can be undone."""
         late = [rule for place, rules in self.places.items() if place != GRADS for rule in rules]
         on_state = [rule for place, rules in self.places.items() if place.startswith(STATE) for rule in rules]
         # The state of a parameter that gets its first gradient later may not suit these, or may be quantised.
-        minds_shapes = any(rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state)
-        if on_state and not is_known(optimizer):
-            minds_shapes |= any(
+        depends_on_shapes = any(
+            rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state
+        )
+        if on_state and not is_standard(optimizer):
+            depends_on_shapes |= any(
                 m.weight.grad is not None and not optimizer.state.get(m.weight) for m in members
             )
-        return not self._state_is_known or not can_encode(late) or minds_shapes
+        return not self._state_is_known or may_raise(late) or depends_on_shapes
 
     def check(self, optimizer: Optimizer, members: list[Member], *, is_stepping: bool = False) -> None:
-        """Raises before the step all that can be known before it."""
+        """Raises every error that can be foreseen, so that it comes before the step changes anything."""
         every_rule = [rule for rules in self.places.values() for rule in rules]
-        self._partial = partitions.check(every_rule, [member.weight for member in members])
+        self._why_partial = refuse_partitions(every_rule, [member.weight for member in members])
         weights = trainable(self.chosen(members))
         if UPDATES in self.places:
             (self._overlaps if is_stepping else refuse_overlaps)(optimizer, weights)
             weight_copies.refuse_swapped_weights(optimizer)
         for place, rules in self.places.items():
-            for rule in rules:
-                rule._check([] if place.startswith(STATE) else weights)
+            check_rules(rules, [] if place.startswith(STATE) else weights)
             if place.startswith(STATE):
                 _refuse_quantised(optimizer, weights, place.removeprefix(STATE))
 
     def on_gradients(self, optimizer: Optimizer, stepping: list[Member]) -> None:
         if GRADS in self.places and (chosen := self.chosen(stepping)):
             taken = {member.number for member in chosen}
-            neighbours = [member.weight for member in stepping if member.number not in taken]
+            others = [member.weight for member in stepping if member.number not in taken]
             weights = [member.weight for member in chosen]
-            transform_gradients(weights, lambda flow: self._run(GRADS, flow, optimizer, chosen), neighbours)
+            transform_gradients(weights, lambda flow: self._run(GRADS, flow, optimizer, chosen), others)
 
     def on_updates(self, optimizer: Optimizer, stepping: list[Member], before: dict[int, Tensor]) -> None:
         if UPDATES not in self.places or not (chosen := self.chosen(stepping)):
@@ -97,17 +101,10 @@ class Attachment:
         weights, old = [member.weight for member in chosen], [before[member.number] for member in chosen]
         flow = Flow.of_changes(old, weights)
         new = flow.program[0].buffers[1]
-        self._run(
-            UPDATES,
-            flow,
-            optimizer,
-            chosen,
-            [storage.holding(*pair) for pair in zip(weights, old, strict=True)],
-        )
+        self._run(UPDATES, flow, optimizer, chosen, list(map(storage.from_values, weights, old)))
         if not flow.is_untouched:
-            flow.finish(
-                Op("restore", (old, new), (freezing.tolerances(self.places[UPDATES], new),), self._alarm)
-            )
+            tolerances = freezing.tolerances(self.places[UPDATES], new)
+            flow.finish(Op("replace_update", (old, new), (tolerances,), self._alarm))
 
     def on_state(self, optimizer: Optimizer, stepping: list[Member]) -> None:
         if not (chosen := self.chosen(stepping)):
@@ -122,8 +119,8 @@ class Attachment:
     def _on_state_key(self, optimizer: Optimizer, holders: list[Member], key: str) -> None:
         states = [optimizer.state[member.weight] for member in holders]
         tensors = [state[key] for state in states]
+        check_rules(self.places[STATE + key], tensors)
         for rule in self.places[STATE + key]:
-            rule._check(tensors)
             if rule.needs_weights and any(
                 t.shape != m.weight.shape for t, m in zip(tensors, holders, strict=True)
             ):
@@ -132,7 +129,7 @@ class Attachment:
                 )
         flow = Flow(tensors)
         self._run(STATE + key, flow, optimizer, holders)
-        write_back(flow, tensors, lambda i, result: states[i].update({key: result}), [])
+        flow.write_back(lambda i, result: states[i].update({key: result}), [])
 
     def _holders(self, optimizer: Optimizer, chosen: list[Member], key: str) -> list[Member]:
         _refuse_quantised(optimizer, [member.weight for member in chosen], key)
@@ -144,20 +141,15 @@ class Attachment:
         return holders
 
     def _run(
-        self,
-        place: str,
-        flow: Flow,
-        optimizer: Optimizer,
-        chosen: list[Member],
-        weights: list[Tensor] | None = None,
+        self, place: str, flow: Flow, optimizer: Optimizer, chosen: list[Member], weights: Any = None
     ) -> None:
         for rule, key in zip(self.places[place], self.keys[place], strict=True):
-            rule._run(flow, histories.context_for(optimizer, key, chosen, self._partial, weights))
+            run_rule(rule, flow, histories.context_for(optimizer, key, chosen, self._why_partial, weights))
 
 
 def _refuse_quantised(optimizer: Optimizer, weights: list[Tensor], key: str | None) -> None:
-    """For the state under `key`, or under any key. Beside quantised moments lie their scales, which are no better."""
-    for weight in () if is_known(optimizer) else weights:
+    """Refuses to clip quantised state, or the scales that are kept beside it. A `key` of None means any."""
+    for weight in () if is_standard(optimizer) else weights:
         state = optimizer.state.get(weight, {})
         packed = [name for name, value in state.items() if _is_quantised(value, weight)]
         if not packed or (key is not None and key not in state):
@@ -175,7 +167,7 @@ def _is_quantised(value: object, weight: Tensor) -> bool:
     if not isinstance(value, Tensor) or value.numel() != weight.numel() or value.dtype is torch.bool:
         return False
     part = shards.local(value)
-    return part.itemsize == 1 or (is_wrapper(part) and type(part) is not type(shards.local(weight)))
+    return part.itemsize == 1 or (is_dispatch_subclass(part) and type(part) is not type(shards.local(weight)))
 
 
 def _clippable(state: dict[str, Any]) -> set[str]:
@@ -194,3 +186,42 @@ def _unknown_key(optimizer: str, key: str, kept: list[str]) -> str:
         f"attach(state=...) names {key!r}, but {optimizer} keeps {' and '.join(map(repr, kept))}. "
         f'To clip {"its momentum" if best else "one"}, write state={{"{best or kept[0]}": ClipValue(1.0)}}.'
     )
+
+
+class _Selection:
+    """Keeps `params=` up to date: quantisation and sharding put new `Parameter`s into an existing optimizer."""
+
+    def __init__(self, members: list[Member], module: torch.nn.Module | None = None) -> None:
+        self._note(members)
+        self._module = None if module is None else weakref.ref(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_module": None}  # Pickling an optimizer must not pickle its model.
+
+    def update(self, chosen: list[Tensor], members: list[Member]) -> list[Tensor]:
+        """A newcomer is chosen if it is in the module, or has the position of a chosen parameter that has left."""
+        weights = [member.weight for member in members]
+        if len(weights) == len(self._weights) and all(map(operator.is_, weights, self._weights)):
+            return chosen
+        before, now, wanted = (set(map(id, tensors)) for tensors in (self._weights, weights, chosen))
+        gone = wanted - now
+        left = {n for n, weight in zip(self._numbers, self._weights, strict=True) if id(weight) in gone}
+        newcomers = [member for member in members if id(member.weight) not in before]
+        module = None if self._module is None else self._module()
+        if module is not None:
+            wanted |= set(map(id, module.parameters()))
+        if len(members) == len(self._weights):
+            wanted |= {id(member.weight) for member in newcomers if member.number in left}
+        taken = [member.weight for member in newcomers if id(member.weight) in wanted]
+        if len(taken) < min(len(left), len(newcomers)):
+            warnings.warn(
+                f"{len(left)} of the parameters that attach(params=...) named have left the optimizer, and it is not "
+                "clear which of the new ones replace them, so those get no rules. Attach again, and name them.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._note(members)
+        return [weight for weight in chosen if id(weight) in now or id(weight) not in before] + taken
+
+    def _note(self, members: list[Member]) -> None:
+        self._weights, self._numbers = [m.weight for m in members], [m.number for m in members]

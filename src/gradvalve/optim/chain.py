@@ -1,7 +1,9 @@
 """An optimizer made of steps and rules."""
 
+import copy
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,35 +12,39 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from gradvalve import interrupts, runner, trees
+from gradvalve import interrupts, trees
 from gradvalve._torch import features
-from gradvalve._torch.operators import never_compiled
+from gradvalve._torch.amp import autocast_off
+from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.optimizers import companion
+from gradvalve.engine import shards
+from gradvalve.engine.flow import Flow
+from gradvalve.engine.rule import RuleLike, check_rules, resolve, run_rule
 from gradvalve.kernels.program import Op
-from gradvalve.optim import checkpoints, freezing, histories, partitions
+from gradvalve.optim import checkpoints, freezing, histories
 from gradvalve.optim.parameters import (
     Member,
     OverlapCheck,
     members,
     refuse_overlaps,
+    refuse_partitions,
     trainable,
     writable_values,
 )
-from gradvalve.optim.state import match_state
+from gradvalve.optim.step_state import Batch, PythonSteps, free_name, match_state
 from gradvalve.optim.steps import (
     LR,
     Adam,
+    BuiltInStep,
     Momentum,
-    Slice,
     Step,
     WeightDecay,
     checked_setting,
+    is_fused,
     warn_of_float16_squares,
 )
-from gradvalve.rules import ClipValue, Rule, SkipNonFinite, shards
-from gradvalve.rules.flow import Flow
+from gradvalve.rules import ClipValue, Rule, SkipNonFinite
 from gradvalve.rules.skipping import SkipStep
-from gradvalve.runner import RuleLike
 
 # What a group may ask for, and the step that would have to be there to do it.
 _NEEDS = {
@@ -58,7 +64,8 @@ class Chain(Optimizer):
     subtracted from the weights. `.grad` is left alone.
 
     Parameter groups override `lr`, `betas`, `momentum`, `eps` and `weight_decay`. If two steps have a
-    setting or a state of the same name, the second one's is stored with `_2` after it.
+    setting or a state of the same name, the second one's is stored with `_2` after it. A step of your own comes
+    second to the built-in ones, wherever it stands.
 
     >>> from gradvalve.optim import LR, Adam, Chain
     >>> weight = torch.zeros(1, requires_grad=True)
@@ -82,15 +89,15 @@ class Chain(Optimizer):
         _check_order(self.steps)
         self._names = _stored_names(self.steps)
         defaults = {
-            names[name]: value for step, names in self._parts() for name, value in step._settings.items()
+            names[name]: value for step, names in self._parts() for name, value in step.defaults.items()
         }
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
-        self._keys = histories.claim(self, [("chain", step) for step in self.steps if isinstance(step, Rule)])
+        self._keys = histories.register(self, [("chain", rule) for rule in self._rules])
         histories.record(self)["steps"] = self._outline()
         histories.learn_names(self, params)
-        partitions.check(self.steps, [member.weight for member in members(self)])
+        refuse_partitions(self._rules, [member.weight for member in members(self)])
         weights = trainable(members(self))
-        self._check_rules(weights)
+        check_rules(self._rules, weights)
         refuse_overlaps(self, weights)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
@@ -117,59 +124,72 @@ class Chain(Optimizer):
     def _advance(self) -> None:
         features.OPTIMIZERS.require()
         everyone = members(self)
-        partial = partitions.check(self.steps, [member.weight for member in everyone])
+        why_partial = refuse_partitions(self._rules, [member.weight for member in everyone])
         if not (stepping := [member for member in everyone if member.weight.grad is not None]):
             return
         weights = [member.weight for member in stepping]
         for group in self.param_groups:
             self._refuse_ignored_settings(group, "A parameter group")
-        self._check_rules(weights)
+        check_rules(self._rules, weights)
         self._overlaps(self, weights)
-        match_state(self, weights, [key for key in self._state_keys() if not key.startswith("step")])
+        match_state(self, weights, [key for key in self._fused_keys if not key.startswith("step")])
         # Or Ctrl-C could leave the step counts and the histories ahead of the moments.
         deferral = interrupts.Deferral()
         try:
             deferral.start()
-            self._update(stepping, partial)
+            self._update(stepping, why_partial)
             deferral.end()
         except BaseException:
             deferral.end()
             raise
 
-    def _update(self, stepping: list[Member], partial: str | None) -> None:
-        weights = [member.weight for member in stepping]
+    def _update(self, stepping: list[Member], why_partial: str | None) -> None:
+        weights, groups = [member.weight for member in stepping], [member.group for member in stepping]
         targets = writable_values(weights)
         gradients: list[Any] = [weight.grad for weight in weights]
         if targets is not weights:
             gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
         flow = Flow(gradients, widen=True)
         flow.densify()
-        keys, groups = iter(self._keys), [member.group for member in stepping]
-        # Asking for a parameter's state creates it, which a skipped or stateless step must not do.
-        states = functools.cache(
-            lambda: [self.state[weight] for weight in weights] if self._state_keys() else []
-        )
-        rescaled: bool | Tensor = False
+        python_steps, keys = self._python_steps, iter(self._keys)
+        firsts = [python_steps.prepare(self, weight) for weight in weights] if python_steps else []
+
+        @functools.cache
+        def states() -> list[dict[str, Any]]:
+            """Asking for a parameter's state creates it, which a skipped or stateless step must not do."""
+            for weight, first in zip(weights, firsts, strict=False):
+                self.state[weight].update(first)
+            return [self.state[weight] for weight in weights] if self._fused_keys or python_steps else []
+
+        rescaled: bool | Tensor = False  # Whether a rule after LR, other than ClipValue, has acted.
         try:
-            for step, names in zip(self.steps, self._names, strict=True):
-                if isinstance(step, Step):
-                    flow.add(step._op(Slice(weights, groups, states(), names)))
-                    rescaled = False if isinstance(step, LR) else rescaled
+            for position, (step, names) in enumerate(zip(self.steps, self._names, strict=True)):
+                if isinstance(step, Rule):
+                    acted = run_rule(
+                        step, flow, histories.context_for(self, next(keys), stepping, why_partial)
+                    )
+                    rescaled = rescaled if type(step) is ClipValue else rescaled | acted
+                    continue
+                if python_steps is None or is_fused(step):
+                    flow.add(step._fused(Batch(weights, groups, states(), names)))  # type: ignore[attr-defined]
                 else:
-                    step._run(flow, context := histories.context_for(self, next(keys), stepping, partial))
-                    rescaled = rescaled if type(step) is ClipValue else rescaled | context._acted
+                    own = [{**group, **{name: group[key] for name, key in names.items()}} for group in groups]
+                    update = functools.partial(python_steps.update, position)
+                    with autocast_off(weights[0]):
+                        flow.restart(list(map(update, flow.tensors(), weights, states(), own)))
+                rescaled = False if isinstance(step, LR) else rescaled
         except SkipStep:
             if (hooks := companion(self, "hooks")) is not None:
                 hooks.note_skipped_step()
             return
         if limits := self._rules_after_lr():
             scalars = freezing.tolerances(limits, targets), *freezing.final_bounds(self.steps), rescaled * 1.0
-            flow.finish(Op("confine", (targets,), scalars, self._alarm))
+            flow.finish(Op("subtract_limited", (targets,), scalars, self._alarm))
         else:
             flow.finish(Op("subtract", (targets,)))
 
     def state_dict(self) -> dict[str, Any]:
-        """As `Optimizer.state_dict`. The torch.optim optimizer that the chain spells can load it too."""
+        """As `Optimizer.state_dict`. The equivalent `torch.optim` optimizer, if there is one, can load it too."""
         checkpoint = super().state_dict()
         kinds = {type(step) for step in self.steps}
         # Keys that torch's optimizers expect of every group, with the values that do nothing.
@@ -182,7 +202,7 @@ class Chain(Optimizer):
         return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As `Optimizer.load_state_dict`, also from the torch.optim optimizer that the chain spells."""
+        """As `Optimizer.load_state_dict`, also from the equivalent `torch.optim` optimizer."""
         checkpoints.check_structure(state_dict, histories.PATH)
         try:
             groups = [
@@ -193,19 +213,37 @@ class Chain(Optimizer):
             raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
         histories.record(self)["steps"] = self._outline()
+        # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
+        for group, saved in zip(self.param_groups, groups, strict=True) if self._python_steps else ():
+            for weight, name in zip(group["params"], saved["params"], strict=True):
+                for key, value in state_dict["state"].get(name, {}).items():
+                    if re.fullmatch(r"step_\d+", str(key)):
+                        self.state[weight][key] = copy.deepcopy(value)
 
     def _parts(self) -> list[tuple[Step, dict[str, str]]]:
-        return [
-            (step, names)
-            for step, names in zip(self.steps, self._names, strict=True)
-            if isinstance(step, Step)
-        ]
+        """Each step that is not a rule, and where its settings and its state are stored."""
+        return [pair for pair in zip(self.steps, self._names, strict=True) if isinstance(pair[0], Step)]  # type: ignore[misc]
 
-    def _state_keys(self) -> set[str]:
-        return {names[key] for step, names in self._parts() for key in step._state_keys()}
+    @functools.cached_property
+    def _rules(self) -> list[Rule]:
+        return [step for step in self.steps if isinstance(step, Rule)]
+
+    @functools.cached_property
+    def _fused_keys(self) -> set[str]:
+        """Those of the fused steps in each parameter's state."""
+        return {
+            key for step, names in self._parts() for name, key in names.items() if name not in step.defaults
+        }
+
+    @functools.cached_property
+    def _python_steps(self) -> PythonSteps | None:
+        steps = {
+            i: step for i, step in enumerate(self.steps) if isinstance(step, Step) and not is_fused(step)
+        }
+        return PythonSteps(steps, self._fused_keys) if steps else None
 
     def _outline(self) -> tuple[str, ...]:
-        """What gives the state its meaning. Rules and decay may come and go between runs."""
+        """The steps that a checkpoint must have been saved with. Rules and weight decay may differ between runs."""
         return tuple(type(step).__name__ for step, _ in self._parts() if not isinstance(step, WeightDecay))
 
     def _rules_after_lr(self) -> list[Rule]:
@@ -218,17 +256,13 @@ class Chain(Optimizer):
             kinds.index(WeightDecay) > kinds.index(Adam) if WeightDecay in kinds and Adam in kinds else None
         )
 
-    def _check_rules(self, weights: list[Tensor]) -> None:
-        for step in self.steps:
-            if isinstance(step, Rule):
-                step._check(weights)
-
     def _settings_of(self, group: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
         """Every step's settings for a group, checked."""
         settings = {
-            names[name]: checked_setting(name, group.get(names[name], group.get(name, default)))
+            names[name]: checked_setting(name, value) if isinstance(step, BuiltInStep) else value
             for step, names in self._parts()
-            for name, default in step._settings.items()
+            for name, default in step.defaults.items()
+            for value in [group.get(names[name], group.get(name, default))]
         }
         self._refuse_ignored_settings(
             {**group, **settings}, "The checkpoint" if stored else "A parameter group"
@@ -238,7 +272,7 @@ class Chain(Optimizer):
     def _refuse_ignored_settings(self, group: dict[str, Any], source: str) -> None:
         """It runs at every step too, since a schedule may write any key into a group."""
         for key, name, step in self._fixed_settings:
-            if bool(group.get(key, step._settings[name])) != step._settings[name]:
+            if bool(group.get(key, step.defaults[name])) != step.defaults[name]:
                 raise ValueError(
                     f"{source} has {name}={group[key]}, but the chain has {step!r}, and that holds for every group. "
                     f"Write {type(step).__name__}({name}={group[key]})."
@@ -255,11 +289,13 @@ class Chain(Optimizer):
     @functools.cached_property
     def _fixed_settings(self) -> list[tuple[str, str, Step]]:
         """Each with its key in a group, its own name and its step."""
-        return [(names[name], name, step) for step, names in self._parts() for name in step._fixed]
+        return [
+            (names[name], name, step) for step, names in self._parts() for name in getattr(step, "_fixed", ())
+        ]
 
     @functools.cached_property
     def _unused_settings(self) -> list[str]:
-        return [name for name in _NEEDS if not any(name in step._settings for step, _ in self._parts())]
+        return [name for name in _NEEDS if not any(name in step.defaults for step, _ in self._parts())]
 
     def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, dict[str, Any]]) -> None:
         record = groups[0].get(histories.KEY) if groups else None
@@ -275,15 +311,16 @@ class Chain(Optimizer):
         own = [
             names[name]
             for step, names in self._parts()
-            for name in step._settings
+            for name in step.defaults
             if type(step) is not WeightDecay
         ]
         lost = [
             name for name in (["lr"] if saved is None else own) if any(name not in group for group in groups)
         ]
-        wanted = self._state_keys()
+        wanted = self._fused_keys
         held = [{key for key, value in entry.items() if value is not None} for entry in state.values()]
-        odd = next((keys for keys in held if keys and keys != wanted), None)
+        fits = wanted.issubset if self._python_steps else wanted.__eq__
+        odd = next((keys for keys in held if keys and not fits(keys)), None)
         decoupled = self._decay_is_decoupled()
         if outline != self._outline():
             reason = f"was saved from a chain of {', '.join(outline)}, and this one is {', '.join(self._outline())}"
@@ -309,6 +346,19 @@ class Chain(Optimizer):
 def _flattened(steps: Any) -> Iterator[Step | Rule]:
     for step in trees.unnested(steps):
         if isinstance(step, Step):
+            if type(step).update is Step.update:
+                raise TypeError(
+                    f"{type(step).__name__} must implement update(self, tensor, weight, state, group)."
+                )
+            if not isinstance(step.defaults, dict) or step.defaults.keys() & {
+                "params",
+                "param_names",
+                histories.KEY,
+            }:
+                raise TypeError(
+                    f"{type(step).__name__}.defaults must be a dict of settings, without the keys that a parameter "
+                    f"group has already: 'params', 'param_names' and {histories.KEY!r}."
+                )
             yield step
         elif isinstance(step, Optimizer):
             raise TypeError(
@@ -316,7 +366,7 @@ def _flattened(steps: Any) -> Iterator[Step | Rule]:
                 "or add rules to that optimizer with gv.attach."
             )
         else:
-            yield from runner.resolve(step, "Chain", at_optimizer=True)
+            yield from resolve(step, "Chain", at_optimizer=True)
 
 
 def _check_order(steps: tuple[Step | Rule, ...]) -> None:
@@ -333,12 +383,12 @@ def _check_order(steps: tuple[Step | Rule, ...]) -> None:
         )
 
 
-def _stored_names(steps: tuple[Step | Rule, ...]) -> list[dict[str, str]]:
-    """For each step, where its settings and state are stored."""
-    uses: dict[str, int] = {}
-    stored = []
-    for step in steps:
-        own = (*step._settings, *step._state_keys()) if isinstance(step, Step) else ()
-        uses.update({name: uses.get(name, 0) + 1 for name in own})
-        stored.append({name: name if uses[name] == 1 else f"{name}_{uses[name]}" for name in own})
-    return stored
+def _stored_names(steps: tuple[Any, ...]) -> list[dict[str, str]]:
+    """For each step, where its settings are stored, and also its state if it is fused."""
+    taken: set[str] = set()
+    names: list[dict[str, str]] = [{} for _ in steps]
+    for i, step in sorted(enumerate(steps), key=lambda pair: not isinstance(pair[1], BuiltInStep)):
+        if isinstance(step, Step):
+            state = step.init(torch.empty(0, device="cpu")) if is_fused(step) else ()
+            names[i] = {name: free_name(name, taken) for name in (*step.defaults, *state)}
+    return names

@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, is_known, name_of
+from gradvalve._torch.optimizers import metadata_of, with_metadata
+from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, is_standard, name_of
 
 Path = tuple[str | int, ...]
 
@@ -58,11 +58,8 @@ def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[P
         for key in optimizer.defaults
         if key in group and key not in _IMPLEMENTATIONS
     ]
-    state: Any = OrderedDict(checkpoint["state"])
-    state._metadata = {
-        "gradvalve": {"params": [list(group["params"]) for group in groups], "paths": paths + more}
-    }
-    checkpoint["state"] = state
+    contents = {"params": [list(group["params"]) for group in groups], "paths": paths + more}
+    checkpoint["state"] = with_metadata(checkpoint["state"], {"gradvalve": contents})
 
 
 def check_structure(checkpoint: Any, optional: Path) -> None:
@@ -80,7 +77,7 @@ def check_structure(checkpoint: Any, optional: Path) -> None:
             raise damaged(f"group {i} does not list its parameters")
         if not isinstance(known := group.get("param_names", names), (list, tuple)) or len(known) < len(names):
             raise damaged(f"group {i} does not name all of its parameters")
-    contents = getattr(checkpoint["state"], "_metadata", {}).get("gradvalve")
+    contents = metadata_of(checkpoint["state"]).get("gradvalve")
     if contents and contents["params"] == [list(group["params"]) for group in groups]:
         is_excused = not _holds(checkpoint, optional)
         for path in contents["paths"]:
@@ -113,17 +110,17 @@ def check_fit(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     saved = [(name, group) for group in groups for name in group["params"]]
     names = {name for name, _ in saved}
-    if is_known(optimizer) and (strays := state.keys() - names) and names - state.keys():
+    if is_standard(optimizer) and (strays := state.keys() - names) and names - state.keys():
         raise damaged(f"it holds state under {strays.pop()!r}, which is none of its parameters")
     for number, (weight, (name, group)) in enumerate(zip(weights, saved, strict=True)):
         entry = state.get(name, {})
-        if is_known(optimizer) and (
+        if is_standard(optimizer) and (
             fault := _fault_in(entry, _state_keys(optimizer, group) if is_torchs else ())
         ):
             raise damaged(f"the state of {name_of(optimizer, number)} {fault}")
         for key, value in entry.items() if isinstance(entry, Mapping) else ():
             # Another library's optimizer may use the same name for a state of another shape.
-            like = optimizer.state.get(weight, {}).get(key, weight if is_known(optimizer) else None)
+            like = optimizer.state.get(weight, {}).get(key, weight if is_standard(optimizer) else None)
             is_comparable = isinstance(value, Tensor) and isinstance(like, Tensor) and not is_lazy(like)
             if is_comparable and _stem(key) in SHAPED_LIKE_THE_WEIGHT and value.shape != like.shape:
                 raise ValueError(

@@ -5,15 +5,14 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve._torch import features
-from gradvalve._torch.operators import never_compiled
+from gradvalve._torch.dynamo import never_compiled
 from gradvalve.checks import Number
+from gradvalve.engine import shards
+from gradvalve.engine.flow import Flow
+from gradvalve.kernels.numerics import joint_norm
 from gradvalve.kernels.program import Op
-from gradvalve.kernels.reference.norms import joint
-from gradvalve.optim.in_place import transform_gradients
-from gradvalve.optim.parameters import Parameters, listed, names_in
-from gradvalve.rules import shards
+from gradvalve.optim.parameters import Parameters, listed, names_in, transform_gradients
 from gradvalve.rules.by_norm import clip_factors
-from gradvalve.rules.flow import Flow
 
 
 @never_compiled
@@ -42,7 +41,7 @@ def clip_grad_norm_(
 
     def clip(flow: Flow) -> None:
         nonlocal total
-        total = joint(norms := flow.norms(ord), ord)
+        total = joint_norm(norms := flow.norms(ord), ord)
         if error_if_nonfinite and not total.isfinite():
             name = names_in(parameters).get(id(weights[int(norms.isfinite().int().argmin())]))
             where = f", first in {name!r}" if name and not norms.isfinite().all() else ""

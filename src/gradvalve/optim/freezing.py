@@ -1,4 +1,4 @@
-"""Keeps a limit on the update through the rounding of the weights, and warns when it freezes them."""
+"""A limit on the update can be too small for a weight to move by, which freezes it. This warns of that."""
 
 import math
 import warnings
@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from gradvalve.checks import Number
-from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Rule, shards
-from gradvalve.rules.alarm import Alarm
+from gradvalve.engine import shards
+from gradvalve.engine.stats import Alarm
+from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Rule
 
 _ADVICE = "Raise the limit, or keep the weights in a wider dtype and use autocast."
 
 
 def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
-    """Looks ahead, for 16-bit weights, whose own optimizer's update may round away before a rule sees it."""
+    """Warns ahead of time for 16-bit weights, whose update may round away before any rule sees it."""
     if not any(weight.itemsize == 2 for weight in weights):
         return
     bounds = [(rule.min, rule.max) for rule in rules if isinstance(rule, ClipValue)]
@@ -42,13 +43,16 @@ def final_bounds(steps: Sequence[object]) -> tuple[Number, Number]:
 
 
 def tolerances(rules: Sequence[Rule], weights: list[Tensor]) -> list[float]:
-    """Rescaled by a norm, a few tiny float32 updates always round away: only a majority is news."""
+    """For each weight, how many limited updates may round away for each that moves it, without a warning.
+
+    After a rescaling by a norm a few tiny float32 updates always do, so there it warns only if most of them do.
+    """
     by_value = all(isinstance(rule, ClipValue) for rule in rules)
     return [0.0 if by_value or weight.itemsize == 2 else 1.0 for weight in weights]
 
 
 class FreezeAlarm(Alarm):
-    """Hears from the kernel, at every step, whether rounding undid a limited update. It warns once."""
+    """Receives a kernel's report, at every step, of whether limited updates rounded away. It warns once."""
 
     def __call__(self, frozen: bool | Tensor, _: object) -> None:
         if self.goes_off(frozen):

@@ -1,6 +1,6 @@
 """Where rules keep their histories, and the checks on a checkpoint that brings some.
 
-They lie in `param_groups[0]["gradvalve"]`, the one spot that plain optimizers and
+They lie in `param_groups[0]["gradvalve"]`, the one place that plain optimizers and
 torch.distributed.checkpoint both carry uncast:
 
     {"version": 1, "histories": (("grads/ZClip/0", {...}), ...), "steps": ("Adam", "LR")}
@@ -15,14 +15,13 @@ import itertools
 import re
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
+from gradvalve.engine.rule import fault_in_history, history_only_grows
 from gradvalve.optim import checkpoints
-from gradvalve.optim.parameters import Member, is_known, members, name_of, names_in
+from gradvalve.optim.parameters import Member, members, name_of, names_in
 from gradvalve.rules import Context, Rule
-from gradvalve.rules.encoding import can_encode
 
 KEY = "gradvalve"
 VERSION = 1
@@ -30,12 +29,12 @@ PATH = ("param_groups", 0, KEY)
 _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
 
 
-class Claims:
-    """The rules of one optimizer, by the keys of their histories."""
+class RuleRegistry:
+    """An optimizer's companion that has all its rules by the keys of their histories, and hooks its checkpoints."""
 
     def __init__(self) -> None:
         self.rules: dict[str, Rule] = {}
-        # For messages: the parameters' names by number, and what each rule counts toward a warning.
+        # For messages: the parameters' names by number, and each rule's `ops.scratch`.
         self.names: dict[int, str] = {}
         self.notes: dict[str, dict[str, Any]] = {}
 
@@ -43,14 +42,16 @@ class Claims:
         vars(self).update({"names": {}, "notes": {}, **state})  # 0.1.0 had neither.
 
     def after_save(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-        if not is_known(optimizer):
+        if not type(optimizer).__module__.startswith(("torch.optim.", "gradvalve.")):
             return
         stored = optimizer.param_groups[0].get(KEY, {})
         paths: list[checkpoints.Path] = [(*PATH, name) for name in stored]
         for i, (key, found) in enumerate(stored.get("histories", ())):
             paths.append(at := (*PATH, "histories", i, 1))
-            # A built-in rule's history only grows, also in a state_dict that shares it with the optimizer.
-            for name, value in found.items() if key in self.rules and can_encode([self.rules[key]]) else ():
+            # The state_dict shares the history with the optimizer, so only what cannot go away is listed.
+            for name, value in (
+                found.items() if key in self.rules and history_only_grows(self.rules[key]) else ()
+            ):
                 paths.append(
                     (*at, name, len(value) - 1) if isinstance(value, list) and value else (*at, name)
                 )
@@ -72,10 +73,10 @@ class Claims:
                 history(optimizer, key)
 
 
-def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
+def register(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     """Gives each (place, rule) its key, adopting a history that was loaded earlier."""
-    claims = optimizers.companion(optimizer, "claims") or Claims()
-    rules, keys = dict(claims.rules), []
+    registry = optimizers.companion(optimizer, "claims") or RuleRegistry()
+    rules, keys = dict(registry.rules), []
     for place, rule in placed:
         candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
         keys.append(next(key for key in candidates if key not in rules))
@@ -83,24 +84,24 @@ def claim(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
         _check_form(stored)
         _check_histories(stored, rules, optimizer)
-    claims.rules = rules
-    optimizers.install(optimizer, "claims", claims)
-    claims.after_load(optimizer)
+    registry.rules = rules
+    optimizers.install(optimizer, "claims", registry)
+    registry.after_load(optimizer)
     return keys
 
 
 def learn_names(optimizer: Optimizer, module: object) -> None:
     """Lets messages name the parameters, if `module` is one. A longer name is from further up the model."""
-    if (claims := optimizers.companion(optimizer, "claims")) is not None and (names := names_in(module)):
+    if (registry := optimizers.companion(optimizer, "claims")) is not None and (names := names_in(module)):
         for number, weight, _ in members(optimizer):
-            claims.names[number] = max(claims.names.get(number, ""), names.get(id(weight), ""), key=len)
+            registry.names[number] = max(registry.names.get(number, ""), names.get(id(weight), ""), key=len)
 
 
-def release(optimizer: Optimizer, keys: list[str]) -> None:
+def unregister(optimizer: Optimizer, keys: list[str]) -> None:
     """The other rules keep their keys: a resumed run may attach all of them again, and remove these later."""
-    claims = optimizers.companion(optimizer, "claims")
-    claims.rules = {key: rule for key, rule in claims.rules.items() if key not in keys}
-    claims.notes = {key: notes for key, notes in claims.notes.items() if key not in keys}
+    registry = optimizers.companion(optimizer, "claims")
+    registry.rules = {key: rule for key, rule in registry.rules.items() if key not in keys}
+    registry.notes = {key: notes for key, notes in registry.notes.items() if key not in keys}
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
         kept = tuple(pair for pair in stored["histories"] if pair[0] not in keys)
         # A new dict: a state_dict that was taken earlier holds the old one.
@@ -138,20 +139,15 @@ def history(optimizer: Optimizer, key: str) -> dict[str, Any]:
 
 
 def context_for(
-    optimizer: Optimizer,
-    key: str,
-    chosen: list[Member],
-    partial: str | None,
-    weights: list[Tensor] | None = None,
+    optimizer: Optimizer, key: str, chosen: list[Member], why_partial: str | None, weights: Any = None
 ) -> Context:
-    """`partial` says why the optimizer has only a part of the model, if it has."""
     return Context(
         weights or [member.weight for member in chosen],
         [member.number for member in chosen],
         functools.partial(history, optimizer, key),
         functools.partial(name_of, optimizer),
         optimizers.companion(optimizer, "claims").notes.setdefault(key, {}),
-        partial,
+        why_partial,
     )
 
 
@@ -179,17 +175,22 @@ def _is_history(pair: Any) -> bool:
 def _check_histories(stored: dict[str, Any], rules: dict[str, Rule], optimizer: Optimizer) -> None:
     saved = dict(stored["histories"])
     # Either alone is fine: a rule that is yet to be attached, or one that is new in this run.
-    unclaimed = [key for key in saved if key not in rules]
-    unserved = [key for key, rule in rules.items() if rule.keeps_history and key not in saved]
-    if unclaimed and unserved:
+    unused = [key for key in saved if key not in rules]
+    missing = [key for key, rule in rules.items() if rule.keeps_history and key not in saved]
+    if unused and missing:
         raise ValueError(
-            f"The checkpoint holds a history for {unclaimed}, but the optimizer's rules want one for {unserved}. "
+            f"The checkpoint holds a history for {unused}, but the optimizer's rules want one for {missing}. "
             f"Nothing was changed. Attach the rules that it was saved with first. {_START_AFRESH}"
         )
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     for key, found in saved.items():
-        if found and key in rules and (reason := rules[key]._check_history(found, count)):
+        if found and key in rules and (reason := fault_in_history(rules[key], found, count)):
             raise ValueError(
                 f"The checkpoint's history does not fit {rules[key]!r}: {reason}. Nothing was changed. "
                 f"Give the rule the settings that it was saved with. {_START_AFRESH}"
             )
+
+
+def rules_of(optimizer: Optimizer) -> dict[str, Rule]:
+    """All the rules that are attached to it or chained in it, by keys such as "updates/ClipValue/0"."""
+    return getattr(optimizers.companion(optimizer, "claims"), "rules", {})

@@ -1,7 +1,8 @@
-"""Lists of parameters: those that a user passes, and those that an optimizer holds."""
+"""Lists of parameters: those that a user passes, those that an optimizer holds, and the ones that rules refuse."""
 
 import itertools
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,21 +10,21 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradvalve._torch import parallel
 from gradvalve._torch.optimizers import companion
+from gradvalve.engine import shards, storage
+from gradvalve.engine.flow import Flow
+from gradvalve.engine.rule import BuiltIn, Rule
 from gradvalve.kernels.program import span
-from gradvalve.rules import shards, storage
+from gradvalve.rules.adaptive import AGC
+from gradvalve.rules.by_norm import ClipNorm, ClipRMS, Normalize
+from gradvalve.rules.by_value import ClipValue, NanToNum, Scale
+from gradvalve.rules.functions import Each
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
 # The moments and other state of torch.optim's optimizers and of a chain.
-SHAPED_LIKE_THE_WEIGHT = {
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "square_avg",
-    "grad_avg",
-}
-SHAPED_LIKE_THE_WEIGHT |= {"sum", "exp_inf", "acc_delta", "ax", "prev"}
+SHAPED_LIKE_THE_WEIGHT = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
+SHAPED_LIKE_THE_WEIGHT |= {"grad_avg", "sum", "exp_inf", "acc_delta", "ax", "prev"}
 
 
 class Member(NamedTuple):
@@ -64,9 +65,10 @@ def members(optimizer: Optimizer) -> list[Member]:
     return list(found.values())
 
 
-def is_known(optimizer: Optimizer) -> bool:
-    """Whether its class is PyTorch's or ours: state has the weights' shapes, and a closure is called first."""
-    return type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
+def is_standard(optimizer: Optimizer) -> bool:
+    """Whether all its code is PyTorch's or ours: then state has the weights' shapes, and a closure is called first."""
+    is_known_class = type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
+    return is_known_class and getattr(optimizer, "_python_steps", None) is None
 
 
 def trainable(members: list[Member]) -> list[Tensor]:
@@ -83,7 +85,7 @@ def names_in(module: object) -> dict[int, str]:
 
 def name_of(optimizer: Optimizer, number: int) -> str:
     """For messages: the name from the optimizer's groups, or from a module that gradvalve was shown."""
-    learnt = getattr(companion(optimizer, "claims"), "names", {}).get(number)
+    learned = getattr(companion(optimizer, "claims"), "names", {}).get(number)
     for group in optimizer.param_groups:
         if number < len(group["params"]):
             break
@@ -91,7 +93,7 @@ def name_of(optimizer: Optimizer, number: int) -> str:
     if "param_names" in group:
         return repr(group["param_names"][number])
     position = next(i for i, other in enumerate(optimizer.param_groups) if other is group)
-    name = repr(learnt) if learnt else f"param_groups[{position}]['params'][{number}]"
+    name = repr(learned) if learned else f"param_groups[{position}]['params'][{number}]"
     weight = group["params"][number]
     return name if is_lazy(weight) else f"{name} of shape {list(weight.shape)}"
 
@@ -113,7 +115,7 @@ class OverlapCheck:
 
 
 def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
-    """One pass over all the weights would write twice to memory that two of them share."""
+    """Refuses parameters that share memory, since a pass over all the weights would update that twice."""
     ranges = sorted(
         (str(part.device), part.data_ptr(), _sure_bytes(part), i)
         for i, part in enumerate(map(shards.local, weights))
@@ -129,7 +131,7 @@ def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
 
 
 def _sure_bytes(tensor: Tensor) -> int:
-    """How far from its address it surely reaches. The gaps of a slice may belong to another parameter."""
+    """How many bytes from its address on are surely its own. The gaps of a slice may be another parameter's."""
     return tensor.nbytes if span(tensor) == tensor.numel() else tensor.itemsize
 
 
@@ -143,3 +145,57 @@ def writable_values(weights: list[Tensor]) -> list[Tensor]:
             "Make it an ordinary tensor, with to_dense() or resolve_conj()."
         )
     return [storage.values(weight) for weight in weights]
+
+
+def transform_gradients(
+    weights: list[Any], work: Callable[[Flow], object], others: Sequence[Any] = ()
+) -> None:
+    """Replaces each weight's `.grad`, after all of `work` has succeeded. Those of `others` are left as they are."""
+    gradients = [weight.grad for weight in weights]
+    # A gradient made with create_graph=True keeps its graph, and the rule becomes part of it.
+    with torch.set_grad_enabled(any(gradient.requires_grad for gradient in gradients)):
+        work(flow := Flow(gradients))
+        flow.write_back(
+            lambda i, result: setattr(weights[i], "grad", result),
+            [x.grad for x in others if x.grad is not None],
+        )
+
+
+def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | None:
+    """Refuses a built-in rule that would take one rank's share of the model for the whole, and warns of a user's.
+
+    A DTensor says how it is sharded, but the older FSDP and the ZeRO optimizers use plain tensors. They may take an
+    optimizer over after its rules were attached, so this runs at every step. It returns why a norm over all of the
+    optimizer's tensors is not the model's, if it is not.
+    """
+    shards.refuse_flat_shards(weights)
+    if (found := parallel.partitioning_caller()) is None:
+        return None
+    name, splits_tensors = found
+    if splits_tensors:
+        share, advice = "flat slices of the parameters", f"Use {name}'s own clipping, or FSDP2 (fully_shard)."
+    else:
+        share, advice = (
+            "one rank's parameters",
+            f"Call gv.attach on the {name}, not on the optimizer inside it.",
+        )
+    reason = f"{name} gives this optimizer only {share}"
+    for rule in rules:
+        if isinstance(rule, (ClipValue, Scale, NanToNum)):
+            continue
+        if _takes_tensors_singly(rule) and not splits_tensors:
+            continue
+        if isinstance(rule, BuiltIn):
+            raise ValueError(f"{reason}, so {rule!r} would judge a part as if it were the whole. {advice}")
+        warnings.warn(
+            f"{reason}, and a rule of your own sees no more: a norm that it takes is not the model's. {advice}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return f"{reason}, so context.norm cannot span the model. {advice}"
+
+
+def _takes_tensors_singly(rule: Rule) -> bool:
+    return isinstance(rule, (AGC, ClipRMS, Each)) or (
+        isinstance(rule, (ClipNorm, Normalize)) and rule.per_tensor
+    )

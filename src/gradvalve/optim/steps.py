@@ -1,6 +1,6 @@
-"""The parts of an optimizer that are not rules. A `Chain` runs them."""
+"""The parts of an optimizer that are not rules: `Step`, and the built-in steps. A `Chain` runs them."""
 
-import operator
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks
-from gradvalve._torch.tensors import foreach_add_
 from gradvalve.checks import Number
-from gradvalve.kernels.program import Op, moved
+from gradvalve.kernels.numerics import moved
+from gradvalve.kernels.program import Op
 from gradvalve.optim.parameters import writable_values
+from gradvalve.optim.step_state import Batch
 
 _FRACTION = "at least 0 and below 1"
 _SIZE = "finite and zero or more"
@@ -38,52 +39,52 @@ def checked_setting(name: str, value: Any) -> Any:
     return (checks.number if name == "lr" else checks.real)(name, value, _RANGES[name], f"{name}=0.01")
 
 
-class Slice:
-    """One step's view of the stepping parameters, with their settings and state under its own names."""
-
-    def __init__(
-        self,
-        weights: list[Tensor],
-        groups: list[dict[str, Any]],
-        states: list[dict[str, Any]],
-        names: dict[str, str],
-    ) -> None:
-        self.weights, self._groups, self._states, self._names = weights, groups, states, names
-
-    def setting(self, name: str) -> list[Any]:
-        return list(map(operator.itemgetter(self._names[name]), self._groups))
-
-    def has(self, name: str) -> list[bool]:
-        return [state.get(self._names[name]) is not None for state in self._states]
-
-    def buffer(self, name: str) -> list[Tensor]:
-        key = self._names[name]
-        for state, weight in zip(self._states, self.weights, strict=True):
-            if state.get(key) is None:
-                state[key] = torch.zeros_like(weight)
-        return writable_values([state[key] for state in self._states])
-
-    def count_step(self) -> list[float]:
-        key = self._names["step"]
-        if key != "step":
-            # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
-            for state in self._states:
-                state[key] = state.get(key, 0.0) + 1
-            return [state[key] for state in self._states]
-        for state in self._states:
-            if not getattr(state.get(key), "is_cpu", False):
-                state[key] = torch.tensor(float(state.get(key, 0)), dtype=torch.float32, device="cpu")
-        counters = [state[key] for state in self._states]
-        foreach_add_(counters, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1.0)
-        return list(map(Tensor.tolist, counters))  # type: ignore[arg-type]
-
-
 class Step:
-    """Settings live in the parameter groups, under torch.optim's names, where schedulers change them."""
+    """A part of a `Chain` that has settings and state. A subclass implements `update`, and usually `init`.
+
+    >>> class Average(gv.optim.Step):
+    ...     def init(self, weight):
+    ...         return {"average": torch.zeros_like(weight)}
+    ...
+    ...     def update(self, tensor, weight, state, group):
+    ...         return state["average"].lerp_(tensor, 1 - group["beta"])
+    >>> weight = torch.zeros(1, requires_grad=True)
+    >>> optimizer = gv.optim.Chain([weight], Average(beta=0.9), gv.optim.LR(1.0))
+    >>> weight.sum().backward()
+    >>> optimizer.step()
+    >>> weight.detach()
+    tensor([-0.1000])
+
+    Attributes:
+        defaults: Its settings, from the keyword arguments or set by the subclass. They are copied into each
+            parameter group, where a group's own values and schedulers override them.
+    """
+
+    defaults: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, **defaults: Any) -> None:
+        self.defaults = {**self.defaults, **defaults}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.defaults.items())})"
+
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        """The first state of one parameter, with every key that it will have. It lives in `optimizer.state`."""
+        return {}
+
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        """What to pass on for one parameter, given what the part before passed on: at first, the gradient.
+
+        It may change `tensor` and `state`, and must only read `weight`.
+        """
+        raise NotImplementedError
+
+
+class BuiltInStep(Step):
+    """A step that also has `_fused`: the same as `update` for all parameters at once, as one kernel operation."""
 
     # Settings that decide which state there is, so they are the same for all groups.
     _fixed: ClassVar[tuple[str, ...]] = ()
-    _settings: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
@@ -104,20 +105,42 @@ class Step:
             )
         return super().__new__(cls)
 
-    def __init__(self, **settings: Any) -> None:
-        self._settings = {name: checked_setting(name, value) for name, value in settings.items()}
+    def __init__(self, **defaults: Any) -> None:
+        self.defaults = {name: checked_setting(name, value) for name, value in defaults.items()}
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._settings.items())})"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {"defaults" if k == "_settings" else k: v for k, v in state.items()}
+        )  # As in 0.1.0.
 
-    def _state_keys(self) -> tuple[str, ...]:
-        return ()
-
-    def _op(self, chain: Slice) -> Op:
+    def _fused(self, batch: Batch) -> Op:
         raise NotImplementedError
 
 
-class Momentum(Step):
+def is_fused(step: object) -> bool:
+    """A subclass of a built-in step is fused unless it has an `init` or an `update` of its own."""
+    return isinstance(step, BuiltInStep) and step.init.__module__ == step.update.__module__ == __name__
+
+
+def _zeros(weight: Tensor, *keys: str, counts: bool = False) -> dict[str, Any]:
+    count = {"step": torch.zeros((), dtype=torch.float32, device="cpu")} if counts else {}
+    return count | {key: torch.zeros_like(weight) for key in keys}
+
+
+def _on_real_parts(update: Any) -> Any:
+    """Lets an update that changes its state in place treat a complex number as two real ones, as torch.optim does."""
+
+    @functools.wraps(update)
+    def on_real_parts(self: Step, tensor: Tensor, weight: Tensor, state: dict, group: dict) -> Tensor:
+        if not tensor.is_complex():
+            return update(self, tensor, weight, state, group)
+        parts = {key: torch.view_as_real(x) if x.is_complex() else x for key, x in state.items()}
+        return torch.view_as_complex(update(self, torch.view_as_real(tensor), weight, parts, group))
+
+    return on_real_parts
+
+
+class Momentum(BuiltInStep):
     """v ← momentum · v + (1 − dampening) · x, as in `torch.optim.SGD`. It passes on v, or x + momentum · v.
 
     >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.Momentum(0.9), gv.optim.LR(0.1))
@@ -128,21 +151,26 @@ class Momentum(Step):
     def __init__(self, momentum: float = 0.9, *, dampening: float = 0.0, nesterov: bool = False) -> None:
         super().__init__(momentum=momentum, dampening=dampening, nesterov=nesterov)
 
-    def _state_keys(self) -> tuple[str, ...]:
-        return ("momentum_buffer",)
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        return {"momentum_buffer": None}
 
-    def _op(self, chain: Slice) -> Op:
-        momenta = chain.setting("momentum")
-        triples = zip(chain.has("momentum_buffer"), momenta, chain.setting("dampening"), strict=True)
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        momentum, velocity = group["momentum"], state["momentum_buffer"]
+        is_first = velocity is None or not momentum
+        velocity = tensor.clone() if is_first else momentum * velocity + (1 - group["dampening"]) * tensor
+        state["momentum_buffer"] = velocity
+        return tensor + momentum * velocity if group["nesterov"] else velocity
+
+    def _fused(self, batch: Batch) -> Op:
+        momenta = batch.setting("momentum")
+        triples = zip(batch.has("momentum_buffer"), momenta, batch.setting("dampening"), strict=True)
         gains = [1 - dampening if started and momentum else 1.0 for started, momentum, dampening in triples]
         return Op(
-            "momentum",
-            (chain.buffer("momentum_buffer"),),
-            (momenta, gains, float(self._settings["nesterov"])),
+            "momentum", batch.buffers("momentum_buffer"), (momenta, gains, float(self.defaults["nesterov"]))
         )
 
 
-class Adam(Step):
+class Adam(BuiltInStep):
     """m̂ / (√v̂ + eps), about 1 per element (Kingma and Ba, 2015), or AMSGrad (Reddi et al., 2018).
 
     >>> from gradvalve.optim import LR, Adam, Chain, WeightDecay
@@ -156,19 +184,32 @@ class Adam(Step):
     ) -> None:
         super().__init__(betas=betas, eps=eps, amsgrad=amsgrad)
 
-    def _state_keys(self) -> tuple[str, ...]:
-        return ("step", "exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * self._settings["amsgrad"]
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        return _zeros(
+            weight, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.defaults["amsgrad"], counts=True
+        )
 
-    def _op(self, chain: Slice) -> Op:
-        counts = chain.count_step()
-        first, second = map(list, zip(*chain.setting("betas"), strict=True))
+    @_on_real_parts
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        (beta1, beta2), count = group["betas"], state["step"].add_(1).item()
+        mean, square = (
+            state["exp_avg"].lerp_(tensor, 1 - beta1),
+            state["exp_avg_sq"].lerp_(tensor**2, 1 - beta2),
+        )
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
+        return mean / (1 - beta1**count) / ((square / (1 - beta2**count)).sqrt() + group["eps"])
+
+    def _fused(self, batch: Batch) -> Op:
+        counts = batch.count_step()
+        first, second = map(list, zip(*batch.setting("betas"), strict=True))
         mean_correctors = [1 / (1 - beta**count) for beta, count in zip(first, counts, strict=True)]
         root_correctors = [(1 - beta**count) ** -0.5 for beta, count in zip(second, counts, strict=True)]
-        buffers = tuple(chain.buffer(key) for key in self._state_keys()[1:])
-        return Op("adam", buffers, (first, second, chain.setting("eps"), mean_correctors, root_correctors))
+        buffers = batch.buffers("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        return Op("adam", buffers, (first, second, batch.setting("eps"), mean_correctors, root_correctors))
 
 
-class RMSprop(Step):
+class RMSprop(BuiltInStep):
     """x / (√v + eps), where v is the moving mean square, or the variance if `centered`.
 
     With `eps_inside_root` it is x / √(v + eps), as in the optimizer of Graves (2013):
@@ -185,15 +226,85 @@ class RMSprop(Step):
     ) -> None:
         super().__init__(alpha=alpha, eps=eps, centered=centered, eps_inside_root=eps_inside_root)
 
-    def _state_keys(self) -> tuple[str, ...]:
-        return ("step", "square_avg") + ("grad_avg",) * self._settings["centered"]
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        return _zeros(weight, "square_avg", *["grad_avg"] * self.defaults["centered"], counts=True)
 
-    def _op(self, chain: Slice) -> Op:
-        chain.count_step()  # torch.optim.RMSprop wants it in a checkpoint.
-        eps = chain.setting("eps")
-        inside, outside = (eps, 0.0) if self._settings["eps_inside_root"] else (0.0, eps)
-        buffers = tuple(chain.buffer(key) for key in self._state_keys()[1:])
-        return Op("rmsprop", buffers, (chain.setting("alpha"), inside, outside))
+    @_on_real_parts
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        state["step"].add_(1)
+        variance = state["square_avg"].lerp_(tensor**2, 1 - group["alpha"])
+        if group["centered"]:
+            variance = (variance - state["grad_avg"].lerp_(tensor, 1 - group["alpha"]) ** 2).clamp(min=0)
+        eps = group["eps"]
+        return tensor / ((variance + eps).sqrt() if group["eps_inside_root"] else variance.sqrt() + eps)
+
+    def _fused(self, batch: Batch) -> Op:
+        batch.count_step()  # torch.optim.RMSprop wants it in a checkpoint.
+        eps = batch.setting("eps")
+        inside, outside = (eps, 0.0) if self.defaults["eps_inside_root"] else (0.0, eps)
+        return Op(
+            "rmsprop", batch.buffers("square_avg", "grad_avg"), (batch.setting("alpha"), inside, outside)
+        )
+
+
+class Lion(BuiltInStep):
+    """sign(β₁ m + (1 − β₁) x), then m ← β₂ m + (1 − β₂) x (Chen et al., 2023).
+
+    >>> lion = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.Lion(), gv.optim.LR(1e-4))
+    """
+
+    def __init__(self, betas: tuple[float, float] = (0.9, 0.99)) -> None:
+        super().__init__(betas=betas)
+
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        return _zeros(weight, "exp_avg")
+
+    @_on_real_parts
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        blend = state["exp_avg"].lerp(tensor, 1 - group["betas"][0])
+        state["exp_avg"].lerp_(tensor, 1 - group["betas"][1])
+        return torch.where(blend.isnan(), blend, blend.sign())  # torch.sign turns NaN into 0.
+
+    def _fused(self, batch: Batch) -> Op:
+        first, second = map(list, zip(*batch.setting("betas"), strict=True))
+        return Op("lion", batch.buffers("exp_avg"), (first, second))
+
+
+class WeightDecay(BuiltInStep):
+    """Adds weight_decay · w. Before `Adam` it is an L2 penalty; after it, AdamW's decoupled decay.
+
+    >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.WeightDecay(1e-4), gv.optim.LR(0.1))
+    """
+
+    def __init__(self, weight_decay: float) -> None:
+        super().__init__(weight_decay=weight_decay)
+
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        return tensor + group["weight_decay"] * weight if group["weight_decay"] else tensor
+
+    def _fused(self, batch: Batch) -> Op:
+        return Op("decay", (writable_values(batch.weights),), (batch.setting("weight_decay"),))
+
+
+class LR(BuiltInStep):
+    """Multiplies by the group's learning rate. A chain has exactly one; after it, x is in the weights' units.
+
+    >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.LR(0.1))
+    """
+
+    def __init__(self, lr: Number) -> None:
+        super().__init__(lr=lr)
+
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+        return group["lr"] * tensor
+
+    def _fused(self, batch: Batch) -> Op:
+        rates = batch.setting("lr")
+        device = next((rate.device for rate in rates if isinstance(rate, Tensor) and not rate.is_cpu), None)
+        if device is None:
+            return Op("scale", (), ([float(rate) for rate in rates],))
+        tensors = [rate if isinstance(rate, Tensor) else torch.tensor(rate, device="cpu") for rate in rates]
+        return Op("scale", (), (torch.stack([moved(rate, device, torch.float64) for rate in tensors]),))
 
 
 def warn_of_float16_squares(steps: Iterable[object], weights: list[Tensor]) -> None:
@@ -205,51 +316,3 @@ def warn_of_float16_squares(steps: Iterable[object], weights: list[Tensor]) -> N
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-class Lion(Step):
-    """sign(β₁ m + (1 − β₁) x), then m ← β₂ m + (1 − β₂) x (Chen et al., 2023).
-
-    >>> lion = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.Lion(), gv.optim.LR(1e-4))
-    """
-
-    def __init__(self, betas: tuple[float, float] = (0.9, 0.99)) -> None:
-        super().__init__(betas=betas)
-
-    def _state_keys(self) -> tuple[str, ...]:
-        return ("exp_avg",)
-
-    def _op(self, chain: Slice) -> Op:
-        first, second = map(list, zip(*chain.setting("betas"), strict=True))
-        return Op("lion", (chain.buffer("exp_avg"),), (first, second))
-
-
-class WeightDecay(Step):
-    """Adds weight_decay · w. Before `Adam` it is an L2 penalty; after it, AdamW's decoupled decay.
-
-    >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.WeightDecay(1e-4), gv.optim.LR(0.1))
-    """
-
-    def __init__(self, weight_decay: float) -> None:
-        super().__init__(weight_decay=weight_decay)
-
-    def _op(self, chain: Slice) -> Op:
-        return Op("decay", (writable_values(chain.weights),), (chain.setting("weight_decay"),))
-
-
-class LR(Step):
-    """Multiplies by the group's learning rate. A chain has exactly one; after it, x is in the weights' units.
-
-    >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.LR(0.1))
-    """
-
-    def __init__(self, lr: Number) -> None:
-        super().__init__(lr=lr)
-
-    def _op(self, chain: Slice) -> Op:
-        rates = chain.setting("lr")
-        device = next((rate.device for rate in rates if isinstance(rate, Tensor) and not rate.is_cpu), None)
-        if device is None:
-            return Op("scale", (), ([float(rate) for rate in rates],))
-        tensors = [rate if isinstance(rate, Tensor) else torch.tensor(rate, device="cpu") for rate in rates]
-        return Op("scale", (), (torch.stack([moved(rate, device, torch.float64) for rate in tensors]),))

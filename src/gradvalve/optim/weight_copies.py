@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradvalve.engine import shards
 from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, Member
-from gradvalve.rules import shards
 
 _SAMPLE = 4096  # Leading elements of a tensor that are compared.
 _MOST_PROBES = 16
@@ -30,7 +30,7 @@ def refusal(optimizer: Optimizer, where: str) -> ValueError:
 
 
 def refuse_swapped_weights(optimizer: Any) -> None:
-    """After its first step a schedule-free optimizer's copy differs from the weights, so it is known by this."""
+    """A schedule-free optimizer's copy differs from the weights after its first step, so it is known by its methods."""
     if not isinstance(optimizer, torch.nn.Module) and all(
         hasattr(optimizer, name) for name in ("train", "eval")
     ):
@@ -74,7 +74,10 @@ class CopyWatch:
 
 
 def _judge(buffer: Tensor, probe: _Probe) -> str:
-    """'near' is a buffer that may yet prove a copy: Lookahead's slow weights are one only at every k-th step."""
+    """Whether the buffer is a "copy" of the weight, "near" or "far" from it, "blank" (zeros) or "unlike" it in size.
+
+    One that is near may yet prove a copy: Lookahead's slow weights are one only at every k-th step.
+    """
     may_be_flat = buffer.ndim == 1 and buffer.numel() > probe.size > 1
     if buffer.numel() != probe.size and not may_be_flat:
         return "unlike"

@@ -1,13 +1,13 @@
-"""What to do with a gradient. A rule knows no place."""
+"""The built-in rules: formulas, which know nothing of the place where they run."""
 
+from gradvalve.engine.ops import Context
+from gradvalve.engine.rule import Rule
+from gradvalve.engine.stats import Stats
 from gradvalve.rules.adaptive import AGC, AdaGC, AutoClip, ZClip
-from gradvalve.rules.base import Rule
 from gradvalve.rules.by_norm import ClipNorm, ClipRMS, Normalize
 from gradvalve.rules.by_value import ClipValue, NanToNum, Scale
-from gradvalve.rules.context import Context
 from gradvalve.rules.functions import each
 from gradvalve.rules.skipping import SkipNonFinite
-from gradvalve.rules.stats import Stats
 
 __all__ = [
     "AGC",

@@ -14,21 +14,17 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve.checks import Number
-from gradvalve.kernels.program import Report, moved
-from gradvalve.kernels.reference.norms import joint, norm
-from gradvalve.rules import shards
-from gradvalve.rules.alarm import Alarm
-from gradvalve.rules.base import BuiltIn
-from gradvalve.rules.by_norm import beside, clip_factors, rescale, rescale_slices
-from gradvalve.rules.context import Context
-from gradvalve.rules.encoding import built_in
-from gradvalve.rules.flow import Flow
+from gradvalve.engine import ops
+from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.rule import BuiltIn
+from gradvalve.engine.stats import Alarm
+from gradvalve.kernels.numerics import joint_norm, moved, norm
+from gradvalve.rules.by_norm import clip_factors, to_like
 
 LONGEST_WINDOW = 10_000_000
 _OUTLIERS_IN_A_ROW = 50
 
 
-@built_in
 class AGC(BuiltIn):
     """Adaptive gradient clipping (Brock et al., 2021): each unit's norm is at most limit · max(‖w‖, eps).
 
@@ -39,7 +35,6 @@ class AGC(BuiltIn):
     """
 
     needs_weights = True
-    _arguments = ("limit", "eps")
 
     def __init__(self, limit: Number = 0.01, eps: float = 1e-3) -> None:
         self.limit, self.eps = limit, eps
@@ -49,21 +44,22 @@ class AGC(BuiltIn):
         self.limit = checks.number("AGC's limit", self.limit, "zero or more", "AGC(0.01)")
         self.eps = checks.real("AGC's eps", self.eps, "finite and zero or more", "eps=1e-3")
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        dims = [tuple(range(1, weight.ndim)) or (0,) for weight in context.weights]
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        weights = [weight.detach() for weight in context.weights]
+        return ops.rescale_slices(tensors, _unit_dims, self._unit_factors, context, weights)
 
-        def decide(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            factors, norms = [], []
-            for tensor, weight, dim in zip(tensors, context.weights, dims, strict=True):
-                sizes = norm(shards.local(shards.placed_like(tensor, weight.detach())), 2, dim)
-                norms.append(norm(shards.local(tensor), 2, dim))
-                factors.append(clip_factors(norms[-1], beside(self.limit, sizes) * sizes.clamp(min=self.eps)))
-            return factors, norms
-
-        rescale_slices(flow, dims, decide, report)
+    def _unit_factors(
+        self, tensors: list[Tensor], weights: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        norms, sizes = ([norm(x, 2, _unit_dims(x)) for x in column] for column in (tensors, weights))
+        limits = [to_like(self.limit, size) * size.clamp(min=self.eps) for size in sizes]
+        return list(map(clip_factors, norms, limits)), norms
 
 
-@built_in
+def _unit_dims(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, tensor.ndim)) or (0,)
+
+
 class AutoClip(BuiltIn):
     """Clips the global norm to a percentile of the norms seen so far (Seetharaman et al., 2020).
 
@@ -77,7 +73,6 @@ class AutoClip(BuiltIn):
     """
 
     keeps_history = True
-    _arguments = ("percentile", "history")
 
     def __init__(self, percentile: float = 10, history: int | None = None) -> None:
         self.percentile, self.history = percentile, history
@@ -105,15 +100,16 @@ class AutoClip(BuiltIn):
                 return f"its {name!r} is out of order"
         return None
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        total = joint(flow.norms(2), 2)
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        total = context.norm(tensors)
         percentile = self._of_all if self.history is None else self._of_window
-        rescale(flow, clip_factors(total, percentile(context.history, total.detach())), total, report)
+        limit = percentile(context.history, total.detach())
+        return ops.rescale(tensors, clip_factors(total, limit), context)
 
     def _of_window(self, history: dict[str, Any], total: Tensor) -> Tensor:
         assert self.history is not None
-        window = _recall(history, "window", total, math.nan, (self.history,))
-        history["window"] = torch.where(_counts(total), torch.cat([window[1:], total[None]]), window)
+        window = _stored(history, "window", total, math.nan, (self.history,))
+        history["window"] = torch.where(_enters_history(total), torch.cat([window[1:], total[None]]), window)
         ordered = history["window"].nan_to_num(math.inf).sort().values
         last = ((ordered < math.inf).sum() - 1).clamp(min=0)
         rank = last.to(total.dtype) * self.percentile / 100
@@ -121,7 +117,7 @@ class AutoClip(BuiltIn):
         return below + (above - below) * rank.frac()
 
     def _of_all(self, history: dict[str, Any], total: Tensor) -> float:
-        """Two heaps meet at the percentile; the lower one holds its norms negated."""
+        """The norms below and above the percentile are in two heaps, of which the lower holds them negated."""
         lower, upper = history.setdefault("lower", []), history.setdefault("upper", [])
         value = total.item()
         if not 0 < value < math.inf:
@@ -134,7 +130,6 @@ class AutoClip(BuiltIn):
         return -lower[0] + (upper[0] + lower[0]) * (rank % 1) if upper else -lower[0]
 
 
-@built_in
 class ZClip(BuiltIn):
     """Clips a global norm that is an outlier among recent ones (Kumar et al., 2025).
 
@@ -149,7 +144,6 @@ class ZClip(BuiltIn):
     """
 
     keeps_history = True
-    _arguments = ("alpha", "z", "warmup", "max_norm", "eps", "min_relative_std")
 
     def __init__(
         self,
@@ -172,7 +166,7 @@ class ZClip(BuiltIn):
         self.alpha = checks.real("ZClip's alpha", self.alpha, "at least 0 and below 1", "alpha=0.97")
         self.z = checks.real("ZClip's z", self.z, "finite and positive", "z=2.5")
         self.warmup = checks.count("ZClip's warmup", self.warmup, 1, "warmup=25")
-        self.max_norm = _cap("ZClip", self.max_norm)
+        self.max_norm = _checked_max_norm("ZClip", self.max_norm)
         self.eps = checks.real("ZClip's eps", self.eps, "finite and zero or more", "eps=1e-6")
         self.min_relative_std = checks.real(
             "ZClip's min_relative_std",
@@ -184,10 +178,10 @@ class ZClip(BuiltIn):
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
         return _mismatch(history, {"steps": (), "mean": (), "variance": ()})
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        measured, history = joint(flow.norms(2), 2), context.history
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        measured, history = context.norm(tensors), context.history
         total = measured.detach()
-        steps, mean, variance = (_recall(history, key, total, 0) for key in ("steps", "mean", "variance"))
+        steps, mean, variance = (_stored(history, key, total, 0) for key in ("steps", "mean", "variance"))
         warming = steps < self.warmup
         deviation = variance.sqrt()
         if self.min_relative_std:
@@ -196,25 +190,25 @@ class ZClip(BuiltIn):
         is_outlier = ~warming & (score > self.z)
         target = torch.where(is_outlier, mean + self.z**2 * deviation / score, total)
 
-        # With a gain of 1 / steps, and the old mean in one factor, the moving forms are the exact ones.
+        # During the warm-up this is Welford's exact mean and variance; after it, their moving averages.
         gain = torch.where(warming, 1 / (steps + 1), 1 - self.alpha)
         new_mean = mean + gain * (target - mean)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
-        counts = _counts(total)
+        counts = _enters_history(total)
         history.update(
             steps=steps + counts,
             mean=torch.where(counts, new_mean, mean),
             variance=torch.where(counts, variance + gain * (square - variance), variance),
         )
 
-        limit = target if self.max_norm is None else target.clamp(max=beside(self.max_norm, total))
+        limit = target if self.max_norm is None else target.clamp(max=to_like(self.max_norm, total))
         if not self.min_relative_std:
-            self._warn_if_stuck(context._notes, is_outlier & (limit == target))
-        rescale(flow, clip_factors(measured, limit), total, report)
+            self._warn_if_stuck(ops.scratch(context), is_outlier & (limit == target))
+        return ops.rescale(tensors, clip_factors(measured, limit), context)
 
-    def _warn_if_stuck(self, notes: dict[str, Any], is_clipped: Tensor) -> None:
-        in_a_row = notes["in_a_row"] = (_recall(notes, "in_a_row", is_clipped.long(), 0) + 1) * is_clipped
-        if notes.setdefault("alarm", Alarm()).goes_off(in_a_row >= _OUTLIERS_IN_A_ROW):
+    def _warn_if_stuck(self, scratch: dict[str, Any], is_clipped: Tensor) -> None:
+        in_a_row = scratch["in_a_row"] = (_stored(scratch, "in_a_row", is_clipped.long(), 0) + 1) * is_clipped
+        if scratch.setdefault("alarm", Alarm()).goes_off(in_a_row >= _OUTLIERS_IN_A_ROW):
             warnings.warn(
                 f"ZClip has taken {_OUTLIERS_IN_A_ROW} steps in a row for outliers. The norm has risen for good, and "
                 "its variance shrinks with each clipped step, so it will go on clipping them all. To let it catch "
@@ -224,7 +218,6 @@ class ZClip(BuiltIn):
             )
 
 
-@built_in
 class AdaGC(BuiltIn):
     """Clips each tensor to `relative` times a moving average γ of its own clipped norm (Wang et al., 2025).
 
@@ -236,7 +229,6 @@ class AdaGC(BuiltIn):
     """
 
     keeps_history = True
-    _arguments = ("relative", "beta", "warmup", "max_norm")
 
     def __init__(
         self, relative: float = 1.05, beta: float = 0.98, warmup: int = 100, max_norm: Number | None = 1.0
@@ -248,17 +240,17 @@ class AdaGC(BuiltIn):
         self.relative = checks.real("AdaGC's relative", self.relative, "finite and positive", "relative=1.05")
         self.beta = checks.real("AdaGC's beta", self.beta, "at least 0 and below 1", "beta=0.98")
         self.warmup = checks.count("AdaGC's warmup", self.warmup, 0, "warmup=100")
-        self.max_norm = _cap("AdaGC", self.max_norm)
+        self.max_norm = _checked_max_norm("AdaGC", self.max_norm)
 
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
         gamma = history.get("gamma")
         known = min(gamma.numel(), parameter_count) if isinstance(gamma, Tensor) else parameter_count
         return _mismatch(history, {"steps": (), "gamma": (known,)})
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        norms, history = flow.norms(2), context.history
-        total = joint(norms, 2)
-        steps, every = _recall(history, "steps", total, 0), _recall(history, "gamma", total, math.inf, (0,))
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        norms, history = context.norm(tensors, per_tensor=True), context.history
+        total = joint_norm(norms, 2)
+        steps, every = _stored(history, "steps", total, 0), _stored(history, "gamma", total, math.inf, (0,))
         missing = max(max(context.indices) + 1 - len(every), 0)
         every = torch.cat([every, every.new_full((missing,), math.inf)])
         indices = moved(torch.tensor(context.indices, device="cpu"), norms.device)
@@ -271,17 +263,17 @@ class AdaGC(BuiltIn):
         new_gamma = torch.where(
             warming, gamma.minimum(clipped), self.beta * gamma + (1 - self.beta) * clipped
         )
-        counts = _counts(clipped) & (~warming | _counts(total))
+        counts = _enters_history(clipped) & (~warming | _enters_history(total))
         every = every.index_copy(0, indices, torch.where(counts, new_gamma, gamma))
-        history.update(gamma=every, steps=steps + _counts(total))
-        rescale(flow, factors, norms, report)
+        history.update(gamma=every, steps=steps + _enters_history(total))
+        return ops.rescale(tensors, factors, context)
 
 
-def _counts(norms: Tensor) -> Tensor:
+def _enters_history(norms: Tensor) -> Tensor:
     return (norms > 0) & (norms < math.inf)
 
 
-def _cap(rule: str, max_norm: Number | None) -> Number | None:
+def _checked_max_norm(rule: str, max_norm: Number | None) -> Number | None:
     return (
         None
         if max_norm is None
@@ -289,9 +281,10 @@ def _cap(rule: str, max_norm: Number | None) -> Number | None:
     )
 
 
-def _recall(
+def _stored(
     history: dict[str, Any], key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()
 ) -> Tensor:
+    """The history's tensor on the device of `like`, or a new one that is filled with `start`."""
     return moved(history[key], like.device, like.dtype) if key in history else like.new_full(shape, start)
 
 

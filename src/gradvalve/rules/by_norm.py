@@ -1,7 +1,7 @@
 """Rules that rescale by a norm."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,19 +9,16 @@ from torch import Tensor
 from gradvalve import checks
 from gradvalve._torch.tensors import is_readable
 from gradvalve.checks import Number
-from gradvalve.kernels.program import Report, detached, moved
-from gradvalve.kernels.reference.elementwise import times
-from gradvalve.kernels.reference.norms import joint, norm, scalar, stacked
-from gradvalve.rules import shards
-from gradvalve.rules.base import BuiltIn
-from gradvalve.rules.context import Context
-from gradvalve.rules.encoding import built_in
-from gradvalve.rules.flow import Flow
+from gradvalve.engine import ops
+from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.rule import BuiltIn
+from gradvalve.kernels.numerics import detached, joint_norm, moved, norm, scalar, stacked
 
 Dims = int | Sequence[int] | None
 
 
-def beside(value: Number, norms: Tensor) -> Number:
+def to_like(value: Number, norms: Tensor) -> Number:
+    """A limit that is a tensor, on the device of the norms and in their dtype."""
     return moved(value, norms.device, norms.dtype) if isinstance(value, Tensor) else value
 
 
@@ -35,35 +32,13 @@ def clip_factors(norms: Tensor, limit: Number) -> Tensor:
     if isinstance(limit, float) and norms.ndim == 0 and is_readable(norms):
         total = norms.item()
         return scalar(limit / total if limit < total < math.inf else 1.0)
-    limit = beside(limit, norms)
+    limit = to_like(limit, norms)
     return ratio_where((norms > limit) & (norms < math.inf), limit, norms)
 
 
-def rescale(flow: Flow, factors: Tensor, norms: Tensor, report: Report) -> None:
-    report(flow.scale(factors), norms.amax() if norms.ndim else norms)
-
-
-def rescale_slices(
-    flow: Flow,
-    dims: list[tuple[int, ...]],
-    decide: Callable[[list[Tensor]], tuple[list[Tensor], list[Tensor]]],
-    report: Report,
-) -> None:
-    """`decide` gets tensors that are whole along `dims`, and returns local factors and norms for each."""
-    flow.densify()
-    tensors = flow.tensors()
-    wholes = [shards.whole_along(*pair) for pair in zip(tensors, dims, strict=True)]
-    factors, norms = decide(wholes)
-    scaled = [
-        shards.spread_like(whole, times(shards.local(whole), factor).to(whole.dtype))
-        for whole, factor in zip(wholes, factors, strict=True)
-    ]
-    flow.restart([shards.placed_like(*pair) for pair in zip(tensors, scaled, strict=True)])
-    acted = stacked([(factor != 1).any() for factor in factors]).any()
-    report(acted, stacked([norm(detached(values), math.inf) for values in norms]).amax())
-
-
 class _ByNorm(BuiltIn):
+    """Multiplies by a function of a norm, which a subclass gives as `_factors`."""
+
     def __init__(self, ord: float, dim: Dims, per_tensor: bool) -> None:
         self.ord, self.dim, self.per_tensor = ord, dim, bool(per_tensor)
         super().__init__()
@@ -108,26 +83,24 @@ class _ByNorm(BuiltIn):
             )
         return [size for d, size in enumerate(tensor.shape) if d not in taken]
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
         if self.dim is None:
-            norms = flow.norms(self.ord)
-            norms = norms if self.per_tensor else joint(norms, self.ord)
-            return rescale(flow, self._factors(norms), norms, report)
-        # For a joint norm, the slices of differently sharded tensors must lie on the same rank.
-        alone = self.per_tensor or len(flow.templates) == 1
-        dims = [self._dims if alone else tuple(range(tensor.ndim)) for tensor in flow.templates]
-        return rescale_slices(flow, dims, self._decide, report)
+            norms = context.norm(tensors, self.ord, per_tensor=self.per_tensor)
+            return ops.rescale(tensors, self._factors(norms), context)
+        if self.per_tensor or len(tensors) == 1:
+            return ops.rescale_slices(tensors, lambda _: self._dims, self._slice_factors, context)
+        # A joint norm pairs the slices of tensors that may be sharded differently, so it needs them whole.
+        return ops.rescale_slices(tensors, lambda x: tuple(range(x.ndim)), self._slice_factors, context)
 
-    def _decide(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        norms = [norm(shards.local(tensor), self.ord, self._dims) for tensor in tensors]
+    def _slice_factors(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        norms = [norm(tensor, self.ord, self._dims) for tensor in tensors]
         if self.per_tensor:
             return [self._factors(values) for values in norms], norms
-        together = joint(stacked([values.flatten() for values in norms]), self.ord)
+        together = joint_norm(stacked([values.flatten() for values in norms]), self.ord)
         factors = self._factors(together)
         return [factors.reshape(values.shape) for values in norms], [together]
 
 
-@built_in
 class ClipNorm(_ByNorm):
     """Scales down to a norm of `limit` (Pascanu et al., 2013). Under the limit, no bit changes.
 
@@ -143,8 +116,6 @@ class ClipNorm(_ByNorm):
     (tensor(0.6000), tensor(0.8000))
     """
 
-    _arguments = ("limit", "ord", "dim", "per_tensor")
-
     def __init__(self, limit: Number, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False) -> None:
         self.limit = limit
         super().__init__(ord, dim, per_tensor)
@@ -157,15 +128,12 @@ class ClipNorm(_ByNorm):
         return clip_factors(norms, self.limit)
 
 
-@built_in
 class Normalize(_ByNorm):
     """Scales up or down to exactly `norm`. Zero stays zero. The options are those of `ClipNorm`.
 
     >>> gv.Normalize()(torch.tensor([0.03, 0.04]))
     tensor([0.6000, 0.8000])
     """
-
-    _arguments = ("norm", "ord", "dim", "per_tensor")
 
     def __init__(
         self, norm: Number = 1.0, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False
@@ -178,21 +146,18 @@ class Normalize(_ByNorm):
         super()._validate()
 
     def _factors(self, norms: Tensor) -> Tensor:
-        target = beside(self.norm, norms)
+        target = to_like(self.norm, norms)
         # Zero, and a float64 norm so small that the factor would overflow, are left alone.
         reachable = detached(norms) * torch.finfo(norms.dtype).max > target
         return ratio_where(reachable & (norms < math.inf), target, norms)
 
 
-@built_in
 class ClipRMS(BuiltIn):
     """Scales each tensor down to a root mean square of `limit`, as in Adafactor (Shazeer and Stern, 2018).
 
     >>> gv.ClipRMS(1)(torch.tensor([4.0, 0.0, 0.0, 0.0]))
     tensor([2., 0., 0., 0.])
     """
-
-    _arguments = ("limit",)
 
     def __init__(self, limit: Number) -> None:
         self.limit = limit
@@ -201,14 +166,5 @@ class ClipRMS(BuiltIn):
     def _validate(self) -> None:
         self.limit = checks.number("ClipRMS's limit", self.limit, "zero or more", "ClipRMS(1.0)")
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        norms = flow.norms(2)
-        sizes = [tensor.numel() for tensor in flow.templates]
-        if all(type(size) is int for size in sizes):
-            counts = moved(torch.tensor(sizes, dtype=norms.dtype, device="cpu"), norms.device)
-        else:  # torch.tensor would freeze the sizes of a graph with dynamic shapes.
-            counts = torch.stack(
-                [torch.full((), size, dtype=norms.dtype, device=norms.device) for size in sizes]
-            )
-        rms = norms / counts.clamp(min=1).sqrt()
-        rescale(flow, clip_factors(rms, self.limit), rms, report)
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        return ops.rescale(tensors, clip_factors(ops.rms(tensors, context), self.limit), context)

@@ -6,16 +6,13 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve.checks import Number
-from gradvalve.kernels.program import Op, Report
-from gradvalve.rules.base import BuiltIn
-from gradvalve.rules.context import Context
-from gradvalve.rules.encoding import built_in
-from gradvalve.rules.flow import Flow
+from gradvalve.engine import ops
+from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.rule import BuiltIn
 
 _CLIP_VALUE = "ClipValue(1.0) or ClipValue(-0.5, 2.0)"
 
 
-@built_in
 class ClipValue(BuiltIn):
     """Clips each element: `ClipValue(limit)` to ±limit, `ClipValue(min, max)` to that range.
 
@@ -25,6 +22,8 @@ class ClipValue(BuiltIn):
     >>> gv.ClipValue(1)(torch.tensor([-3.0, 0.5, float("inf"), float("nan")]))
     tensor([-1.0000,  0.5000,  1.0000,     nan])
     """
+
+    _arguments, _is_elementwise = ("limit", "_min", "_max"), True
 
     def __init__(
         self,
@@ -44,8 +43,6 @@ class ClipValue(BuiltIn):
             raise TypeError(f"ClipValue takes one limit or two bounds. Write, say, {_CLIP_VALUE}.")
         self.limit, self._min, self._max = limit, min, max
         super().__init__()
-
-    _arguments = ("limit", "_min", "_max")
 
     def __repr__(self) -> str:
         bounds = f"{self._min!r}, {self._max!r}" if self.limit is None else repr(self.limit)
@@ -75,17 +72,17 @@ class ClipValue(BuiltIn):
                 self._min <= self._max, "ClipValue's min is above its max. Write the lower bound first."
             )
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        low, high = self.min, self.max
-        low, high = -math.inf if low is None else low, math.inf if high is None else high
-        if self.limit is None and (
-            isinstance(low, Tensor) or isinstance(high, Tensor) or not low <= 0 <= high
-        ):
-            flow.densify()
-        flow.add(Op("clamp", (), (low, high), report))
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        if self.limit is not None:
+            return ops.clamp(tensors, -self.limit, self.limit, context, keeps_zero=True)
+        low, high = (
+            -math.inf if self._min is None else self._min,
+            math.inf if self._max is None else self._max,
+        )
+        keeps_zero = not (isinstance(low, Tensor) or isinstance(high, Tensor)) and low <= 0 <= high
+        return ops.clamp(tensors, low, high, context, keeps_zero=bool(keeps_zero))
 
 
-@built_in
 class Scale(BuiltIn):
     """Multiplies by `factor`. A negative one reverses the gradient (Ganin and Lempitsky, 2015).
 
@@ -93,7 +90,7 @@ class Scale(BuiltIn):
     tensor([-2., -6.])
     """
 
-    _arguments = ("factor",)
+    _is_elementwise = True
 
     def __init__(self, factor: Number) -> None:
         self.factor = factor
@@ -102,12 +99,10 @@ class Scale(BuiltIn):
     def _validate(self) -> None:
         self.factor = checks.number("Scale's factor", self.factor, "finite", "Scale(0.5)")
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        flow.add(Op("scale", (), (self.factor,)))
-        report(self.factor != 1, None)
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        return ops.multiply(tensors, self.factor, context)
 
 
-@built_in
 class NanToNum(BuiltIn):
     """Replaces NaN and ±inf. It is the only rule that hides a NaN: try `respect_masks` first.
 
@@ -115,7 +110,7 @@ class NanToNum(BuiltIn):
     tensor([0., 9., 2.])
     """
 
-    _arguments = ("nan", "posinf", "neginf")
+    _is_elementwise = True
 
     def __init__(self, nan: Number = 0.0, posinf: Number = 0.0, neginf: Number = 0.0) -> None:
         self.nan, self.posinf, self.neginf = nan, posinf, neginf
@@ -126,5 +121,5 @@ class NanToNum(BuiltIn):
         self.posinf = checks.number("NanToNum's posinf", self.posinf, "a number", "NanToNum(posinf=0.0)")
         self.neginf = checks.number("NanToNum's neginf", self.neginf, "a number", "NanToNum(neginf=0.0)")
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        flow.add(Op("nan_to_num", (), (self.nan, self.posinf, self.neginf), report))
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        return ops.nan_to_num(tensors, self.nan, self.posinf, self.neginf, context)

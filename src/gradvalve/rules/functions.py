@@ -1,25 +1,11 @@
-"""Users' plain functions as rules."""
+"""A function of one tensor as a rule."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from gradvalve.rules.base import Rule
-from gradvalve.rules.context import Context
-
-
-class Function(Rule):
-    """A function of the whole list of tensors."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = function
-
-    def __repr__(self) -> str:
-        return f"The function {getattr(self.function, '__name__', type(self.function).__name__)}"
-
-    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
-        return self.function(tensors)
+from gradvalve.engine.ops import Context
+from gradvalve.engine.rule import Function, Rule
 
 
 class Each(Function):

@@ -1,15 +1,13 @@
-"""The rule that calls a step off."""
+"""The rule that skips a step."""
 
 import math
 import warnings
 from typing import Any
 
 from gradvalve import checks
-from gradvalve.kernels.program import Report
-from gradvalve.rules.base import BuiltIn
-from gradvalve.rules.context import Context
-from gradvalve.rules.encoding import built_in
-from gradvalve.rules.flow import Flow
+from gradvalve.engine import ops
+from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.rule import BuiltIn
 
 _NAMES_SHOWN = 5
 _WINDOW, _TOO_MANY = 100, 25
@@ -20,7 +18,6 @@ class SkipStep(Exception):
     """Tells the optimizer to leave weights and state as they are."""
 
 
-@built_in
 class SkipNonFinite(BuiltIn):
     """Skips the whole step when a gradient holds NaN or inf. It comes first among the gradient rules.
 
@@ -37,7 +34,6 @@ class SkipNonFinite(BuiltIn):
     """
 
     keeps_history = True
-    _arguments = ("patience",)
 
     def __init__(self, patience: int = 10) -> None:
         self.patience = patience
@@ -50,22 +46,21 @@ class SkipNonFinite(BuiltIn):
         count = history.get("in_a_row")
         return None if type(count) is int and count >= 0 else "it holds no count of skipped steps"
 
-    def _lower(self, flow: Flow, context: Context, report: Report) -> None:
-        peaks = flow.norms(math.inf)
+    def apply(self, tensors: Tensors, context: Context) -> Tensors:
+        peaks = context.norm(tensors, math.inf, per_tensor=True)
         bad = [i for i, peak in zip(context.indices, peaks.tolist(), strict=True) if not math.isfinite(peak)]
-        report(bool(bad), peaks.amax())
+        ops.report(context, bool(bad))
         in_a_row = context.history["in_a_row"] = context.history.get("in_a_row", 0) + 1 if bad else 0
         if in_a_row >= self.patience:
             raise RuntimeError(
                 f"{in_a_row} steps in a row had non-finite gradients, this one in {_names(bad, context)}. None of "
                 f"them changed the weights. {_ADVICE}"
             )
-        notes = context._notes
-        recent = notes["recent"] = (
-            2 * notes.get("recent", 0) + bool(bad)
-        ) % 2**_WINDOW  # A bit for each step.
-        if recent.bit_count() >= _TOO_MANY and not notes.get("warned"):
-            notes["warned"] = True
+        scratch = ops.scratch(context)
+        # A bit for each of the last steps.
+        recent = scratch["recent"] = (2 * scratch.get("recent", 0) + bool(bad)) % 2**_WINDOW
+        if recent.bit_count() >= _TOO_MANY and not scratch.get("warned"):
+            scratch["warned"] = True
             warnings.warn(
                 f"SkipNonFinite has skipped {_TOO_MANY} steps within the last {_WINDOW}, this one for the gradients "
                 f"of {_names(bad, context)}. The model does not learn from those batches. {_ADVICE}",
@@ -74,8 +69,9 @@ class SkipNonFinite(BuiltIn):
             )
         if bad:
             raise SkipStep
+        return tensors
 
 
 def _names(numbers: list[int], context: Context) -> str:
     more = f" and {len(numbers) - _NAMES_SHOWN} more" if len(numbers) > _NAMES_SHOWN else ""
-    return ", ".join(map(context._name_of, numbers[:_NAMES_SHOWN])) + more
+    return ", ".join(ops.parameter_name(context, number) for number in numbers[:_NAMES_SHOWN]) + more

@@ -19,7 +19,10 @@ _Window = ctypes.c_char * _MOST_KEPT_BYTES  # one type for all sizes: ctypes kee
 
 
 class _Kept(NamedTuple):
-    """A lent block is idle again once its window has died. A finalizer could say so, but would swallow Ctrl-C."""
+    """A block, and a weak reference to the ctypes array through which it is lent out, if it is.
+
+    It is idle again once that has died. A finalizer could say so, but would swallow Ctrl-C.
+    """
 
     block: Tensor
     window: "weakref.ref[Any] | None"

@@ -3,26 +3,22 @@
 import ctypes
 import math
 import operator
-import struct
 from array import array
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch.tensors import is_plain_memory
-from ..program import REPORTING_FREEZES, WRITES, Op, in_same_order, untracked
+from gradvalve._torch.tensors import plain_addresses
+from gradvalve.kernels.program import Op, count_writes, in_same_order, need_no_graph
+from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
+
 from ..selection import native_function
 
-_CODES = {name: code for code, name in enumerate(WRITES)}
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1}
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 NORM_ORDERS = (1.0, 2.0, math.inf)
+_CODES = opcodes("cpu")
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1}
 _dtype_of, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
-_pack_clamp, _pack_bounds, _ClampResults = (
-    struct.Struct("20q").pack,
-    struct.Struct("2d").pack,
-    ctypes.c_double * 6,
-)
 
 
 class Launch:
@@ -45,47 +41,52 @@ class Launch:
 
     def run(self, targets: list[Tensor]) -> None:
         """`targets`, if any, made with `empty_like` from the sources, receive the final values."""
-        last = [_CODES["store"], 1, 0, *_described(targets)] if targets else []
-        found, count = self._call(last, [], rehearse=False), self._count
+        last = (
+            [_CODES["store"], 1, 0, *map(Tensor.data_ptr, targets), *_dtype_codes(targets)] if targets else []
+        )
+        found, count = self._call(last, [], dry_run=False), self._count
         for k, op in enumerate(self._program):
-            for b in WRITES[op.name]:
-                if b < len(op.buffers):
-                    torch.autograd.graph.increment_version(op.buffers[b])
+            count_writes(op)
             if op.report is None:
                 continue
             start = 2 * k * count
             first, second = found[start : start + count], found[start + count : start + 2 * count]
-            if op.name in REPORTING_FREEZES:
+            if OPERATIONS[op.name].reports is FREEZES:
                 triples = zip(first, second, op.scalars[0], strict=True)  # type: ignore[arg-type]
                 op.report(any(stuck > tolerance * moved for stuck, moved, tolerance in triples), None)
             else:
                 op.report(any(first), math.nan if math.isnan(sum(second)) else max(second))
 
     def norms(self, ord: float) -> Tensor:
-        """Each tensor's norm after the program, which is only rehearsed: it writes and reports nothing."""
-        values = self._call([_CODES["norm"], 0, 1, False], [ord], rehearse=True)[-self._count :]
+        """Each tensor's norm after the program, from a dry run that writes and reports nothing."""
+        values = self._call([_CODES["norm"], 0, 1, False], [ord], dry_run=True)[-self._count :]
         return torch.frombuffer(
             array("d", map(math.sqrt, values)) if ord == 2 else values, dtype=torch.float64
         )
 
-    def _call(self, last_op: list[int], its_numbers: list[float], *, rehearse: bool) -> "array[float]":
+    def _call(self, last_op: list[int], its_numbers: list[float], *, dry_run: bool) -> "array[float]":
         length = len(self._program) + bool(last_op)
-        words = [torch.get_num_threads(), rehearse, length, self._count, *self._words, *last_op]
+        words = [torch.get_num_threads(), dry_run, length, self._count, *self._words, *last_op]
         return _call(words, self._numbers + its_numbers, 2 * self._count * length)
 
 
 def bind(program: list[Op]) -> Launch | None:
-    """None if the kernel must not be given one of the tensors."""
+    """None if the kernel lacks an operation, or must not be given one of the tensors."""
     sources, columns = program[0].buffers[0], {}
     sizes, contiguous = list(map(Tensor.numel, sources)), None
     for op in program:
+        if op.name not in _CODES:
+            return None
         for scalar in op.scalars:
-            if isinstance(scalar, Tensor) and not (scalar.is_cpu and untracked([scalar])):
+            if isinstance(scalar, Tensor) and not (scalar.is_cpu and need_no_graph([scalar])):
                 return None
         for column in op.buffers:
             if id(column) in columns:
                 continue
-            if (described := _described_if_plain(column)) is None:
+            addresses = plain_addresses(column)
+            if addresses is None or not (all(map(_is_cpu, column)) and need_no_graph(column)):
+                return None
+            if None in (dtypes := _dtype_codes(column)):
                 return None
             in_order = all(map(Tensor.is_contiguous, column))
             contiguous = in_order if contiguous is None else contiguous
@@ -93,41 +94,23 @@ def bind(program: list[Op]) -> Launch | None:
                 return None
             if not (in_order and contiguous) and not all(map(in_same_order, column, sources)):
                 return None
-            columns[id(column)] = described
+            columns[id(column)] = addresses + dtypes
     return Launch(program, sizes, columns)
 
 
-def clamp(source: Tensor, low: float, high: float) -> tuple[Tensor, bool, float] | None:
-    """The commonest program, without the cost of building it: the result, and the clamp's report."""
-    dtype = _DTYPES.get(source.dtype)
-    if dtype is None or not (is_plain_memory(source) and source.is_contiguous() and untracked([source])):
+def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
+    """The result and the report of load, `op`, store on one tensor, without the cost of `bind`."""
+    dtype, addresses = _DTYPES.get(source.dtype), plain_addresses([source])
+    if dtype is None or addresses is None or not (source.is_contiguous() and need_no_graph([source])):
         return None
-    if not source.untyped_storage().data_ptr():
-        return None
-    target, found = torch.empty_like(source), _ClampResults()
-    load, store = (_CODES["load"], 1, 0, source.data_ptr()), (_CODES["store"], 1, 0, target.data_ptr())
-    words = _pack_clamp(
-        torch.get_num_threads(),
-        0,
-        3,
-        1,
-        source.numel(),
-        *load,
-        dtype,
-        _CODES["clamp"],
-        0,
-        2,
-        0,
-        0,
-        *store,
-        dtype,
-    )
-    if native_function("elementwise")(words, _pack_bounds(low, high), found):
-        return None
+    target, count = torch.empty_like(source), len(op.scalars)
+    words = [torch.get_num_threads(), False, 3, 1, source.numel(), _CODES["load"], 1, 0, addresses[0], dtype]
+    words += [_CODES[op.name], 0, count, *[False] * count, _CODES["store"], 1, 0, target.data_ptr(), dtype]
+    found = _call(words, op.scalars, 6)
     return target, found[2] != 0, found[3]
 
 
-def _call(words: list[int], numbers: list[float], results: int) -> "array[float]":
+def _call(words: list[int], numbers: Any, results: int) -> "array[float]":
     found = array("d", bytes(8 * results))
     address = ctypes.c_void_p(found.buffer_info()[0])
     if native_function("elementwise")(array("q", words).tobytes(), array("d", numbers).tobytes(), address):
@@ -135,22 +118,5 @@ def _call(words: list[int], numbers: list[float], results: int) -> "array[float]
     return found
 
 
-def _described(tensors: list[Tensor]) -> list[int]:
-    return [*map(Tensor.data_ptr, tensors), *map(_DTYPES.__getitem__, map(_dtype_of, tensors))]
-
-
-def _described_if_plain(tensors: list[Tensor]) -> list[int] | None:
-    """Addresses and dtypes. It runs for every tensor at every step, so its loops stay in C."""
-    if not (
-        _PLAIN_TYPES.issuperset(map(type, tensors)) and all(map(_is_cpu, tensors)) and untracked(tensors)
-    ):
-        return None
-    try:
-        described = _described(tensors)
-    except (KeyError, RuntimeError):  # Another dtype, or no memory of its own.
-        return None
-    # Storage that was freed, as FSDP does, leaves an address that is only the tensor's offset.
-    freed = min(described[: len(tensors)]) <= 4 * max(map(Tensor.storage_offset, tensors)) and any(
-        tensor.numel() and not tensor.untyped_storage().data_ptr() for tensor in tensors
-    )
-    return None if freed or any(map(Tensor.is_neg, tensors)) else described
+def _dtype_codes(tensors: list[Tensor]) -> list[Any]:
+    return list(map(_DTYPES.get, map(_dtype_of, tensors)))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch  # Loaded first, so that the library shares its OpenMP runtime.
 
 from gradvalve._torch import features
+from gradvalve.kernels.table import cpp_macros
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 PATH = Path(__file__).with_name("native.lib.so")
@@ -45,5 +46,5 @@ def _built_from_other_sources(handle: ctypes.CDLL) -> bool:
     folder = PATH.parents[3].parent / "csrc"
     if not (folder / "probe.cpp").exists():
         return False
-    sources = sorted(path for path in folder.iterdir() if path.suffix in (".cpp", ".h"))
-    return handle.source_checksum() % 2**32 != zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    sources = [path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix in (".cpp", ".h")]
+    return handle.source_checksum() % 2**32 != zlib.crc32(b"".join([*sources, str(cpp_macros()).encode()]))

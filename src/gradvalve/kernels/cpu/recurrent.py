@@ -1,38 +1,43 @@
-"""The recurrent time loop in C++, forward and backward."""
+"""The recurrent time loop in C++, forward and backward. Pass it only tensors that `plain_addresses` accepts."""
 
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import is_plain_memory
+from gradvalve._torch.tensors import has_values, plain_addresses
+from gradvalve.kernels.recurrent import RuleReport, Scan, State, StepRules, Weights, live_rows
+from gradvalve.kernels.table import CELLS, opcodes
 
 from ..program import span
-from ..recurrent import GATES, Clip, Clipped, Scan, State, Weights, live_rows
 from ..selection import native_function
 from . import buffers
 
 DTYPES = (torch.float32, torch.float64)
-_SAVED_SLOTS = {"LSTM": 5, "GRU": 4, "RNN_TANH": 1, "RNN_RELU": 1}
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "peephole")
 _WEIGHT_GRADIENTS = tuple(f"grad_{name}" for name in _WEIGHTS)
 _STATE = (("h_in", "h_out"), ("c_in", "c_out"))
 _CPU = torch.device("cpu")
+_CODES = opcodes("cpu_recurrent")
 _CACHED_WEIGHT_BYTES = 300 << 10
-_PRODUCTS_PER_THREAD = 1 << 15  # in a step; with fewer, meeting the others costs more than it saves
+_PRODUCTS_PER_THREAD = 1 << 15  # in a step; with fewer, the barrier costs more than it saves
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class _Clip(ctypes.Structure):
+class _Rule(ctypes.Structure):
+    """Mirrors `Rule` in csrc/recurrent_rules.h."""
+
     _fields_ = (
-        *_fields(ctypes.c_int64, "kind"),
-        *_fields(ctypes.c_double, "low high order"),
-        *_fields(ctypes.c_int64, "per_sample per_tensor keep_nonfinite"),
+        ("code", ctypes.c_int64),
+        ("scalars", ctypes.c_double * 4),
+        ("acted", ctypes.c_int64),
+        ("compared", ctypes.c_double),
     )
 
 
@@ -40,35 +45,44 @@ class _Scan(ctypes.Structure):
     """Mirrors `Scan` in csrc/recurrent_worker.h."""
 
     _fields_ = (
-        *_fields(ctypes.c_int64, "cell is_double is_backward reverse steps batch rows inputs hidden outputs"),
-        *_fields(ctypes.c_int64, "unit_groups row_groups output_stride"),
-        *_fields(_Clip, "gate_clip state_clip"),
+        *_fields(ctypes.c_int64, "cell gates saved_slots is_double is_backward reverse"),
         *_fields(
-            ctypes.c_void_p, f"batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output saved"
+            ctypes.c_int64, "steps batch rows inputs hidden outputs unit_groups row_groups output_stride"
         ),
-        *_fields(ctypes.c_void_p, f"grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
-        ("acted", ctypes.c_int64 * 2),
-        ("compared", ctypes.c_double * 2),
+        *_fields(ctypes.c_int64, "gate_rules state_rules keep_nonfinite"),
+        *_fields(
+            ctypes.c_void_p, f"rules batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output"
+        ),
+        *_fields(ctypes.c_void_p, f"saved grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
     )
 
 
-def saved_width(cell: str, weights: Weights) -> int:
-    """The number of values that `forward` saves for each row."""
-    height, outputs = weights.hh.shape
-    return _SAVED_SLOTS[cell] * (height // GATES[cell]) + outputs
+def takes(input: Tensor, state: State, weights: Weights) -> bool:
+    """Whether the kernel can run on these. It refuses freed memory, on which PyTorch's own kernels may crash."""
+    tensors = [tensor for tensor in (input, *state, *weights) if tensor is not None]
+    if plain_addresses(tensors) is not None:
+        return input.dtype in DTYPES and all(tensor.is_cpu for tensor in tensors)
+    for name, weight in zip(_WEIGHTS, weights, strict=True):
+        if weight is not None and has_values(weight) and weight.layout is torch.strided:
+            _refuse_freed(name, weight)
+    return False
+
+
+def takes_rules(rules: StepRules) -> bool:
+    return all(op.name in _CODES for op in (*rules.on_gates, *rules.on_state))
 
 
 def forward(
     scan: Scan, input: Tensor, state: State, weights: Weights, save: bool
 ) -> tuple[list[Tensor], Tensor | None]:
     """The output with the last state, and, if asked, what `backward` needs."""
-    call = _Call(scan, input, state, weights)
-    results = [call.write("output", call.output_shape)]
-    for (name_in, name_out), part, shape in zip(_STATE, state, call.state_shapes, strict=False):
-        call.read(name_in, part, shape)
-        results.append(call.write(name_out, shape))
-    saved = call.point("saved", buffers.borrow(call.saved_shape, call.dtype)) if save else None
-    call.run()
+    launch = _Launch(scan, input, state, weights)
+    results = [launch.write("output", launch.output_shape)]
+    for (name_in, name_out), part, shape in zip(_STATE, state, launch.state_shapes, strict=False):
+        launch.read(name_in, part, shape)
+        results.append(launch.write(name_out, shape))
+    saved = launch.point("saved", buffers.borrow(launch.saved_shape, launch.dtype)) if save else None
+    launch.run()
     return results, saved
 
 
@@ -80,47 +94,41 @@ def backward(
     saved: Tensor,
     arriving: Sequence[Tensor | None],
     wanted: Sequence[bool],
-    clips: Sequence[Clip | None],
+    rules: StepRules,
     record: bool,
-) -> tuple[list[Tensor | None], Clipped]:
-    """The wanted gradients of the input, the first state and the weights, from those of `forward`'s results.
-
-    `clips` are those of the gates and of the state.
-    """
-    call = _Call(scan, input, state, weights)
-    arguments = call.arguments
+) -> tuple[list[Tensor | None], RuleReport]:
+    """The wanted gradients of the input, the first state and the weights, from those of `forward`'s results."""
+    launch = _Launch(scan, input, state, weights)
+    arguments = launch.arguments
     arguments.is_backward = True
-    arguments.gate_clip, arguments.state_clip = map(_native_clip, clips)
-    call.read("saved", saved, call.saved_shape)
-    call.read_output_gradient(arriving[0])
+    ops: list[Any] = [*rules.on_gates, *rules.on_state]
+    table = (_Rule * len(ops))(*[_Rule(_CODES[op.name], tuple(map(float, op.scalars))) for op in ops])
+    arguments.rules, arguments.keep_nonfinite = ctypes.addressof(table), rules.keep_nonfinite
+    arguments.gate_rules, arguments.state_rules = len(rules.on_gates), len(rules.on_state)
+    launch.read("saved", saved, launch.saved_shape)
+    launch.read_output_gradient(arriving[0])
     shapes = {"grad_input": tuple(input.shape)}
-    for (name_in, name_out), gradient, shape in zip(_STATE, arriving[1:], call.state_shapes, strict=False):
+    for (name_in, name_out), gradient, shape in zip(_STATE, arriving[1:], launch.state_shapes, strict=False):
         shapes[name_out] = shape
         if gradient is not None:
-            call.read(name_in, gradient, shape)
-    shapes.update(zip(_WEIGHT_GRADIENTS, call.weight_shapes, strict=True))
+            launch.read(name_in, gradient, shape)
+    shapes.update(zip(_WEIGHT_GRADIENTS, launch.weight_shapes, strict=True))
     gradients = [
-        call.write(name, shape) if want and operand is not None else None
+        launch.write(name, shape) if want and operand is not None else None
         for (name, shape), operand, want in zip(
             shapes.items(), (input, *state, *weights), wanted, strict=True
         )
     ]
     trace = None
     if record:
-        trace = call.point("trace", torch.empty(scan.steps, 2, 2, dtype=torch.float64, device=_CPU))
-    call.run()
-    return gradients, Clipped(arguments.acted, arguments.compared, trace)
-
-
-def _native_clip(clip: Clip | None) -> _Clip:
-    if clip is None:
-        return _Clip()
-    return _Clip(1 if clip.order is None else 2, clip.low, clip.high, clip.order or 0, *clip[3:])
+        trace = launch.point("trace", torch.empty(scan.steps, 2, 2, dtype=torch.float64, device=_CPU))
+    launch.run()
+    return gradients, RuleReport([rule.acted for rule in table], [rule.compared for rule in table], trace)
 
 
 @functools.lru_cache(maxsize=256)
 def _grid(threads: int, batch: int, hidden: int, outputs: int, gates: int, itemsize: int) -> tuple[int, int]:
-    """Unit groups and row groups. Row groups need not meet, but each of them reads all the weights."""
+    """Into how many groups the threads split the hidden units and the batch: see csrc/recurrent_worker.h."""
     weights = gates * hidden * outputs
     threads = max(1, min(threads, batch * weights // _PRODUCTS_PER_THREAD))
     most_unit_groups = max(1, min(hidden // 16, outputs, threads))
@@ -128,28 +136,36 @@ def _grid(threads: int, batch: int, hidden: int, outputs: int, gates: int, items
     return max(grids, key=lambda g: (g[0] * g[1], -max(weights * itemsize // g[0], _CACHED_WEIGHT_BYTES)))
 
 
-class _Call:
+class _Launch:
     """Checks each tensor before its pointer is taken, and keeps it alive."""
 
     def __init__(self, scan: Scan, input: Tensor, state: State, weights: Weights) -> None:
-        lstm, self.dtype, self.gates = scan.cell == "LSTM", input.dtype, GATES[scan.cell]
-        if self.dtype not in DTYPES or len(state) != 1 + lstm:
+        cell = CELLS[scan.cell]
+        self.dtype, self.gates = input.dtype, cell.gates
+        if self.dtype not in DTYPES or len(state) != cell.state_parts:
             raise RuntimeError("The C++ kernel takes float32 or float64, and the whole state of the cell.")
-        if not lstm and (weights.hr is not None or weights.peephole is not None):
+        if scan.cell != "LSTM" and (weights.hr is not None or weights.peephole is not None):
             raise RuntimeError("Only an LSTM has a projection or peepholes.")
         (rows, inputs), (batch, outputs) = input.shape, state[0].shape
         hidden = outputs if weights.hr is None else state[1].shape[1]
         if min(scan.steps, inputs, hidden, outputs) < 1:
             raise RuntimeError("The C++ kernel needs at least one step, one input and one hidden unit.")
         live_rows(scan, rows, batch)
-        kind = list(GATES).index(scan.cell), self.dtype == torch.float64, False, scan.reverse
+        kind = (
+            list(CELLS).index(scan.cell),
+            cell.gates,
+            cell.saved,
+            self.dtype == torch.float64,
+            False,
+            scan.reverse,
+        )
         self.arguments = _Scan(*kind, scan.steps, batch, rows, inputs, hidden, outputs)
-        self.alive: list[Tensor] = []
+        self.kept_alive: list[Tensor] = []
         height = self.gates * hidden
         biases = (height,), (height,)
         self.weight_shapes = (height, inputs), (height, outputs), *biases, (outputs, hidden), (3, hidden)
         self.output_shape, self.state_shapes = (rows, outputs), ((batch, outputs), (batch, hidden))
-        self.saved_shape = rows, _SAVED_SLOTS[scan.cell] * hidden + outputs
+        self.saved_shape = rows, cell.saved * hidden + outputs
         if scan.batch_sizes is not None:
             self.point("batch_sizes", scan.batch_sizes.to(_CPU, torch.int64).contiguous())
         self.read("input", input, (rows, inputs))
@@ -158,7 +174,7 @@ class _Call:
                 self.read(name, weight, shape)
 
     def point(self, name: str, tensor: Tensor) -> Tensor:
-        self.alive.append(tensor)
+        self.kept_alive.append(tensor)
         setattr(self.arguments, name, tensor.data_ptr())
         return tensor
 
@@ -195,11 +211,15 @@ class _Call:
                 return
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        if tensor.shape != shape or tensor.dtype != self.dtype or not is_plain_memory(tensor):
+        if tensor.shape != shape or tensor.dtype != self.dtype or not tensor.is_cpu:
             raise RuntimeError(
                 f"Expected {name} to be a dense {self.dtype} tensor of shape {shape} on the CPU, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
-        end = (tensor.storage_offset() + span(tensor)) * self.dtype.itemsize
-        if end > tensor.untyped_storage().nbytes() and tensor.numel():
-            raise RuntimeError(f"The memory of {name} has been freed.")
+        _refuse_freed(name, tensor)
+
+
+def _refuse_freed(name: str, tensor: Tensor) -> None:
+    end = (tensor.storage_offset() + span(tensor)) * tensor.itemsize
+    if end > tensor.untyped_storage().nbytes() and tensor.numel():
+        raise RuntimeError(f"The memory of {name} has been freed.")

@@ -1,15 +1,18 @@
-"""Element-wise programs in plain PyTorch. The operations without buffers can be differentiated and traced."""
+"""Element-wise programs in plain PyTorch. The operation "clamp" of table.py is the function `_clamp`, and so on.
+
+The operations without buffers can be differentiated and traced.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradvalve.kernels.numerics import detached, differs, moved, norm, split_factor, stacked
+from gradvalve.kernels.program import Op, Scalar
+
 from ..._torch import tensors as _torch
-from ..program import Op, Scalar, detached, differs, moved, working_dtype
-from .norms import norm, stacked
 
 Tensors = list[Tensor]
 
@@ -18,23 +21,8 @@ def run(program: list[Op]) -> Tensors:
     """The values after the last operation, in their working precision."""
     values: Tensors = []
     for op in program:
-        values = _OPERATIONS[op.name](values, op)
+        values = globals()[f"_{op.name}"](values, op)
     return values
-
-
-def times(tensor: Tensor, factor: Tensor) -> Tensor:
-    """A product with a float64 factor that may lie beyond the range of the tensor's own dtype."""
-    factor = moved(factor, tensor.device)
-    dtype = working_dtype(tensor.dtype.to_real())
-    if factor.dtype == dtype:
-        return tensor * factor
-    first, second = _split(factor)
-    return tensor * first * second
-
-
-def _split(factor: Tensor) -> tuple[Tensor, Tensor]:
-    first = detached(factor).abs().clamp(2.0**-100, 2.0**100)
-    return first.float(), (factor / first).float()
 
 
 def _widened(tensors: Tensors) -> Tensors:
@@ -47,11 +35,13 @@ def _each(scalar: Scalar, values: Tensors) -> list[Any]:
     return list(scalar.unbind()) if isinstance(scalar, Tensor) and scalar.ndim else [scalar] * len(values)
 
 
-def _columns(op: Op, values: Tensors) -> list[list[Any]]:
+def _scalars(op: Op, values: Tensors) -> list[list[Any]]:
+    """Each of the operation's scalars, as a list with one for each tensor."""
     return [_each(scalar, values) for scalar in op.scalars]
 
 
-def _fitted(scalar: float | Tensor, value: Tensor) -> Any:
+def _like(scalar: float | Tensor, value: Tensor) -> Any:
+    """A scalar that `value` can be combined with: on its device, and infinite if beyond its range."""
     if isinstance(scalar, Tensor):
         return moved(scalar, value.device, value.dtype)
     return math.copysign(math.inf, scalar) if abs(scalar) > torch.finfo(value.dtype).max else scalar
@@ -74,8 +64,8 @@ def _difference(_: Tensors, op: Op) -> Tensors:
 
 def _clamp(values: Tensors, op: Op) -> Tensors:
     results, changed = [], []
-    for value, low, high in zip(values, *_columns(op, values), strict=True):
-        low, high = _fitted(low, value), _fitted(high, value)
+    for value, low, high in zip(values, *_scalars(op, values), strict=True):
+        low, high = _like(low, value), _like(high, value)
         if isinstance(low, Tensor) != isinstance(high, Tensor):
             low, high = (x if isinstance(x, Tensor) else value.new_full((), x) for x in (low, high))
         changed.append((value < low) | (value > high))
@@ -88,8 +78,8 @@ def _clamp(values: Tensors, op: Op) -> Tensors:
 
 def _nan_to_num(values: Tensors, op: Op) -> Tensors:
     results = []
-    for value, *numbers in zip(values, *_columns(op, values), strict=True):
-        nan, posinf, neginf = (_fitted(number, value) for number in numbers)
+    for value, *numbers in zip(values, *_scalars(op, values), strict=True):
+        nan, posinf, neginf = (_like(number, value) for number in numbers)
         result = torch.where(value == math.inf, posinf, torch.where(value == -math.inf, neginf, value))
         results.append(torch.where(value.isnan(), nan, result))
     _report(op, values, [~value.isfinite() for value in values])
@@ -100,7 +90,7 @@ def _scale(values: Tensors, op: Op) -> Tensors:
     (factor,) = op.scalars
     if not isinstance(factor, Tensor):
         return [value * number for value, number in zip(values, _each(factor, values), strict=True)]
-    parts = zip(values, *(_each(part, values) for part in (factor, *_split(factor))), strict=True)
+    parts = zip(values, *(_each(part, values) for part in (factor, *split_factor(factor))), strict=True)
     return [
         value * moved(whole, value.device)
         if value.dtype == torch.float64
@@ -110,7 +100,7 @@ def _scale(values: Tensors, op: Op) -> Tensors:
 
 
 def _decay(values: Tensors, op: Op) -> Tensors:
-    triples = zip(values, op.buffers[0], *_columns(op, values), strict=True)
+    triples = zip(values, op.buffers[0], *_scalars(op, values), strict=True)
     return [value.add(weight, alpha=rate) if rate else value for value, weight, rate in triples]
 
 
@@ -133,7 +123,7 @@ def _write_back(state: Tensors, wide: Tensors) -> None:
 
 
 def _momentum(values: Tensors, op: Op) -> Tensors:
-    momentum, gain, nesterov = _columns(op, values)
+    momentum, gain, nesterov = _scalars(op, values)
     velocity = _widened(op.buffers[0])
     _torch.foreach_mul_(velocity, momentum)
     _torch.foreach_add_(velocity, _torch.foreach_mul(values, gain))
@@ -144,7 +134,7 @@ def _momentum(values: Tensors, op: Op) -> Tensors:
 
 
 def _adam(values: Tensors, op: Op) -> Tensors:
-    beta1, beta2, eps, mean_corrector, root_corrector = _columns(op, values)
+    beta1, beta2, eps, mean_corrector, root_corrector = _scalars(op, values)
     mean = _average_(op.buffers[0], beta1, values)
     square = _average_(op.buffers[1], beta2, values, square=True)
     if len(op.buffers) == 3:
@@ -159,7 +149,7 @@ def _adam(values: Tensors, op: Op) -> Tensors:
 
 
 def _rmsprop(values: Tensors, op: Op) -> Tensors:
-    alpha, eps_inside, eps_outside = _columns(op, values)
+    alpha, eps_inside, eps_outside = _scalars(op, values)
     variance = _average_(op.buffers[0], alpha, values, square=True)
     if len(op.buffers) == 2:
         means = _average_(op.buffers[1], alpha, values)
@@ -172,7 +162,7 @@ def _rmsprop(values: Tensors, op: Op) -> Tensors:
 
 
 def _lion(values: Tensors, op: Op) -> Tensors:
-    beta1, beta2 = _columns(op, values)
+    beta1, beta2 = _scalars(op, values)
     blend = _torch.foreach_mul(_widened(op.buffers[0]), beta1)
     _torch.foreach_add_(blend, _torch.foreach_mul(values, [1 - beta for beta in beta1]))
     _average_(op.buffers[0], beta2, values)
@@ -185,7 +175,7 @@ def _store(values: Tensors, op: Op) -> Tensors:
     return values
 
 
-def _stepped_inward(old: Tensor, step: Tensor) -> Tensor:
+def _subtract_rounding_inward(old: Tensor, step: Tensor) -> Tensor:
     new = (old - step).to(old.dtype)
     if old.itemsize > 2:
         return new
@@ -202,14 +192,14 @@ def _is_frozen(limited: Tensor, old: Tensor, new: Tensor, tolerance: float) -> T
     return stuck > tolerance * (limited.sum() - stuck)
 
 
-def _confine(values: Tensors, op: Op) -> Tensors:
+def _subtract_limited(values: Tensors, op: Op) -> Tensors:
     frozen = []
-    for value, weight, tolerance, *limits in zip(values, op.buffers[0], *_columns(op, values), strict=True):
-        low, high, rescaled = (_fitted(limit, value) for limit in limits)
+    for value, weight, tolerance, *limits in zip(values, op.buffers[0], *_scalars(op, values), strict=True):
+        low, high, rescaled = (_like(limit, value) for limit in limits)
         new = (weight - value).to(weight.dtype)
         if weight.itemsize == 2:
             step = weight.float() - new.float()
-            new = torch.where((step < low) | (step > high), _stepped_inward(weight, value), new)
+            new = torch.where((step < low) | (step > high), _subtract_rounding_inward(weight, value), new)
         limited = (value != 0) & ((value <= low) | (value >= high) | (rescaled != 0))
         frozen.append(_is_frozen(limited, weight, new, tolerance))
         weight.copy_(new)
@@ -218,31 +208,13 @@ def _confine(values: Tensors, op: Op) -> Tensors:
     return values
 
 
-def _restore(values: Tensors, op: Op) -> Tensors:
+def _replace_update(values: Tensors, op: Op) -> Tensors:
     frozen = []
-    for value, old, new, tolerance in zip(values, *op.buffers, *_columns(op, values), strict=True):
+    for value, old, new, tolerance in zip(values, *op.buffers, *_scalars(op, values), strict=True):
         (before,) = _difference([], Op("difference", ([old], [new])))
         changed = differs(before, value)
-        new.copy_(torch.where(changed, _stepped_inward(old, value), new))
+        new.copy_(torch.where(changed, _subtract_rounding_inward(old, value), new))
         frozen.append(_is_frozen(changed & (value != 0), old, new, tolerance))
     if op.report is not None:
         op.report(stacked(frozen).any(), None)
     return values
-
-
-_OPERATIONS: dict[str, Callable[[Tensors, Op], Tensors]] = {
-    "load": _load,
-    "difference": _difference,
-    "clamp": _clamp,
-    "nan_to_num": _nan_to_num,
-    "scale": _scale,
-    "decay": _decay,
-    "momentum": _momentum,
-    "adam": _adam,
-    "rmsprop": _rmsprop,
-    "lion": _lion,
-    "store": _store,
-    "subtract": _subtract,
-    "confine": _confine,
-    "restore": _restore,
-}

@@ -28,8 +28,8 @@ def forward(
     sizes = live_rows(scan, input.shape[0], batch)
     projections = linear(input, weights.ih, weights.bias_ih).split(sizes)
     if state_hook:
-        # An exact zero that puts the initial state in the graph, so that the first step's rule sees all of
-        # it, whichever parts the caller wants gradients for.
+        # Adding this zero makes every part of the initial state require grad, so that the first step's rule sees
+        # the gradients of all of them, whichever the caller asks for.
         anchor = sum(tensor[:0].sum() for tensor in (input, *state, *weights) if tensor is not None)
         state = tuple(part + anchor for part in state)
     cell = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _tanh, "RNN_RELU": _relu}[scan.cell]
@@ -95,10 +95,10 @@ def _relu(from_input: Tensor, from_state: Tensor, state: State, weights: Weights
 
 
 def _before_hook(outer: Tensor, inner: Tensor) -> Tensor:
-    """With `_after_hook`, the product of the two, where `inner` is made of the same step's other gates.
+    """Adds up with `_after_hook` to outer · inner, where `inner` is computed from the same step's other gates.
 
-    The rule runs once on all raw derivatives, so `inner` must get the raw one and `outer` the rule's
-    result. The second term here is zero with a zero gradient, and keeps higher derivatives exact.
+    The rule runs once, on all the gates' unclipped derivatives. So `inner` must get its gradient from before the rule,
+    and `outer` from after it. The second term is zero with a zero gradient, and keeps higher derivatives exact.
     """
     return outer * inner.detach() + (outer - outer.detach()) * (inner - inner.detach())
 

@@ -1,7 +1,7 @@
 """Device code for one timestep of a recurrent cell, with the clips fused in.
 
 A program takes a block of the `size` hidden units of the live rows. Every buffer is contiguous float32, and a
-row of `saved` is laid out as the C++ kernel's. A clip reads its bounds from `limits`, and leaves in `seen`
+row of `saved` is laid out as table.py says. A clip reads its bounds from `limits`, and leaves in `seen`
 three numbers per block: the sum of raw squares, how many it changed, and the largest value that it compared.
 """
 
@@ -70,6 +70,7 @@ def step_backward(
     size: tl.tensor,
     H: tl.constexpr,
     CELL: tl.constexpr,
+    SAVED: tl.constexpr,
     KEEP_NONFINITE: tl.constexpr,
 ) -> None:
     """Writes the gates' clipped derivatives; only a GRU's differ between `to_input` and `to_state`.
@@ -78,8 +79,8 @@ def step_backward(
     """
     at, live = _block(size)
     dh = tl.load(grad_h + at, live) + tl.load(grad_output + at, live)
+    slot = saved + _first_slot(at, H, SAVED)
     if CELL == "LSTM":
-        slot = saved + _first_slot(at, H, 6)
         i, f, z = tl.load(slot, live), tl.load(slot + H, live), tl.load(slot + 2 * H, live)
         o, cell = tl.load(slot + 3 * H, live), tl.load(slot + 4 * H, live)
         squashed = _tanh(f * cell + i * z)
@@ -87,14 +88,13 @@ def step_backward(
         tl.store(grad_c + at, dc * f, live)
         raw = [dc * z * _slope(i), dc * cell * _slope(f), dc * i * (1 - z * z), dh * squashed * _slope(o)]
     elif CELL == "GRU":
-        slot = saved + _first_slot(at, H, 5)
         r, z, n = tl.load(slot, live), tl.load(slot + H, live), tl.load(slot + 2 * H, live)
         state_n, before = tl.load(slot + 3 * H, live), tl.load(slot + 4 * H, live)
         dn = dh * (1 - z) * (1 - n * n)
         tl.store(grad_h + at, dh * z, live)
         raw = [dn * state_n * _slope(r), dh * (before - n) * _slope(z), dn]
     else:
-        after = tl.load(saved + _first_slot(at, H, 2), live)
+        after = tl.load(slot, live)
         raw = [tl.where(after <= 0, 0.0, dh) if CELL == "RNN_RELU" else dh * (1 - after * after)]
     for k in tl.static_range(len(raw)):
         gate = _first_slot(at, H, len(raw)) + k * H

@@ -7,11 +7,16 @@ from array import array
 import torch
 from torch import Tensor
 
-from ..program import REPORTING_FREEZES, WRITES, Op, Scalar, detached, in_same_order, untracked
+from gradvalve._torch.tensors import plain_addresses
+from gradvalve.kernels.numerics import detached
+from gradvalve.kernels.program import Op, Scalar, count_writes, in_same_order, need_no_graph
+from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
+from gradvalve.kernels.triton.launching import launch, serves
+
 from . import numbers, operations
-from .launching import is_plain, launch, serves
 
 NORM_ORDERS = (1.0, 2.0, math.inf)
+_SUPPORTED = opcodes("triton")
 _DTYPES = {
     torch.float32: numbers.FLOAT32.value,
     torch.bfloat16: numbers.BFLOAT16.value,
@@ -33,19 +38,17 @@ class Launch:
         table, outline = self._table([*self._program, Op("store", (targets,))] if targets else self._program)
         self._launch(table, outline, None, 0)
         for op, (_, start, *_) in zip(self._program, outline, strict=False):
-            for b in WRITES[op.name]:
-                if b < len(op.buffers):
-                    torch.autograd.graph.increment_version(op.buffers[b])
+            count_writes(op)
             if op.report is None:
                 continue
             first, second, floats = table[:, start], table[:, start + 1], table.view(torch.float64)
-            if op.name in REPORTING_FREEZES:
+            if OPERATIONS[op.name].reports is FREEZES:
                 op.report((first > floats[:, start + 2] * second).any(), None)
             else:
                 op.report(first.any(), floats[:, start + 1].amax())
 
     def norms(self, ord: float) -> Tensor:
-        """Each tensor's norm after the program, which is only rehearsed: it writes and reports nothing."""
+        """Each tensor's norm after the program, from a dry run that writes and reports nothing."""
         table, outline = self._table(self._program)
         partials = table.new_empty(max(self._blocks, 1), dtype=torch.float64)
         norms = partials.new_empty(len(table))
@@ -55,23 +58,14 @@ class Launch:
 
     def _launch(self, table: Tensor, outline: tuple, partials: Tensor | None, ord: float) -> None:
         if self._blocks:
-            launch(
-                operations.run_program,
-                (self._blocks,),
-                table,
-                len(table),
-                partials,
-                table.shape[1],
-                outline,
-                ord,
-            )
+            count, width = table.shape
+            launch(operations.run_program, (self._blocks,), table, count, partials, width, outline, ord)
 
     def _table(self, program: list[Op]) -> tuple[Tensor, tuple]:
         count, device = len(self._sizes), self._sources[0].device
         words, outline, resident = array("q", self._first_blocks + self._sizes), [], {}
         for op in program:
-            code = getattr(operations, op.name.upper()).value
-            outline.append((code, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
+            outline.append((op.name, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
             words.frombytes(bytes(16 * count))
             for scalar in op.scalars:
                 if isinstance(scalar, Tensor) and scalar.device == device:
@@ -90,25 +84,22 @@ class Launch:
 
 
 def bind(program: list[Op]) -> Launch | None:
-    """None if the kernel must not be given one of the tensors."""
+    """None if the kernel lacks an operation, or must not be given one of the tensors."""
     sources = program[0].buffers[0]
     device = sources[0].device
-    if not serves(device):
+    scalars = [scalar for op in program for scalar in op.scalars if isinstance(scalar, Tensor)]
+    columns = [column for op in program for column in op.buffers]
+    tensors = list(itertools.chain(scalars, *columns))
+    if not (serves(device) and all(op.name in _SUPPORTED for op in program) and need_no_graph(tensors)):
         return None
-    for op in program:
-        scalars = [scalar for scalar in op.scalars if isinstance(scalar, Tensor)]
-        if not untracked(scalars) or not all(
-            is_plain(scalar) and (scalar.is_cpu or scalar.device == device) for scalar in scalars
-        ):
+    if plain_addresses(tensors) is None or not all(x.is_cpu or x.device == device for x in scalars):
+        return None
+    for column in columns:
+        if list(map(Tensor.numel, column)) != list(map(Tensor.numel, sources)):
             return None
-        for column in op.buffers:
-            if not untracked(column) or len(column) != len(sources):
+        for tensor, source in zip(column, sources, strict=True):
+            if not (tensor.dtype in _DTYPES and tensor.device == device and in_same_order(tensor, source)):
                 return None
-            for tensor, source in zip(column, sources, strict=True):
-                if not (tensor.dtype in _DTYPES and tensor.device == device and is_plain(tensor)):
-                    return None
-                if tensor.numel() != source.numel() or not in_same_order(tensor, source):
-                    return None
     return Launch(program)
 
 

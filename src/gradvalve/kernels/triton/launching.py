@@ -17,17 +17,6 @@ def serves(device: torch.device) -> bool:
     )
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the values are exactly what lies at `data_ptr()`."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_nested or tensor.is_neg():
-        return False
-    try:
-        # Storage that was freed, as FSDP does, has no address.
-        return bool(tensor.untyped_storage().data_ptr()) or not tensor.numel()
-    except RuntimeError:  # Sparse, batched or otherwise without memory of its own.
-        return False
-
-
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:
     """On the device of `first`. Without fused multiply-adds, a GPU rounds as the interpreter does."""
     with torch.cuda.device_of(first):

@@ -7,11 +7,9 @@ results, the scalars as float64, and an address and a dtype for each buffer.
 import triton
 import triton.language as tl
 
-from .numbers import clamp, count, differs, is_finite, peak, read, rounded, stepped_inward, write
+from .numbers import clamp, count, differs, is_finite, peak, read, rounded, subtract_rounding_inward, write
 
 BLOCK = tl.constexpr(1024)
-LOAD, DIFFERENCE, CLAMP, NAN_TO_NUM, SCALE, DECAY = map(tl.constexpr, range(6))
-MOMENTUM, ADAM, RMSPROP, LION, STORE, SUBTRACT, CONFINE, RESTORE = map(tl.constexpr, range(6, 14))
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -23,8 +21,8 @@ def run_program(
     PROGRAM: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
-    """`PROGRAM` has, per operation: its code, where it is in a row, its numbers of scalars and of buffers,
-    and whether it reports. With an `ORDER` it is a rehearsal, which writes only each block's part of a norm.
+    """`PROGRAM` has, per operation: its name, where it is in a row, its numbers of scalars and of buffers,
+    and whether it reports. With an `ORDER` it is a dry run, which writes only each block's part of a norm.
     """
     block = tl.program_id(0)
     row = table + _owner(block, table, tensors, WIDTH) * WIDTH
@@ -78,74 +76,76 @@ def _apply(
     inside: tl.tensor,
     found: tl.tensor,
     buffers: tl.tensor,
-    CODE: tl.constexpr,
+    NAME: tl.constexpr,
     BUFFERS: tl.constexpr,
     REPORTS: tl.constexpr,
-    REAL: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> tl.tensor:
     s = (found + 2).to(tl.pointer_type(tl.float64))
     a, b, c = buffers, buffers + 2, buffers + 4
-    writes = inside & REAL
-    if CODE == LOAD:
+    writes = inside & WRITES
+    if NAME == "load":
         x = read(a, index, inside)
-    elif CODE == DIFFERENCE:
+    elif NAME == "difference":
         x = _difference(read(a, index, inside), read(b, index, inside))
-    elif CODE == CLAMP:
-        x = _replace(x, clamp(x, _number(s), _number(s + 1)), found, inside, REPORTS and REAL)
-    elif CODE == NAN_TO_NUM:
-        stand_in = tl.where(x > 0, _number(s + 1), tl.where(x < 0, _number(s + 2), _number(s)))
-        x = _replace(x, tl.where(is_finite(x), x, stand_in), found, inside, REPORTS and REAL)
-    elif CODE == SCALE:
+    elif NAME == "clamp":
+        x = _replace(x, clamp(x, _number(s), _number(s + 1)), found, inside, REPORTS and WRITES)
+    elif NAME == "nan_to_num":
+        replacement = tl.where(x > 0, _number(s + 1), tl.where(x < 0, _number(s + 2), _number(s)))
+        x = _replace(x, tl.where(is_finite(x), x, replacement), found, inside, REPORTS and WRITES)
+    elif NAME == "scale":
         # In two steps, because the factor may lie beyond the range of float32.
         first = clamp(tl.abs(tl.load(s)), 2.0**-100, 2.0**100)
         x = x * first.to(tl.float32) * (tl.load(s) / first).to(tl.float32)
-    elif CODE == DECAY:
+    elif NAME == "decay":
         x = tl.where(tl.load(s) != 0, x + _number(s) * read(a, index, inside), x)
-    elif CODE == MOMENTUM:
+    elif NAME == "momentum":
         velocity = _number(s) * read(a, index, inside) + _number(s + 1) * x
         write(a, index, writes, velocity)
         x = tl.where(tl.load(s + 2) != 0, x + _number(s) * velocity, velocity)
-    elif CODE == ADAM:
-        mean = _number(s) * read(a, index, inside) + _rest(s) * x
-        square = _number(s + 1) * read(b, index, inside) + _rest(s + 1) * x * x
+    elif NAME == "adam":
+        mean = _number(s) * read(a, index, inside) + _one_minus(s) * x
+        square = _number(s + 1) * read(b, index, inside) + _one_minus(s + 1) * x * x
         write(a, index, writes, mean)
         write(b, index, writes, square)
         if BUFFERS == 3:
             square = _larger(square, read(c, index, inside))
             write(c, index, writes, square)
         x = tl.div_rn(mean * _number(s + 3), tl.sqrt_rn(square) * _number(s + 4) + _number(s + 2))
-    elif CODE == RMSPROP:
-        variance = _number(s) * read(a, index, inside) + _rest(s) * x * x
+    elif NAME == "rmsprop":
+        variance = _number(s) * read(a, index, inside) + _one_minus(s) * x * x
         write(a, index, writes, variance)
         if BUFFERS == 2:
-            mean = _number(s) * read(b, index, inside) + _rest(s) * x
+            mean = _number(s) * read(b, index, inside) + _one_minus(s) * x
             write(b, index, writes, mean)
             variance = _larger(variance - mean * mean, 0.0)
         x = tl.div_rn(x, tl.sqrt_rn(variance + _number(s + 1)) + _number(s + 2))
-    elif CODE == LION:
+    elif NAME == "lion":
         mean = read(a, index, inside)
-        write(a, index, writes, _number(s + 1) * mean + _rest(s + 1) * x)
-        blend = _number(s) * mean + _rest(s) * x
+        write(a, index, writes, _number(s + 1) * mean + _one_minus(s + 1) * x)
+        blend = _number(s) * mean + _one_minus(s) * x
         x = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
-    elif CODE == STORE:
+    elif NAME == "store":
         write(a, index, writes, x)
-    elif CODE == SUBTRACT:
+    elif NAME == "subtract":
         write(a, index, writes, read(a, index, inside) - x)
-    elif CODE == CONFINE:
+    elif NAME == "subtract_limited":
         old, low, high = read(a, index, inside), _number(s + 1), _number(s + 2)
         nearest = rounded(a, old - x)
-        new = tl.where((old - nearest < low) | (old - nearest > high), stepped_inward(a, old, x), nearest)
+        new = tl.where(
+            (old - nearest < low) | (old - nearest > high), subtract_rounding_inward(a, old, x), nearest
+        )
         write(a, index, writes, new)
         rescaled = tl.zeros_like(x) + _number(s + 3) != 0  # Triton 3.5 cannot broadcast a condition.
         limited = inside & (x != 0) & ((x <= low) | (x >= high) | rescaled)
-        _count_stuck(found, limited, old, new, REPORTS and REAL)
+        _count_stuck(found, limited, old, new, REPORTS and WRITES)
     else:
-        tl.static_assert(CODE == RESTORE)
+        tl.static_assert(NAME == "replace_update")
         old = read(a, index, inside)
         changed = writes & differs(x, _difference(old, read(b, index, inside)))
-        new = stepped_inward(b, old, x)
+        new = subtract_rounding_inward(b, old, x)
         write(b, index, changed, new)
-        _count_stuck(found, changed & (x != 0), old, new, REPORTS and REAL)
+        _count_stuck(found, changed & (x != 0), old, new, REPORTS and WRITES)
     return x
 
 
@@ -170,11 +170,12 @@ def _replace(
 
 @triton.jit
 def _number(scalar: tl.tensor) -> tl.tensor:
+    """A float64 scalar of the table, as float32."""
     return tl.load(scalar).to(tl.float32)
 
 
 @triton.jit
-def _rest(scalar: tl.tensor) -> tl.tensor:
+def _one_minus(scalar: tl.tensor) -> tl.tensor:
     return (1 - tl.load(scalar)).to(tl.float32)
 
 

@@ -1,17 +1,17 @@
-"""How masks pass through each ATen operation. Importing a module here registers its handlers."""
+"""The mask rule of each ATen operation. Importing a module here registers its rules."""
 
 from gradvalve._torch.backward import Signature
-from gradvalve.masks.call import HANDLERS, Handler
+from gradvalve.masks.call import MASK_RULES, MaskRule
 from gradvalve.masks.ops import collectives, elementwise, fused, layers, movement, products
 
-__all__ = ["handler_for", "layers", "products"]
+__all__ = ["layers", "products", "rule_for"]
 
 
-def handler_for(signature: Signature) -> Handler | None:
+def rule_for(signature: Signature) -> MaskRule | None:
     if signature.namespace != "aten":
-        return collectives.WAITING if signature.name in ("wait_tensor", "_wrap_tensor_autograd") else None
-    if signature.name in HANDLERS:
-        return HANDLERS[signature.name]
+        return collectives.WAIT_RULE if signature.name in ("wait_tensor", "_wrap_tensor_autograd") else None
+    if signature.name in MASK_RULES:
+        return MASK_RULES[signature.name]
     if signature.is_view or signature.is_inplace_view:
         return movement.VIEW
     if signature.is_pointwise:

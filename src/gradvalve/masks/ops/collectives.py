@@ -7,8 +7,9 @@ zero arrives as the mask of the result, and every rank issues just the collectiv
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Signature, wait_for_collective
-from gradvalve.masks.call import Call, Handler, UnsupportedError
+from gradvalve._torch.backward import Signature
+from gradvalve._torch.parallel import wait_for_collective
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError
 from gradvalve.masks.usage import Used, simplify
 
 _NAMES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
@@ -18,7 +19,7 @@ def is_collective(signature: Signature) -> bool:
     return signature.namespace == "_c10d_functional" and signature.name in _NAMES and not signature.written
 
 
-def exchange(call: Call) -> tuple[Tensor, Used]:
+def exchange(call: AtenCall) -> tuple[Tensor, Used]:
     """The result of the collective and its mask."""
     if not call[0].is_floating_point() or call["reduce_op"] not in (None, "sum", "avg"):
         raise UnsupportedError
@@ -30,4 +31,4 @@ def exchange(call: Call) -> tuple[Tensor, Used]:
     return result, simplify((result != 0) | ~torch.signbit(result))
 
 
-WAITING = Handler(lambda call: call.term(call[0]))
+WAIT_RULE = MaskRule(lambda call: call.term(call[0]))

@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve.masks.call import Call, Handler, UnsupportedError, as_list, is_floating
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, is_floating
 from gradvalve.masks.ops.movement import probe
 from gradvalve.masks.usage import Used, is_finite, keep, simplify
 
 # These hold values of the forward pass in a buffer of bytes, which cannot be cleaned.
-_OPAQUE = ("workspace", "reserve")
+_BYTE_BUFFERS = ("workspace", "reserve")
 _FILLS = (0.5, 1.75)
 
 
-def _split(call: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _split(call: AtenCall) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The gradients among the operands, and the values saved by the forward pass."""
     operands = call.floating()
     named = {name: x for name, x in operands.items() if name.startswith("grad")}
     gradients = named or dict([next(iter(operands.items()))])
     if any(x.layout != torch.strided for x in operands.values()) or call["sparse"]:
         raise UnsupportedError
-    if any(call[name] is not None and call[name].numel() for name in _OPAQUE):
+    if any(call[name] is not None and call[name].numel() for name in _BYTE_BUFFERS):
         raise UnsupportedError
     return gradients, {name: x for name, x in operands.items() if name not in gradients}
 
@@ -34,7 +34,7 @@ def _filled(values: Tensor, fill: float, *, keep_infinities: int) -> Tensor:
     return values.nan_to_num(fill, high, -torch.inf if keep_infinities else fill)
 
 
-def _masks(call: Call) -> list[Used]:
+def _masks(call: AtenCall) -> list[Used]:
     gradients, values = _split(call)
     probes = {name: probe(call.term(x), x) for name, x in gradients.items()}
     probes |= {name: _filled(x, _FILLS[0], keep_infinities=0) for name, x in values.items()}
@@ -42,7 +42,7 @@ def _masks(call: Call) -> list[Used]:
     return [simplify(result.bool()) if is_floating(result) else None for result in results]
 
 
-def redo(call: Call, results: list[Any]) -> list[Any]:
+def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
     """Fills the bad saved values in two ways. A result that is the same for both does not depend on them.
 
     A −inf may be there on purpose, so the infinities are filled only if filling the NaNs is not enough.
@@ -51,7 +51,7 @@ def redo(call: Call, results: list[Any]) -> list[Any]:
     if all(call.term(x) is None for x in gradients.values()):
         return results
     # An accidental zero in the gradient must not hide that a bad value is used, and nor must rounding.
-    generic = {name: keep(_scattered(x), call.term(x)) for name, x in gradients.items()}
+    generic = {name: keep(_random_like(x), call.term(x)) for name, x in gradients.items()}
     results, tried = list(results), values
     for keep_infinities in (2, 1, 0):
         fillings = [
@@ -61,7 +61,7 @@ def redo(call: Call, results: list[Any]) -> list[Any]:
         if all(torch.equal(fillings[0][name], x) or x is fillings[0][name] for name, x in tried.items()):
             continue
         tried = fillings[0]
-        trials = [_precisely(call, generic | filling) for filling in fillings]
+        trials = [_rerun_in_float64(call, generic | filling) for filling in fillings]
         for i, (again, first, second) in enumerate(zip(as_list(call.rerun(tried)), *trials, strict=True)):
             if is_floating(results[i]):
                 independent = (first == second) & first.isfinite() & ~results[i].isfinite()
@@ -71,7 +71,7 @@ def redo(call: Call, results: list[Any]) -> list[Any]:
     return results
 
 
-def _precisely(call: Call, operands: dict[str, Tensor]) -> list[Any]:
+def _rerun_in_float64(call: AtenCall, operands: dict[str, Tensor]) -> list[Any]:
     wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
     try:
         return as_list(call.rerun(wide))
@@ -81,10 +81,10 @@ def _precisely(call: Call, operands: dict[str, Tensor]) -> list[Any]:
         return as_list(call.rerun(operands))
 
 
-def _scattered(like: Tensor) -> Tensor:
+def _random_like(like: Tensor) -> Tensor:
     """Values between 1 and 2 with no pattern, made without touching the user's random stream."""
     values = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return (values + 1).to(like.device, like.dtype)
 
 
-ANY_KERNEL = Handler(_masks, multiplies=True, redo=redo)
+ANY_KERNEL = MaskRule(_masks, multiplies=True, recompute=recompute)

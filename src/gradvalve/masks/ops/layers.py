@@ -1,13 +1,13 @@
 """Masks through the kernels of common layers, which work row by row or step by step.
 
-Knowing that makes the mask nearly free, and lets one rerun on cleared rows do the mending.
+So the mask is nearly free, and a repair is one more run, with the unused rows set to zero.
 """
 
 from typing import Any
 
 import torch
 
-from gradvalve.masks.call import Call, handles, is_floating
+from gradvalve.masks.call import AtenCall, is_floating, mask_rule
 from gradvalve.masks.ops import fused
 from gradvalve.masks.usage import (
     NOWHERE,
@@ -24,20 +24,20 @@ from gradvalve.masks.usage import (
 )
 
 
-def _redo_softmax(call: Call, results: list[Any]) -> list[Any]:
-    if not call.scope.may_ignore_zero_weights():
+def _recompute_softmax(call: AtenCall, results: list[Any]) -> list[Any]:
+    if not call.context.may_ignore_zero_weights():
         return results
     return [call.rerun({"grad_output": keep(call[0], call["output"].bool())})]
 
 
-@handles("_softmax_backward_data", redo=_redo_softmax)
-def _softmax(call: Call) -> Used:
+@mask_rule("_softmax_backward_data", recompute=_recompute_softmax)
+def _softmax(call: AtenCall) -> Used:
     rows = along(call.term(call[0]), [call["dim"]])
     return both(rows, simplify(call["output"].bool())) if call.cancels else rows
 
 
-@handles("_log_softmax_backward_data", multiplies=True)
-def _log_softmax(call: Call) -> Used:
+@mask_rule("_log_softmax_backward_data", multiplies=True)
+def _log_softmax(call: AtenCall) -> Used:
     used, output = call.term(call[0]), call["output"]
     rows = along(used, [call["dim"]])
     if not call.cancels or used is None or output.amin() > -torch.inf:
@@ -46,11 +46,11 @@ def _log_softmax(call: Call) -> Used:
     return both(rows, used | ~cancelled) if cancelled.any() else rows
 
 
-def _normalised_dims(call: Call) -> range:
+def _normalised_dims(call: AtenCall) -> range:
     return range(call["input"].ndim - len(call["normalized_shape"]), call["input"].ndim)
 
 
-def _redo_layer_norm(call: Call, results: list[Any]) -> list[Any]:
+def _recompute_layer_norm(call: AtenCall, results: list[Any]) -> list[Any]:
     rows = along(call.term(call[0]), _normalised_dims(call))
     if rows is not None:
         names = [name for name in ("input", "mean", "rstd") if call[name] is not None]
@@ -58,11 +58,11 @@ def _redo_layer_norm(call: Call, results: list[Any]) -> list[Any]:
         wanted = [not is_finite(result) if result is not None else False for result in results]
         again = call.rerun({name: keep(call[name], rows) for name in names} | {"output_mask": wanted})
         results = [new if redone else old for old, new, redone in zip(results, again, wanted, strict=True)]
-    return _finish(call, results)
+    return _recompute_the_rest(call, results)
 
 
-@handles("native_layer_norm_backward _fused_rms_norm_backward", redo=_redo_layer_norm)
-def _layer_norm(call: Call) -> list[Used]:
+@mask_rule("native_layer_norm_backward _fused_rms_norm_backward", recompute=_recompute_layer_norm)
+def _layer_norm(call: AtenCall) -> list[Used]:
     used, dims = call.term(call[0]), _normalised_dims(call)
     features = along(used, range(dims.start))
     if features is not None:
@@ -70,15 +70,15 @@ def _layer_norm(call: Call) -> list[Used]:
     return [along(used, dims), features, features][: len(call["output_mask"])]
 
 
-@handles("native_batch_norm_backward batch_norm_backward", redo=fused.redo)
-def _batch_norm(call: Call) -> list[Used]:
+@mask_rule("native_batch_norm_backward batch_norm_backward", recompute=fused.recompute)
+def _batch_norm(call: AtenCall) -> list[Used]:
     used = call.term(call[0])
     channels = along(used, [dim for dim in range(call[0].ndim) if dim != 1])
     flat = None if channels is None else channels.flatten()
     return [channels if call["train"] or call["update"] else used, flat, flat]
 
 
-def _redo_distances(call: Call, results: list[Any]) -> list[Any]:
+def _recompute_distances(call: AtenCall, results: list[Any]) -> list[Any]:
     used = call.term(call[0])
     if call.name == "_pdist_backward":
         return [call.rerun({"self": keep(call[1], _points(call)), "pdist": keep(call["pdist"], used)})]
@@ -87,8 +87,8 @@ def _redo_distances(call: Call, results: list[Any]) -> list[Any]:
     return [call.rerun(cleared | {"x2": keep(call["x2"], None if others is None else others.mT)})]
 
 
-@handles("_cdist_backward _pdist_backward", redo=_redo_distances)
-def _points(call: Call) -> Used:
+@mask_rule("_cdist_backward _pdist_backward", recompute=_recompute_distances)
+def _points(call: AtenCall) -> Used:
     """These kernels give zero at a distance of zero, which is a choice of subgradient and not a mask."""
     used, points = call.term(call[0]), call[1]
     if used is None or call.name == "_cdist_backward":
@@ -97,7 +97,7 @@ def _points(call: Call) -> Used:
     return used.new_zeros(len(points), 1).index_fill_(0, pairs[:, used.expand(call[0].shape)].flatten(), True)
 
 
-def _attention_rows(call: Call) -> tuple[Used, Used]:
+def _attention_rows(call: AtenCall) -> tuple[Used, Used]:
     """The used queries and the keys that they attend to, each as (batch, head, position, 1)."""
     query, key, bias = call["query"], call["key"], call["attn_mask"]
     queries = along(call.term(call[0]), [-1])
@@ -113,7 +113,7 @@ def _attention_rows(call: Call) -> tuple[Used, Used]:
     return queries, None if keys is None else keys.mT
 
 
-def _redo_attention(call: Call, results: list[Any]) -> list[Any]:
+def _recompute_attention(call: AtenCall, results: list[Any]) -> list[Any]:
     queries, keys = _attention_rows(call)
     if queries is None and keys is None:
         return results
@@ -124,16 +124,16 @@ def _redo_attention(call: Call, results: list[Any]) -> list[Any]:
         cleared["logsumexp"] = call["logsumexp"].masked_fill(~queries.squeeze(-1), torch.inf)
         if call["attn_mask"] is not None and call["attn_mask"].isnan().any():
             cleared["attn_mask"] = keep(call["attn_mask"].expand(*call["query"].shape[:-1], -1), queries)
-    return _finish(call, list(call.rerun(cleared)))
+    return _recompute_the_rest(call, list(call.rerun(cleared)))
 
 
-@handles("_scaled_dot_product_flash_attention_for_cpu_backward", redo=_redo_attention)
-def _attention(call: Call) -> list[Used]:
+@mask_rule("_scaled_dot_product_flash_attention_for_cpu_backward", recompute=_recompute_attention)
+def _attention(call: AtenCall) -> list[Used]:
     queries, keys = _attention_rows(call)
     return [queries, keys, keys]
 
 
-def _lstm_steps(call: Call) -> Used:
+def _lstm_steps(call: AtenCall) -> Used:
     """The steps that a used output or final state depends on, as (time, batch, 1)."""
     steps = along(call.term(call["grad_output"]), [-1])
     for name in ("grad_hy", "grad_cy"):
@@ -148,7 +148,7 @@ def _lstm_steps(call: Call) -> Used:
     return None if backwards is None else backwards.flip(0)
 
 
-def _redo_lstm(call: Call, results: list[Any]) -> list[Any]:
+def _recompute_lstm(call: AtenCall, results: list[Any]) -> list[Any]:
     """oneDNN keeps its gates in a buffer of its own layout, so the forward pass is run again as well."""
     steps = _lstm_steps(call)
     if steps is None:
@@ -167,14 +167,14 @@ def _redo_lstm(call: Call, results: list[Any]) -> list[Any]:
     return list(call.rerun(cleared | dict(zip(("output", "hy_", "cy_", "workspace"), outputs, strict=True))))
 
 
-@handles("mkldnn_rnn_layer_backward", redo=_redo_lstm)
-def _lstm(call: Call) -> list[Used]:
+@mask_rule("mkldnn_rnn_layer_backward", recompute=_recompute_lstm)
+def _lstm(call: AtenCall) -> list[Used]:
     steps = _lstm_steps(call)
     sequences = along(steps, [0])
     states = None if sequences is None else sequences[0]
     return [steps, None, None, None, None, states, states]
 
 
-def _finish(call: Call, results: list[Any]) -> list[Any]:
-    spoiled = any(is_floating(result) and not is_finite(result) for result in results)
-    return fused.redo(call, results) if spoiled else results
+def _recompute_the_rest(call: AtenCall, results: list[Any]) -> list[Any]:
+    nonfinite = any(is_floating(result) and not is_finite(result) for result in results)
+    return fused.recompute(call, results) if nonfinite else results

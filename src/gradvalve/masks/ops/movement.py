@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve.masks.call import Call, Handler, UnsupportedError, as_list, handles, is_floating
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, is_floating, mask_rule
 from gradvalve.masks.usage import NOWHERE, Used, along, both, shrink, simplify
-from gradvalve.masks.windows import translate, window_of
+from gradvalve.masks.views import translate, view_of
 
 
-def _view(call: Call) -> Used | list[Used]:
+def _view(call: AtenCall) -> Used | list[Used]:
     used = call.term(call[0])
     if used is None or used.numel() == 1:
         return None if used is None else used.reshape(())
@@ -21,15 +21,15 @@ def _view(call: Call) -> Used | list[Used]:
     ]
 
 
-@handles("_unsafe_view")
-def _unsafe_view(call: Call) -> Used:
-    """An alias with a write counter of its own, so the ledger cannot vouch for it unaided."""
+@mask_rule("_unsafe_view")
+def _unsafe_view(call: AtenCall) -> Used:
+    """An alias with a write counter of its own, so the store cannot find its mask by its strides."""
     used = call.term(call[0])
-    return None if used is None else translate(used, window_of(call[0]), window_of(call[0].view(call[1])))
+    return None if used is None else translate(used, view_of(call[0]), view_of(call[0].view(call[1])))
 
 
-@handles("as_strided")
-def _as_strided(call: Call) -> Used:
+@mask_rule("as_strided")
+def _as_strided(call: AtenCall) -> Used:
     source, used = call[0], call.term(call[0])
     if used is None or any(
         size > 1 and not step for size, step in zip(used.shape, source.stride(), strict=True)
@@ -42,39 +42,39 @@ def _as_strided(call: Call) -> Used:
     return simplify(memory.as_strided(call[1], call[2], offset))
 
 
-@handles("view_as_real")
-def _view_as_real(call: Call) -> Used:
+@mask_rule("view_as_real")
+def _view_as_real(call: AtenCall) -> Used:
     used = call.term(call[0])
     return None if used is None else used.unsqueeze(-1)
 
 
-@handles("view_as_complex")
-def _view_as_complex(call: Call) -> Used:
+@mask_rule("view_as_complex")
+def _view_as_complex(call: AtenCall) -> Used:
     used = along(call.term(call[0]), [-1])
     return None if used is None else used.squeeze(-1)
 
 
-@handles("sum mean")
-def _reduction(call: Call) -> Used:
+@mask_rule("sum mean")
+def _reduction(call: AtenCall) -> Used:
     source = call[0]
     dims = [dim % max(source.ndim, 1) for dim in call["dim"] or range(source.ndim)]
     used = along(call.term(source), dims)
     return used if used is None or call["keepdim"] or used.ndim == 0 else used.squeeze(dims)
 
 
-@handles("amax amin max min aminmax linalg_vector_norm norm var std")
-def _statistic(call: Call) -> Used:
-    """A rule scales a gradient by such a number, and the product has the gradient's own mask."""
+@mask_rule("amax amin max min aminmax linalg_vector_norm norm var std")
+def _statistic(call: AtenCall) -> Used:
+    """These have no mask. When ClipNorm, say, scales a gradient by one, the product keeps the gradient's."""
     return None
 
 
-@handles("_fft_c2c _fft_r2c _fft_c2r")
-def _fourier(call: Call) -> Used:
+@mask_rule("_fft_c2c _fft_r2c _fft_c2r")
+def _fourier(call: AtenCall) -> Used:
     return along(call.term(call[0]), call["dim"])
 
 
-@handles("cat stack")
-def _joined(call: Call) -> Used:
+@mask_rule("cat stack")
+def _joined(call: AtenCall) -> Used:
     parts, masks = call[0], [call.term(part) for part in call[0]]
     if all(used is None for used in masks):
         return None
@@ -91,8 +91,8 @@ def _joined(call: Call) -> Used:
     return call.rerun({"tensors": pieces})
 
 
-@handles("select_backward slice_backward")
-def _placed(call: Call) -> Used:
+@mask_rule("select_backward slice_backward")
+def _placed(call: AtenCall) -> Used:
     gradient, used = call[0], call.term(call[0])
     used = gradient.new_ones((1,) * gradient.ndim, dtype=torch.bool) if used is None else used
     dim, sizes = call["dim"] % len(call["input_sizes"]), list(used.shape)
@@ -104,8 +104,8 @@ def _placed(call: Call) -> Used:
     return simplify(call.rerun({"grad_output": used, "input_sizes": sizes}))
 
 
-@handles("nll_loss_backward nll_loss2d_backward", multiplies=True)
-def _negative_log_likelihood(call: Call) -> Used:
+@mask_rule("nll_loss_backward nll_loss2d_backward", multiplies=True)
+def _negative_log_likelihood(call: AtenCall) -> Used:
     target, weight = call["target"], call["weight"]
     counted = target != call["ignore_index"]
     classes = target * counted
@@ -119,19 +119,21 @@ def _negative_log_likelihood(call: Call) -> Used:
     return counted.new_zeros(call[1].shape).scatter_(dim, classes.long().unsqueeze(dim), used.unsqueeze(dim))
 
 
-@handles("flip roll rot90 repeat tril triu trace cumsum diag_embed constant_pad_nd block_diag")
-@handles("index _unsafe_index index_select gather take masked_select embedding unfold_backward im2col col2im")
-@handles("index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill put masked_scatter")
-@handles("scatter scatter_add slice_scatter select_scatter diagonal_scatter as_strided_scatter")
-@handles("diagonal_backward masked_scatter_backward embedding_dense_backward")
-@handles("pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d max_unpool3d")
-@handles("_unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split unsafe_split_with_sizes")
-@handles("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
-@handles("reflection_pad1d reflection_pad2d reflection_pad3d")
-@handles("replication_pad1d replication_pad2d replication_pad3d")
-@handles("upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d")
-@handles("upsample_bicubic2d upsample_trilinear3d")
-def _probed(call: Call) -> Used | list[Used]:
+@mask_rule("flip roll rot90 repeat tril triu trace cumsum diag_embed constant_pad_nd block_diag")
+@mask_rule(
+    "index _unsafe_index index_select gather take masked_select embedding unfold_backward im2col col2im"
+)
+@mask_rule("index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill put masked_scatter")
+@mask_rule("scatter scatter_add slice_scatter select_scatter diagonal_scatter as_strided_scatter")
+@mask_rule("diagonal_backward masked_scatter_backward embedding_dense_backward")
+@mask_rule("pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d max_unpool3d")
+@mask_rule("_unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split unsafe_split_with_sizes")
+@mask_rule("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
+@mask_rule("reflection_pad1d reflection_pad2d reflection_pad3d")
+@mask_rule("replication_pad1d replication_pad2d replication_pad3d")
+@mask_rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d")
+@mask_rule("upsample_bicubic2d upsample_trilinear3d")
+def _probed(call: AtenCall) -> Used | list[Used]:
     """Runs the operation on NaN for each used element and zero for each unused one."""
     if call["reduce"] is not None or call.signature.functional is None:
         raise UnsupportedError
@@ -151,6 +153,7 @@ def _probed(call: Call) -> Used | list[Used]:
 
 
 def probe(used: Used, tensor: Tensor) -> Tensor:
+    """NaN for each used element of the tensor, and zero for each unused one."""
     if tensor.layout != torch.strided or not is_floating(tensor):
         raise UnsupportedError
     if used is None or used is NOWHERE:
@@ -159,5 +162,5 @@ def probe(used: Used, tensor: Tensor) -> Tensor:
     return values.expand(tensor.shape).contiguous()
 
 
-VIEW = Handler(_view)
-PROBED = Handler(_probed)
+VIEW = MaskRule(_view)
+PROBED = MaskRule(_probed)

@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve.masks.call import Call, as_list, handles
+from gradvalve.masks.call import AtenCall, as_list, mask_rule
 from gradvalve.masks.ops.movement import probe
 from gradvalve.masks.usage import Used, along, both, either, indicator, is_finite, keep, simplify
 
 _ADDING = ("addmm", "addmv", "baddbmm")
 
 
-def _factors(call: Call) -> list[str]:
+def _factors(call: AtenCall) -> list[str]:
     return call.signature.names[1:3] if call.name in _ADDING else call.signature.names[:2]
 
 
-def _as_matrices(call: Call) -> tuple[Used, Used]:
+def _as_matrices(call: AtenCall) -> tuple[Used, Used]:
     """The masks of the two factors, with a vector on the left as a row and on the right as a column."""
     left, right = (call.factor(call[name]) for name in _factors(call))
     left = left.unsqueeze(0) if left is not None and left.ndim == 1 else left
     return left, right.unsqueeze(1) if right is not None and right.ndim == 1 else right
 
 
-def _redo_matrix_product(call: Call, results: list[Tensor]) -> list[Tensor]:
+def _recompute_matrix_product(call: AtenCall, results: list[Tensor]) -> list[Tensor]:
     names = _factors(call)
     left, right = _as_matrices(call)
     if (left is None and right is None) or any(call[name].layout != torch.strided for name in names):
@@ -41,8 +41,8 @@ def _redo_matrix_product(call: Call, results: list[Tensor]) -> list[Tensor]:
     return term_by_term(call, names, [again], lambda factors: call.rerun(added | factors))
 
 
-@handles("mm bmm mv dot vdot addmm addmv baddbmm", redo=_redo_matrix_product)
-def _matrix_product(call: Call) -> Used:
+@mask_rule("mm bmm mv dot vdot addmm addmv baddbmm", recompute=_recompute_matrix_product)
+def _matrix_product(call: AtenCall) -> Used:
     if call.name == "mm" and call[0].layout != torch.strided and call[1].layout == torch.strided:
         # A sparse kernel reads only the rows that its stored entries point to.
         return simplify(call.rerun({"mat2": probe(call.term(call[1]), call[1])}).bool())
@@ -57,33 +57,35 @@ def _matrix_product(call: Call) -> Used:
     return either(call.term(call[0]), used) if call.name in _ADDING else used
 
 
-def term_by_term(call: Call, names: list[str], results: list[Any], count: Callable[[dict], Any]) -> list[Any]:
+def term_by_term(
+    call: AtenCall, names: list[str], results: list[Any], count: Callable[[dict], Any]
+) -> list[Any]:
     """Redoes sums of products of the operands `names` without the terms that have an unused factor.
 
-    Bad elements are cleared, and a result stays spoiled if one of its other terms had one. `count` runs the
+    Bad elements are cleared, and a result stays non-finite if one of its other terms had one. `count` runs the
     bare products, on indicators, to find those results.
     """
     operands = {name: call[name] for name in names}
     used = {name: indicator(call.factor(operand), operand) for name, operand in operands.items()}
     finite = {name: operand.isfinite() for name, operand in operands.items() if not is_finite(operand)}
-    mended = as_list(call.rerun({name: keep(operands[name], good) for name, good in finite.items()}))
+    repaired = as_list(call.rerun({name: keep(operands[name], good) for name, good in finite.items()}))
     for name, good in finite.items():
         met = as_list(count(used | {name: indicator(~good, good, operands[name].dtype)}))
         for i, result in enumerate(results):
             if result is not None and met[i] is not None:
                 # Some kernels count by Fourier transform, and not exactly.
-                mended[i] = torch.where(met[i].abs() > 0.5, result, mended[i])
-    return mended
+                repaired[i] = torch.where(met[i].abs() > 0.5, result, repaired[i])
+    return repaired
 
 
-def _redo_multilinear(call: Call, results: list[Tensor]) -> list[Tensor]:
+def _recompute_multilinear(call: AtenCall, results: list[Tensor]) -> list[Tensor]:
     bias = {"bias": None} if call.name == "convolution" else {}
     names = [name for name in call.floating() if name not in bias]
     return term_by_term(call, names, results, lambda factors: call.rerun(factors | bias))
 
 
-@handles("_trilinear convolution", redo=_redo_multilinear)
-def _multilinear(call: Call) -> Used:
+@mask_rule("_trilinear convolution", recompute=_recompute_multilinear)
+def _multilinear(call: AtenCall) -> Used:
     operands = call.floating()
     masks = {name: call.factor(operand) for name, operand in operands.items()}
     if all(used is None for used in masks.values()) and not call["transposed"]:
@@ -91,19 +93,19 @@ def _multilinear(call: Call) -> Used:
     return simplify(call.rerun({name: indicator(masks[name], x) for name, x in operands.items()}).abs() > 0.5)
 
 
-def _redo_convolution(call: Call, results: list[Any]) -> list[Any]:
+def _recompute_convolution(call: AtenCall, results: list[Any]) -> list[Any]:
     """The input's gradient pairs the output's with the weight, and the weight's pairs it with the input."""
     results = list(results)
     for position, other in enumerate(("weight", "input")):
         if results[position] is not None and not is_finite(results[position]):
             alone = call.changed({"output_mask": [position == 0, position == 1, False]})
-            spoiled = [result if i == position else None for i, result in enumerate(results)]
-            results[position] = term_by_term(alone, ["grad_output", other], spoiled, alone.rerun)[position]
+            nonfinite = [result if i == position else None for i, result in enumerate(results)]
+            results[position] = term_by_term(alone, ["grad_output", other], nonfinite, alone.rerun)[position]
     return results
 
 
-@handles("convolution_backward", redo=_redo_convolution)
-def _convolution(call: Call) -> list[Used]:
+@mask_rule("convolution_backward", recompute=_recompute_convolution)
+def _convolution(call: AtenCall) -> list[Used]:
     gradient, source, weight = call[0], call["input"], call["weight"]
     used, taps = call.term(gradient), call.factor(weight)
     spatial = range(2, gradient.ndim)
@@ -113,7 +115,7 @@ def _convolution(call: Call) -> list[Used]:
         masks[1] = None if channels is None else channels.transpose(0, 1)
     if call["output_mask"][0] and source.numel():
         if taps is None and (call["groups"] == 1 or used is None or used.shape[1] == 1):
-            # Every channel meets every other, so one stands for all.
+            # Every input channel affects every output channel, so one channel's mask serves for all.
             used = along(used, [1])
             batch = slice(1 if used is None else used.shape[0])
             gradient, source, weight = gradient[batch, :1], source[batch, :1], weight[:1, :1]
@@ -123,12 +125,12 @@ def _convolution(call: Call) -> list[Used]:
     return masks
 
 
-def _redo_cross(call: Call, results: list[Tensor]) -> list[Tensor]:
+def _recompute_cross(call: AtenCall, results: list[Tensor]) -> list[Tensor]:
     first, second = (keep(term, mask) for term, mask in _cross_terms(call))
     return [first - second]
 
 
-def _cross_terms(call: Call) -> list[tuple[Tensor, Used]]:
+def _cross_terms(call: AtenCall) -> list[tuple[Tensor, Used]]:
     dim, terms = call["dim"], []
     for shifts in ((-1, 1), (1, -1)):
         pairs = list(zip(call.args, shifts, strict=False))
@@ -138,16 +140,16 @@ def _cross_terms(call: Call) -> list[tuple[Tensor, Used]]:
     return terms
 
 
-@handles("linalg_cross", redo=_redo_cross)
-def _cross(call: Call) -> Used:
+@mask_rule("linalg_cross", recompute=_recompute_cross)
+def _cross(call: AtenCall) -> Used:
     return either(*(mask for _, mask in _cross_terms(call)))
 
 
-@handles(
+@mask_rule(
     "linalg_solve_triangular linalg_lu_solve _linalg_solve_ex cholesky_solve triangular_solve",
     multiplies=True,
 )
-def _solve(call: Call) -> Used | list[Used]:
+def _solve(call: AtenCall) -> Used | list[Used]:
     right_side = call["B"] if "B" in call.signature.names else call[0]
     is_vector = call.name == "_linalg_solve_ex" and (
         right_side.ndim == 1 or right_side.shape == call[0].shape[:-1]

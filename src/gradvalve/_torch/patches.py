@@ -1,0 +1,74 @@
+"""Everything that gradvalve replaces in other people's code, and every place where it reads the call stack.
+
+Each line names the function that does it. tests/test_structure.py fails for one that is not listed.
+
+Patches that follow from a call of the user's:
+    allow_rnn_subclass   Dynamo's `wrap_module`, from the first gv.nn layer on, so that it accepts those layers
+    _turn_hook_guards_on Dynamo's `skip_nnmodule_hook_guards` option, from the first `hook_module` on
+    when_loaded          `sys.meta_path`, to make those two changes when Dynamo is imported
+    find_spec            the loader of that one Dynamo module, likewise
+    run_first            the order of a tensor-parallel module's forward hooks
+    install              one optimizer's hook tables, and its `__reduce_ex__` so that copies keep the hooks
+    wrap_step            one optimizer's `step`, to undo a step that raises
+    start                the SIGINT handler, for the length of an optimizer step
+    on_train_begin       one Hugging Face trainer's `training_step`, to declare its loss scale
+    _before              one accelerator's `backward` and clipping methods, likewise
+
+Patches that last while the doctor watches:
+    around_engine           `torch.autograd._engine_run_backward`, to measure backward passes
+    around_functions        `Function.apply`, which a TorchFunctionMode does not see
+    around_new_leaves       `nn.Parameter(x)` and `Variable(x)`, likewise
+    around_recomputation    a reentrant checkpoint's `run_function`, to watch its second forward pass
+    hidden_from_fast_paths  `has_torch_function`, so that attention layers keep their fused kernels
+    watch_scalers           `GradScaler.scale`, `get_scale`, `unscale_` and `step`
+    _rebind                 the `clip_grad_*` functions, in every module that has imported them
+    run_script              `os._exit`, so that the command still reports
+    _signal                 the SIGTERM handler, likewise
+    _run_as_main            `__main__`, with `sys.argv` and `sys.path`, to run the script as Python would
+
+Reads of the call stack:
+    enclosing_function_contexts  which reentrant checkpoints will replay this forward pass
+    step_depth                   whether a step hook runs inside `super().step()`
+    partitioning_caller          whether a ZeRO optimizer is calling
+    with_entry_intact            the checkpoint that `set_optimizer_state_dict` was given
+    _warn_if_lowered             whether `run_decompositions()` is tracing
+    user_stack                   the doctor: the user's lines
+    _variables                   the doctor: the user's names for parameters
+    _rebind                      the doctor: the globals of scripts that are not in `sys.modules`
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_INHERITED = object()
+
+
+class Patch:
+    """Sets an attribute of a module, class or object until `undo()`, or until the end of a `with` block."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+        self._before = vars(owner).get(name, _INHERITED)
+        self.is_active = True
+        setattr(owner, name, value)
+
+    def undo(self, *_: object) -> None:
+        """If someone has patched over it since, their patch stays, and may go on calling ours."""
+        owner, name, self.is_active = self._owner, self._name, False
+        if vars(owner).get(name) is self._value:
+            delattr(owner, name) if self._before is _INHERITED else setattr(owner, name, self._before)
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    __exit__ = undo
+
+
+def call_stack() -> Iterator[FrameType]:
+    """The frames above the function that iterates over this, innermost first."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

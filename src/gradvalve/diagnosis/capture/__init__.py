@@ -1,0 +1,53 @@
+"""Watches a run, and tells listeners of it by the events of events.py. All of the doctor's patching is here."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradvalve._torch import watching
+from gradvalve.diagnosis.capture.backward import BackwardWatcher
+from gradvalve.diagnosis.capture.clipping import ClipWatcher
+from gradvalve.diagnosis.capture.forward import ForwardWatcher
+from gradvalve.diagnosis.capture.steps import StepWatcher
+from gradvalve.diagnosis.capture.watch import Watch
+
+_open: list[Watch] = []
+
+
+@contextlib.contextmanager
+def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
+    if _open:
+        raise RuntimeError("A doctor is watching already. Use either the command or one `with gv.doctor()`.")
+    clips = ClipWatcher(watch)
+    forward = ForwardWatcher(watch, clips)
+    with (
+        torch.compiler.set_stance("force_eager"),
+        watching.around_engine(BackwardWatcher(watch, forward, steps).run),
+        watching.around_functions(forward.apply_function),
+        watching.around_new_leaves(forward.note_new_leaf),
+        watching.hidden_from_fast_paths(forward),
+        clips.watch_functions(),
+        steps.watch_scalers(),
+        register_optimizer_step_pre_hook(steps.before_step),
+        register_optimizer_step_post_hook(steps.after_step),
+        watching.entered(forward),
+    ):
+        try:
+            _open.append(watch)
+            watch.is_open, watch.is_idle = True, False
+            yield
+        finally:
+            _close()
+
+
+def _close() -> None:
+    while _open:
+        watch = _open.pop()
+        watch.is_open, watch.is_idle = False, True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close)  # A DataLoader's workers are not watched.

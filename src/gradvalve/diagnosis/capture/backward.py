@@ -1,0 +1,224 @@
+"""Runs each of the script's backward passes, measured, and runs it again where a check asks for that."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch import watching
+from gradvalve._torch.backward import running_node
+from gradvalve._torch.nodes import NodeInfo, saved
+from gradvalve._torch.tensors import has_values
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardUnseen, NodeRan, Run
+from gradvalve.diagnosis.capture.forward import ForwardWatcher
+from gradvalve.diagnosis.capture.graph import ForwardCall, Gradients, Graph, Vertex
+from gradvalve.diagnosis.capture.steps import StepWatcher
+from gradvalve.diagnosis.capture.watch import Watch
+from gradvalve.engine.stats import counts_restored
+from gradvalve.kernels.recurrent import Scan
+from gradvalve.masks.respect import respect_masks
+from gradvalve.nn.direction import Direction, fast_kernel
+from gradvalve.nn.recording import Recorder
+
+Engine = Callable[..., Any]
+
+# PyTorch's custom Functions that are known not to wait for other ranks.
+_LOCAL_FUNCTIONS = ("torch.utils.checkpoint", "torch.nn.parallel.distributed")
+_PASSES_THAT_NAME_ALL = 3  # Later ones name only trained weights: a script may make a new leaf at each step.
+_PROFILE_PERIOD = 32
+# An nn.LSTM whose results are this much larger than what it is given has its timesteps measured at once.
+_SUSPICIOUS = 100
+
+
+def wants_profile(run: Run) -> bool:
+    """Whether this pass is one of those in which the norm at each timestep is found even where that is costly."""
+    return run.passes < 2 or run.passes % _PROFILE_PERIOD == 0
+
+
+class BackwardWatcher:
+    def __init__(self, watch: Watch, forward: ForwardWatcher, steps: StepWatcher) -> None:
+        self._watch, self._forward, self._steps = watch, forward, steps
+
+    def run(
+        self, engine: Engine, roots: Any, seeds: Gradients, retain: bool, *more: Any, **options: Any
+    ) -> Any:
+        """Takes the place of the autograd engine. `more` begins with `create_graph` and `inputs`."""
+        watch, (create, inputs, *_) = self._watch, more
+
+        def go(retain: bool = retain) -> Any:
+            return engine(roots, seeds, retain, *more, **options)
+
+        accumulates = options.get("accumulate_grad", False)
+        if not watch.is_open or watch.is_own_work:
+            return go()
+        if (outer := running_node()) is not None:
+            return self._run_nested(go, outer, roots, seeds) if accumulates else go()
+        watch.stop_if_done()
+        is_plain = all(isinstance(x, Tensor) for x in (*roots, *inputs)) and not watching.is_recording()
+        if not is_plain or not all(type(x) is not Tensor or has_values(x) for x in seeds):
+            result = go()
+            watch.unseen_passes += 1
+            watch.guarded(watch.emit, BackwardUnseen())
+            self._steps.count_pass([], False)
+            return result
+        graph = Graph(watch.weights, watch.guarded, self._after_node)
+        try:
+            with self._measuring(graph):
+                watch.guarded(self._prepare, graph, roots, seeds, create)
+                result = go(retain=True)  # Only a pass that has run can show whether it needs a replay.
+            for tensor, gradient in zip(inputs, result or (), strict=False):
+                watch.guarded(graph.take_result, tensor, gradient)
+            replay = functools.partial(
+                self._replay, engine, graph, roots, seeds, () if accumulates else inputs
+            )
+            watch.guarded(self._after_pass, graph, list(roots), replay)
+            if not retain:
+                watch.guarded(_free, graph)
+            return result
+        finally:
+            graph.release()
+
+    def _prepare(self, graph: Graph, roots: Sequence[Tensor], seeds: Gradients, create: bool) -> list[Vertex]:
+        added = graph.add(roots, seeds, ForwardCall(self._watch.sites.user_stack(), "backward"))
+        for vertex in () if create else added:
+            if vertex.info is not None:
+                vertex.info.start_recording()
+            elif vertex.is_custom:
+                watching.around_recomputation(vertex.node, self._forward.recompute)
+        return added
+
+    def _run_nested(self, go: Callable[[], Any], outer: Any, roots: Any, seeds: Gradients) -> Any:
+        """A reentrant checkpoint runs a pass of its own, from inside the node `outer`."""
+        graph = self._watch.graph
+        if graph is None or (vertex := graph.by_node.get(outer)) is None:
+            return go()
+        inner = self._watch.guarded(self._prepare, graph, roots, seeds, False)
+        result = go()
+        if inner:
+            graph.splice(vertex, inner)
+        return result
+
+    @contextlib.contextmanager
+    def _measuring(self, graph: Graph) -> Iterator[None]:
+        watch = self._watch
+        before = watch.graph, watch.is_idle, watch.is_own_work
+        watch.graph, watch.is_idle, watch.is_own_work = graph, True, False
+        try:
+            yield
+        finally:
+            watch.graph, watch.is_idle, watch.is_own_work = before
+            graph.unhook()
+
+    def _after_node(self, vertex: Vertex, results: Gradients, given: Gradients) -> None:
+        info = vertex.info
+        if vertex.kind == "MkldnnRnnLayer":
+            largest = max(filter(None, vertex.sent), default=0.0)
+            if wants_profile(self._watch.run) or not largest < _SUSPICIOUS * vertex.received:
+                info = _recorded_again(vertex.node, given)
+        if info is not None and (found := info.timesteps()) is not None:
+            scale = 1.0 if info.scale is None else float(info.scale.value())
+            vertex.timesteps = found[0], vertex.received / scale, found[1]
+        self._watch.emit(NodeRan(vertex, results, given))
+
+    def _after_pass(self, graph: Graph, roots: list[Tensor], replay: Any) -> None:
+        watch, weights = self._watch, [leaf.weight for leaf in graph.leaves if leaf.weight is not None]
+        watch.weights.look_up(w for w in weights if w.is_trained or watch.run.passes < _PASSES_THAT_NAME_ALL)
+        loss = next((x for x in roots if x.numel() == 1 and not measure.is_finite(x)), None)
+        bad = graph.bad_leaves()
+        is_finite = loss is None and not bad
+        if loss is None and any(weight.is_trained for weight in weights):
+            bad = [
+                leaf for leaf in bad if leaf.weight and (leaf.weight.is_trained or leaf.weight.was_reached)
+            ]
+        for leaf in graph.leaves:
+            if leaf.weight is not None and leaf.is_reached:
+                leaf.weight.was_reached = True
+        cuts = watch.guarded(watch.lineages.after_pass, graph, roots) or []
+        source = None if loss is None else watch.nan_sources.of(loss)
+        watch.emit(BackwardEnded(graph, is_finite, loss is not None, source, bad, cuts, replay))
+        self._steps.count_pass(graph.leaves, loss is not None or bool(bad))
+
+    def _replay(
+        self,
+        engine: Engine,
+        first: Graph,
+        roots: Any,
+        seeds: Any,
+        inputs: Any,
+        with_masks: bool,
+        factor: float,
+    ) -> Graph | None:
+        """The same pass with no effect on any `.grad`, statistic or random stream."""
+        theirs = (v for v in first.ran if v.is_custom and v.info is None)
+        if _has_other_ranks() and not all(v.function_module.startswith(_LOCAL_FUNCTIONS) for v in theirs):
+            return None
+        graph = Graph(self._watch.weights, self._watch.guarded, _count_zeros)
+        graph.is_replay = True
+        retained = [
+            (tensor, tensor.grad) for tensor, _ in self._forward.retained.items() if not tensor.is_leaf
+        ]
+        seeds = tuple(seed if factor == 1 else seed * factor for seed in seeds)
+        same_random = torch.random.fork_rng(
+            [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        )
+        try:
+            with self._measuring(graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
+                with torch.enable_grad():
+                    roots = tuple(respect_masks(root) if with_masks else root for root in roots)
+                self._watch.guarded(graph.add, roots, seeds, first.ran[0].call)
+                result = engine(
+                    roots, seeds, True, False, inputs, allow_unreachable=True, accumulate_grad=not inputs
+                )
+            for tensor, gradient in zip(inputs, result or (), strict=False):
+                graph.take_result(tensor, gradient)
+        except Exception:  # Not every graph can be run twice.
+            return None
+        finally:
+            for tensor, gradient in retained:
+                tensor.grad = gradient
+        return graph
+
+
+def _count_zeros(vertex: Vertex, results: Gradients, given: Gradients) -> None:
+    after, before = ([measure.share_of_zeros(x) for x in side if x is not None] for side in (results, given))
+    vertex.adds_zeros = max(after, default=0) > max(before, default=0) + 1e-12
+
+
+def _free(graph: Graph) -> None:
+    for vertex in graph.ran:
+        if vertex.node is not None:
+            watching.free_saved_tensors(vertex.node)
+
+
+def _has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+@torch.no_grad()
+def _recorded_again(node: Any, given: Gradients) -> NodeInfo | None:
+    """Runs one direction of `torch.nn.LSTM` again, on our kernel, which can record each timestep."""
+    try:
+        input, h, c, *weights = (
+            saved(node, name).detach().float()
+            for name in ("input", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3")
+        )
+    except RuntimeError:  # A checkpoint hands out what it saved only once.
+        return None
+    if not saved(node, "has_biases"):
+        weights[2:] = None, None
+    operands: list[Any] = [input.flatten(0, 1), _rows(h), _rows(c), *weights, None, None]
+    arriving = [None if gradient is None else _rows(gradient.float()) for gradient in given[:3]]
+    direction = Direction(Scan("LSTM", len(input), None, saved(node, "reverse")), recorder=Recorder())
+    kept = direction.native(operands, True)[1] if fast_kernel(operands) else None
+    direction.backward(operands, kept, arriving, [False, True, True, *[False] * 6])
+    return direction
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])

@@ -1,0 +1,118 @@
+"""Sees the script clip `.grad`: by a `clip_grad_*` function, or by a clamp of the tensor itself."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator
+from types import GeneratorType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.patches import call_stack
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import GradClipped
+from gradvalve.diagnosis.capture.watch import Watch
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.optim import clip_grad
+
+_CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+# Not `vars`, which would load a lazy module.
+_namespace = vars(ModuleType)["__dict__"].__get__
+# A limit this large is there to read the norm, not to clip.
+_NO_LIMIT = 1e6
+
+
+class ClipWatcher:
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._run = watch, watch.run
+        self._by_address: dict[int, Weight] = {}  # Of the `.grad`s, after the backward pass of this number:
+        self._pass = 0
+
+    @contextlib.contextmanager
+    def watch_functions(self) -> Iterator[None]:
+        homes = vars(torch.nn.utils), vars(clip_grad)
+        pairs = [(home[name], self._watched(home[name])) for home in homes for name in _CLIPS if name in home]
+        _rebind(pairs)
+        try:
+            yield
+        finally:
+            _rebind([(watched, original) for original, watched in pairs])
+
+    def _watched(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._watch.is_idle or not isinstance(
+                parameters, (Tensor, torch.nn.Module, Iterator, Collection)
+            ):
+                return clip(parameters, *args, **kwargs)
+            given = parameters.parameters() if isinstance(parameters, torch.nn.Module) else parameters
+            tensors = [given] if isinstance(given, Tensor) else list(given)
+            if isinstance(
+                parameters, Iterator
+            ):  # PyTorch warns of an empty generator, and not of an empty list.
+                parameters = (x for x in tensors) if isinstance(parameters, GeneratorType) else iter(tensors)
+            limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+            if isinstance(limit, (int, float, Tensor)) and all(
+                isinstance(tensor, Tensor) for tensor in tensors
+            ):
+                self._watch.guarded(self._emit, clip.__name__.lstrip("_"), tensors, limit)
+            with self._watch.idle():
+                return clip(parameters, *args, **kwargs)
+
+        return watched
+
+    def _emit(self, call: str, tensors: list[Tensor], limit: Any, slack: float = 0.0) -> None:
+        if (limit := abs(float(limit))) < _NO_LIMIT * (self._run.scale or 1):
+            trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+            size = _size([x.grad for x in trainable if x.grad is not None], by_norm="norm" in call)
+            weights, line = list(map(self._run.weights.of, trainable)), self._watch.sites.user_line()
+            self._watch.emit(
+                GradClipped(call, line, limit, tensors, weights, size, size > limit * (1 - slack))
+            )
+
+    def clamped(self, name: str, tensor: Tensor, result: Tensor, bounds: Any) -> None:
+        """After any clamp. It is a clip if its operand is a parameter's gradient."""
+        limits = [abs(bound) for bound in bounds if isinstance(bound, (int, float))]
+        if tensor.requires_grad or not (limits and self._run.passes and (address := _address(tensor))):
+            return
+        if self._pass != self._run.passes:
+            held = [(x.grad, weight) for x, weight in self._run.weights.alive() if x.is_leaf]
+            self._by_address = {_address(grad): weight for grad, weight in held if grad is not None}
+            self._pass = self._run.passes
+        weight = self._by_address.get(address)
+        owner = None if weight is None else weight.tensor()
+        if weight is None or owner is None or owner.grad is None or _address(owner.grad) != address:
+            return
+        if result is tensor:  # It has acted already, and left elements on the bound if it cut any.
+            self._emit("clamp_", [owner], max(limits), slack=1e-6)
+        else:
+            line = self._watch.sites.user_line()
+            self._watch.emit(GradClipped(name, line, max(limits), [owner], [weight], is_copy=True))
+
+
+def _rebind(pairs: list[tuple[Any, Any]]) -> None:
+    """Replaces the first of each pair by the second, in every module that has imported it."""
+    swaps = {id(old): new for old, new in pairs}
+    spaces = [
+        _namespace(module) for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
+    ]
+    spaces += [frame.f_globals for frame in call_stack()]
+    for space in spaces:
+        for name in _CLIPS:
+            if name in space and id(space[name]) in swaps:
+                space[name] = swaps[id(space[name])]
+
+
+def _address(tensor: Tensor) -> int:
+    data = measure.values(tensor)
+    return 0 if data is None else data.data_ptr()
+
+
+def _size(gradients: list[Tensor], by_norm: bool) -> float:
+    if by_norm:
+        return math.hypot(*filter(None, map(measure.norm, gradients)))
+    readable = [data for gradient in gradients if (data := measure.values(gradient)) is not None]
+    return max((data.abs().amax().item() for data in readable), default=0.0)

@@ -1,0 +1,120 @@
+"""What the capture tells the checks: the events of a run, and the facts about it that hold between events.
+
+A listener must not keep an event's tensors or graph, which are the script's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve._torch.nodes import Node
+from gradvalve.diagnosis.capture.graph import Gradients, Graph, Vertex
+from gradvalve.diagnosis.capture.lineage import Cuts
+from gradvalve.diagnosis.capture.nan_sources import NanSource
+from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
+from gradvalve.diagnosis.findings import Line
+
+
+class Run:
+    """Facts that the capture keeps up to date. Listeners only read them."""
+
+    def __init__(self, weights: WeightRegistry) -> None:
+        self.weights = weights
+        self.step = 0  # The optimizer step that is under way. With no optimizer, each backward pass is one.
+        self.passes = 0
+        self.step_calls = 0  # Of any optimizer's `step`, those that a GradScaler skipped included.
+        self.has_stepped = False
+        self.weights_are_nonfinite = False  # Whether a step has written a NaN or inf into them.
+        self.scale: float | None = None  # What a GradScaler has multiplied the loss by.
+        self.knows_scale = False  # Whether the script has asked for that since it scaled this loss.
+
+
+class NodeRan(NamedTuple):
+    """During a backward pass, after each node."""
+
+    vertex: Vertex
+    results: Gradients
+    given: Gradients
+
+
+class BackwardEnded(NamedTuple):
+    graph: Graph
+    is_finite: bool  # Both the loss and the gradients.
+    has_bad_loss: bool
+    loss_source: NanSource | None  # Where that NaN or inf came from, if it is known.
+    bad_leaves: list[Vertex]  # Those with a non-finite gradient that the run trains.
+    cuts: Cuts
+    # Runs the pass again, with its masks respected or not and the loss times a factor. None if it cannot be.
+    replay: Callable[[bool, float], Graph | None]
+
+
+class BackwardUnseen(NamedTuple):
+    """A pass ran inside a torch.func transform, where it cannot be measured."""
+
+
+class LossHasNoGraph(NamedTuple):
+    """PyTorch is about to refuse a call of `backward`."""
+
+    cuts: Cuts
+
+
+class BadLossTested(NamedTuple):
+    """The script has called `isnan`, `item` or the like on a non-finite loss, and may skip its backward pass."""
+
+    source: NanSource
+
+
+class HookApplied(NamedTuple):
+    line: Line  # Of a call of `gv.hook`.
+    inputs: list[Node | Weight]
+
+
+class GradClipped(NamedTuple):
+    """A `clip_grad_*` function is about to run, or a `.grad` has been clamped."""
+
+    call: str
+    line: Line
+    limit: float
+    tensors: list[Tensor]
+    weights: list[Weight]  # Of those tensors that are trainable.
+    size: float = 0.0  # Of their gradients: the norm or the largest magnitude, whichever it limits.
+    acts: bool = False
+    is_copy: bool = False  # Whether it was a clamp out of place.
+
+
+class Unscaled(NamedTuple):
+    """A GradScaler is about to divide the gradients of these weights by `Run.scale`."""
+
+    weights: list[Weight]
+
+
+class StepSkipped(NamedTuple):
+    """A GradScaler found an overflow."""
+
+    weights: list[Weight]
+
+
+class Overflow(NamedTuple):
+    """The NaN or inf that a step has left in the weights or in the optimizer's state."""
+
+    weights: list[Weight]  # Those that are not finite, or else those whose state is not.
+    is_in_weights: bool
+    state_key: str | None
+    follows_bad_pass: bool  # Whether a backward pass since the last step was not finite.
+    had_bad_gradient: bool
+    gradient_source: NanSource | None  # For a gradient that the script's own code made non-finite.
+
+
+class Stepped(NamedTuple):
+    optimizer: Optimizer
+    line: Line
+    weights: list[Weight]
+    tensors: dict[Weight, Tensor]  # Those that have a `.grad`.
+    unreached: list[Weight]  # Trainable ones that no gradient has ever reached.
+    had_gradient: bool  # Whether a backward pass since their last step gave one of them a nonzero gradient.
+    rates: dict[Weight, float]
+    overflow: Overflow | None
+    # A sample of each one's elements before and after the step, and the norm of the difference. Empty on overflow.
+    changes: dict[Weight, tuple[Tensor, Tensor, float]]

@@ -1,0 +1,193 @@
+"""Sees every PyTorch call of the forward pass, and notes its line on the autograd node that it makes."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradvalve._torch import watching
+from gradvalve._torch.backward import running_node
+from gradvalve._torch.nodes import info_of
+from gradvalve._torch.tensors import base_of, node_of
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.clipping import ClipWatcher
+from gradvalve.diagnosis.capture.events import BadLossTested, HookApplied, LossHasNoGraph
+from gradvalve.diagnosis.capture.graph import ForwardCall, HookRun, label
+from gradvalve.diagnosis.capture.lineage import ESCAPES
+from gradvalve.diagnosis.capture.measure import tensors_in
+from gradvalve.diagnosis.capture.source import calls_a_clip, sounds_like_a_clip
+from gradvalve.diagnosis.capture.watch import Watch
+
+_COMPUTING_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_OPERATORS = {"truediv": "div", "rtruediv": "div", "itruediv": "div", "rdiv": "div", "getitem": "indexing"}
+_OPERATORS |= {side + name: name for side in "ri" for name in ("add", "sub", "mul", "pow", "matmul")}
+_WRITING = {"setitem", "data="}
+_INSPECTING = {"isnan", "isfinite", "isinf", "item"}
+_HOOKING = {"register_hook", "register_post_accumulate_grad_hook"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(function: Any) -> str:
+    """The operation's plain name, or nothing for a property that computes nothing."""
+    name = getattr(function, "__name__", "a call")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        return attribute + "=" * (name == "__set__") if attribute in _COMPUTING_PROPERTIES else ""
+    name = name.strip("_")
+    return _OPERATORS.get(name, name)
+
+
+def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
+    """The node of an in-place clamp on a view does not show its bounds, so its name must."""
+    sides = (("clamp_min", min), ("clamp_max", max))
+    return next((name for name, bound in sides if bound is not None and (result == bound).all()), "")
+
+
+def _is_bad_loss(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.numel() == 1 and not measure.is_finite(tensor)
+
+
+class _TensorHook:
+    """Measures what a user's `register_hook` function does. It does not call it while a pass is replayed."""
+
+    def __init__(self, watch: Watch, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._watch, self._function, self._line = watch, function, watch.sites.user_line()
+
+    def __call__(self, gradient: Any) -> Any:
+        watch, graph = self._watch, self._watch.graph
+        if graph is None or not isinstance(gradient, Tensor):
+            return self._function(gradient)
+        if graph.is_replay:
+            return None
+        before = watch.guarded(measure.norm, gradient)
+        result = self._function(gradient)
+        is_another = isinstance(result, Tensor) and result is not gradient
+        after = watch.guarded(measure.norm, result if is_another else gradient)
+        vertex = graph.by_node.get(running_node())
+        # One that returns nothing new is a logger, unless it calls a clip.
+        is_clip = (sounds_like_a_clip if is_another else calls_a_clip)(self._function)
+        graph.hook_runs.append(HookRun(self._function, self._line, vertex, before, after, is_clip))
+        return result
+
+
+class ForwardWatcher(TorchFunctionMode):
+    def __init__(self, watch: Watch, clips: ClipWatcher) -> None:
+        super().__init__()
+        self._watch, self._clips, self._thread = watch, clips, threading.get_ident()
+        self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
+        self._nan_sources, self._lineages, self._sites = watch.nan_sources, watch.lineages, watch.sites
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        watch = self._watch
+        if watch.is_idle or (watch.is_stepping and not torch.is_grad_enabled()):
+            return func(*args, **kwargs)
+        if func is watching.GRAD_MODE_SWITCH:
+            if self._lineages.is_on and args[0] != torch.is_grad_enabled():
+                self._lineages.grad_off_at = () if args[0] else self._sites.user_stack()
+            return func(*args, **kwargs)
+        name = _name_of(func)
+        if not name or watching.is_recording():
+            return func(*args, **kwargs)
+        if name in _HOOKING and len(args) == 2:
+            args = args[0], _TensorHook(watch, args[1])
+        elif name == "backward":
+            watch.guarded(self._before_backward, list(tensors_in(args[:1])))
+        result = func(*args, **kwargs)
+        if isinstance(result, (Tensor, tuple, list)) or name in ESCAPES or name in _WRITING or result is None:
+            watch.guarded(self._observe, name, args, kwargs, result)
+        return result
+
+    def apply_function(self, apply: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+        """Runs a custom autograd.Function, which a mode does not see as a whole."""
+        watch, lineages = self._watch, self._lineages
+        if watch.is_idle or not torch.is_grad_enabled() or watching.is_recording():
+            return apply(*args, **kwargs)
+        if threading.get_ident() != self._thread:
+            return apply(*args, **kwargs)
+        stack = self._sites.user_stack()
+        outer, lineages.inside_function = lineages.inside_function, stack
+        try:
+            result = apply(*args, **kwargs)
+        finally:
+            lineages.inside_function = outer
+        watch.guarded(self._observe_function, ForwardCall(stack, name), args, result)
+        return result
+
+    def recompute(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs a checkpoint's forward pass, watched, in the middle of a backward pass."""
+        with self._watch.idle(False), self:
+            return function(*args)
+
+    def note_new_leaf(self, name: str, data: Any, leaf: Tensor) -> None:
+        if isinstance(data, Tensor) and not data.is_leaf and not self._watch.is_idle and self._lineages.is_on:
+            self._watch.guarded(self._lineages.follow, name, [data], [leaf])
+
+    def _before_backward(self, roots: list[Tensor]) -> None:
+        if roots and not any(root.requires_grad for root in roots):
+            cuts = self._lineages.cuts_of(roots)
+            self._watch.weights.look_up(weight for _, weights in cuts for weight in weights)
+            self._watch.emit(LossHasNoGraph(cuts))
+
+    def _observe(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        arguments = (*args, *kwargs.values()) if kwargs else args
+        made = args[0] if name in _WRITING else None if name == "tolist" else result
+        outputs = list(tensors_in((made,)))
+        if not outputs and name not in ESCAPES and name != "retain_grad":
+            return
+        inputs = list(tensors_in(arguments))
+        if name == "retain_grad":
+            self.retained[inputs[0]] = True
+            return
+        if (
+            name in _INSPECTING
+            and inputs
+            and (source := self._nan_sources.of(inputs[0]))
+            and _is_bad_loss(inputs[0])
+        ):
+            self._watch.emit(BadLossTested(source))
+        if name in ("clamp", "clip") and inputs:
+            self._clips.clamped(name, inputs[0], result, arguments[1:])
+            if result is inputs[0] and result.requires_grad and base_of(result) is not None:
+                name = _saturated_side(result, *args[1:], **kwargs) or name
+        met = self._nan_sources.follow(name, inputs, outputs, arguments)
+        has_variable_condition = False
+        if self._lineages.is_on:
+            if outputs:
+                self._lineages.follow(name, inputs, outputs)
+                has_variable_condition = any(
+                    x.dtype is torch.bool and self._lineages.of(x).cuts for x in inputs
+                )
+            elif inputs:
+                self._lineages.escape(name, inputs[0])
+        self._label(
+            outputs, inputs, lambda: ForwardCall(self._sites.user_stack(), name, met, has_variable_condition)
+        )
+
+    def _observe_function(self, call: ForwardCall, args: Any, result: Any) -> None:
+        inputs, outputs = list(tensors_in(args)), list(tensors_in((result,)))
+        # The calls inside it were seen, and know better where a NaN began.
+        unknown = [output for output in outputs if self._nan_sources.of(output) is None]
+        met = self._nan_sources.follow(call.name, inputs, unknown, args)
+        if self._lineages.is_on:
+            self._lineages.relink(inputs, outputs, call.stack[0])
+        self._label(outputs, inputs, lambda: call._replace(met=met))
+        if outputs and (info := info_of(node_of(outputs[0]))) is not None and info.is_hook:
+            self._watch.emit(
+                HookApplied(call.stack[0], [node_of(x) or self._watch.weights.of(x) for x in inputs])
+            )
+
+    def _label(self, outputs: list[Tensor], inputs: list[Tensor], make: Callable[[], ForwardCall]) -> None:
+        call = None
+        for output in outputs:
+            if output.requires_grad:
+                call = call or make()
+                label(output, call)
+                if inputs and output is inputs[0] and (base := base_of(output)) is not None:
+                    label(base, call)

@@ -1,0 +1,96 @@
+"""Looks at tensors of any dtype and layout, quickly, and without being seen by autograd."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gradvalve._torch.tensors import has_values, plain_tensors, storage_of
+from gradvalve._torch.watching import undispatched
+from gradvalve.engine import storage
+from gradvalve.kernels.numerics import detached
+from gradvalve.masks import usage
+
+_SAMPLE = 4096
+_MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def values(tensor: Tensor) -> Tensor | None:
+    """The real numbers that this process holds of a tensor, or None if there are none to read."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        inner = next(plain_tensors(tensor), None)
+        if inner is None or is_lazy(inner):
+            return None
+        tensor = inner.as_subclass(Tensor)
+    tensor = detached(tensor)
+    tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
+    is_dense = tensor.dtype in _MEASURABLE and tensor.layout is torch.strided
+    return (
+        tensor
+        if is_dense and has_values(tensor) and storage_of(tensor) is not None and tensor.numel()
+        else None
+    )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return (data := values(tensor)) is None or undispatched(usage.is_finite, data)
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return (data := values(tensor)) is not None and math.isnan(data.amax().item())
+
+
+def norm(tensor: Tensor) -> float | None:
+    """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
+    return None if (data := values(tensor)) is None else undispatched(_norm, data)
+
+
+def _norm(data: Tensor) -> float:
+    if data.dtype.itemsize == 2:
+        data = data.float()
+    if not data.is_contiguous():
+        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+    if data.is_contiguous():
+        flat = data.view(-1)
+        result = math.sqrt(flat.dot(flat).item())
+    else:
+        result = torch.linalg.vector_norm(data).item()
+    if 1e-15 < result < math.inf:
+        return result
+    largest = data.abs().amax().item()
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    return min(largest * torch.linalg.vector_norm(data.double() / largest).item(), 1e308)
+
+
+def is_bad(size: float | None) -> bool:
+    return size is not None and not math.isfinite(size)
+
+
+def count_bad(tensor: Tensor) -> tuple[int, int]:
+    """How many elements are not finite, and how many there are."""
+    data = values(tensor)
+    return (0, 0) if data is None else (int((~data.isfinite()).sum()), data.numel())
+
+
+def share_of_zeros(tensor: Tensor) -> float:
+    data = values(tensor)
+    return 0.0 if data is None else 1 - int(data.count_nonzero()) / data.numel()
+
+
+def tensors_in(items: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples. A long list of numbers is data, and is not searched."""
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (list, tuple)) and item and (len(item) <= 64 or isinstance(item[0], Tensor)):
+            yield from tensors_in(item)
+
+
+def sample(tensor: Tensor | None) -> Tensor | None:
+    """Evenly spread elements, the same for a weight and for its gradient."""
+    data = None if tensor is None or tensor.is_sparse else values(tensor)
+    return None if data is None else data.reshape(-1)[:: data.numel() // _SAMPLE | 1]

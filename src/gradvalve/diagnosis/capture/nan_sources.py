@@ -1,0 +1,126 @@
+"""Follows each NaN and inf of the forward pass from the call that made it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.nodes import is_pointwise
+from gradvalve._torch.tensors import base_of
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.sites import Sites
+from gradvalve.diagnosis.findings import Line
+
+COMPUTED, WRITTEN, GIVEN = "computed", "written", "given"
+
+_UNINITIALISED = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "new", "resize"}
+# These write into what may be a huge buffer, so only the values that they write are checked.
+_STORING = {"setitem", "index_put", "index_copy"}
+_LOADING = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+class NanSource(NamedTuple):
+    """The call that made a NaN or inf, in `bad` of its result's `size` elements.
+
+    `how` is COMPUTED from finite values, WRITTEN as a constant, or GIVEN in a tensor of unknown origin.
+    """
+
+    line: Line
+    operation: str
+    how: str
+    is_nan: bool
+    bad: int
+    size: int
+    dtype: torch.dtype
+    # The line of the constant infinities that this NaN was made of.
+    made_of: Line | None = None
+
+
+class NanSources:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._sources: WeakIdDict[NanSource] = WeakIdDict()
+
+    def of(self, tensor: Tensor) -> NanSource | None:
+        if not self._sources:
+            return None
+        return self._sources.get(tensor) or (
+            None if (base := base_of(tensor)) is None else self._sources.get(base)
+        )
+
+    def note(self, tensor: Tensor, source: NanSource) -> None:
+        self._sources[tensor] = source
+        if (base := base_of(tensor)) is not None:
+            self._sources.setdefault(base, source)
+
+    def follow(
+        self, name: str, inputs: list[Tensor], outputs: list[Tensor], arguments: Any
+    ) -> NanSource | None:
+        """Checks a call's results. Returns the origin of what is not finite in them or in its inputs."""
+        met = next(filter(None, map(self.of, inputs)), None) if self._sources else None
+        if name in _UNINITIALISED:
+            return None
+        for output in outputs:
+            if not (output.is_floating_point() or output.is_complex()):
+                continue
+            if met is None and self._adds_nothing(name, inputs, output, arguments):
+                continue
+            if not measure.is_finite(output):
+                self.note(output, met := self._origin(name, inputs, output, arguments))
+            elif self._sources:
+                self._sources.pop(output, None)
+        return met
+
+    def _adds_nothing(self, name: str, inputs: list[Tensor], output: Tensor, arguments: Any) -> bool:
+        if name in _STORING:
+            return not _has_bad_number(arguments) and all(map(measure.is_finite, inputs[1:]))
+        base = base_of(output)
+        if base is None or not inputs or output is inputs[0]:
+            return False
+        return base is inputs[0] or base is base_of(inputs[0])
+
+    @torch.no_grad()
+    def _origin(self, name: str, inputs: list[Tensor], output: Tensor, arguments: Any) -> NanSource:
+        is_nan = measure.has_nan(output)
+
+        def new_source(how: str, made_of: Line | None = None) -> NanSource:
+            line = self._sites.user_line()
+            return NanSource(line, name, how, is_nan, *measure.count_bad(output), output.dtype, made_of)
+
+        # What an in-place call has overwritten was bad only if that is on record.
+        bad = [x for x in inputs if (self.of(x) if x is output else not measure.is_finite(x))]
+        if not bad:
+            is_written = _has_bad_number(arguments)
+            return new_source(WRITTEN if is_written else GIVEN if name in _LOADING else COMPUTED)
+        if len(bad) > 1 and name == "where":
+            bad = [x for x in bad if (~x.isfinite() & ~output.isfinite() & _chosen(x, inputs)).any()] or bad
+        traced = [(source, x) for x in bad if (source := self.of(x)) is not None]
+        if not traced:
+            return new_source(GIVEN)
+        source, carrier = max(traced, key=lambda pair: (pair[0].how == COMPUTED, pair[0].is_nan == is_nan))
+        if source.how != COMPUTED and is_nan and not any(x is not output and measure.has_nan(x) for x in bad):
+            return source if carrier is output and source.is_nan else new_source(COMPUTED, source.line)
+        if is_pointwise(name) and _has_new_elements(bad, output) and not _has_bad_number(arguments):
+            return new_source(COMPUTED)
+        return source
+
+
+def _has_bad_number(arguments: Any) -> bool:
+    return any(isinstance(value, float) and not math.isfinite(value) for value in arguments)
+
+
+def _chosen(branch: Tensor, inputs: list[Tensor]) -> Tensor:
+    condition = next(x for x in inputs if not x.is_floating_point()).bool()
+    first = next(x for x in inputs if x.is_floating_point())
+    return condition if branch is first else ~condition
+
+
+def _has_new_elements(bad: list[Tensor], output: Tensor) -> bool:
+    if any(x is output or x.shape != output.shape or x.device != output.device for x in bad):
+        return False
+    new = ~output.isfinite()
+    for x in bad:
+        new &= x.isfinite()
+    return bool(new.any())

@@ -1,0 +1,71 @@
+"""Where in the user's own code something happens."""
+
+import linecache
+import os
+import site
+import sysconfig
+from pathlib import Path
+from types import CodeType
+
+import torch
+
+from gradvalve._torch.patches import call_stack
+from gradvalve._torch.watching import is_compile_wrapper
+from gradvalve.diagnosis.findings import Line
+
+_OURS = str(Path(__file__).parents[2])
+
+
+# The user's frames, innermost first. It is never empty.
+Stack = tuple[Line, ...]
+UNKNOWN: Stack = (Line("<unknown>", 0),)
+
+
+class Sites:
+    """Tells the user's frames from those of Python and of installed packages."""
+
+    def __init__(self) -> None:
+        paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        paths += [*site.getsitepackages(), os.path.dirname(torch.__file__), _OURS]
+        self._libraries = tuple({os.path.join(os.path.realpath(path), "") for path in paths})
+        self._claimed: tuple[str, ...] = ()
+        self._files: dict[str, str | None] = {}
+        self.saw_compiled = False
+
+    def claim(self, path: str) -> None:
+        """Counts this file or folder as the user's, even if it is installed."""
+        self._claimed += (os.path.realpath(path),)
+        self._files.clear()
+
+    def own_file(self, code: CodeType) -> str | None:
+        name = code.co_filename
+        if name not in self._files:
+            self._files[name] = self._classify(name)
+            if (file := self._files[name]) is not None:
+                # Read now, so that the report shows what ran even if the file is edited meanwhile.
+                linecache.checkcache(file)
+                linecache.getlines(file)
+        return self._files[name]
+
+    def user_stack(self) -> Stack:
+        lines, files = [], self._files
+        for frame in call_stack():
+            code = frame.f_code
+            if (
+                file := files[name] if (name := code.co_filename) in files else self.own_file(code)
+            ) is not None:
+                lines.append(Line(file, frame.f_lineno or code.co_firstlineno))
+            elif is_compile_wrapper(code):
+                self.saw_compiled = True
+        return tuple(lines) or UNKNOWN
+
+    def user_line(self) -> Line:
+        return self.user_stack()[0]
+
+    def _classify(self, name: str) -> str | None:
+        if name.startswith("<"):
+            generated = name.startswith(("<frozen", "<eval_with_key", "<@", "<decorator", "<attrs"))
+            return None if generated else name
+        path = os.path.realpath(name)
+        installed = path.startswith(self._libraries) or "site-packages" in path or "dist-packages" in path
+        return os.path.abspath(name) if not installed or path.startswith(self._claimed) else None

@@ -1,0 +1,152 @@
+"""Reads the user's code: whether a hook clips, a result is discarded, or a value that left PyTorch comes back.
+
+No tensor carries a value that became a number or an array. So it is followed from name to name through the function
+that took it out, then through the callers that it is returned to, and by its name if it is kept in an attribute.
+"""
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gradvalve.diagnosis.capture.sites import Stack
+from gradvalve.diagnosis.findings import Line
+
+_CLIP_WORDS = re.compile("clip|clamp|norm|hardtanh", re.IGNORECASE)
+_CLIP_CALLS = {"clamp", "clamp_", "clip", "clip_", "clip_grad_norm_", "clip_grad_value_"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
+
+
+def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
+    """Whether the value made at `stack` is used by one of the lines, callers included, that built the loss's graph."""
+    for depth, line in enumerate(stack):
+        scope = _scope_of(line)
+        statements = list(_statements(scope))
+        reached = [statement for statement in statements if line.number in _span(statement)]
+        for statement in reached:
+            reached += [x for x in statements if x not in reached and _feeds(statement, x, statements)]
+        # A module's forward may leave a term of the loss in an attribute.
+        kept = _attributes(reached, ast.Store) if getattr(scope, "name", "") == "forward" else None
+        if kept and kept & _attributes(_statements_at(in_graph), ast.Load):
+            return True
+        # A caller's own line is in the graph whatever the call does with the value.
+        used = (
+            reached[1:] if depth and not isinstance(reached[0] if reached else None, ast.Assign) else reached
+        )
+        if any(Line(line.file, number) in in_graph for statement in used for number in _span(statement)):
+            return True
+        if not any(isinstance(statement, ast.Return) for statement in reached):
+            break
+    return False
+
+
+def _feeds(writer: ast.stmt, reader: ast.stmt, statements: list[ast.stmt]) -> bool:
+    """Whether the reader uses a name that the writer set, and that nothing in between has set anew."""
+    names = (set(_written(writer)) - _own_names(writer)) & _read(reader)
+    for other in statements if names else ():
+        if reader.lineno < writer.lineno:  # Through a loop. What is indented less may lie outside that.
+            is_between = other.lineno < reader.lineno and other.col_offset >= reader.col_offset
+        else:
+            is_between = (
+                writer.lineno < other.lineno <= reader.lineno and other.col_offset <= reader.col_offset
+            )
+        if is_between and other is not reader and isinstance(other, ast.Assign):
+            names -= {name for target in other.targets for name in _names(target, ast.Store)}
+    return bool(names)
+
+
+def _attributes(statements: Iterable[ast.stmt], use: type) -> set[str]:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    methods = [node.func for node in nodes if isinstance(node, ast.Call)]
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute) and node not in methods)
+    return {node.attr for node in attributes if isinstance(node.ctx, use)}
+
+
+def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
+    for line in lines:
+        yield from (x for x in _statements(_scope_of(line)) if line.number in _span(x))
+
+
+def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
+    """Whether this line is a bare call of the function, whose result goes nowhere."""
+    for statement in _statements_at({line}):
+        if isinstance(statement, ast.Expr):
+            call = statement.value
+            return isinstance(call, ast.Call) and ast.unparse(call.func).endswith(function)
+    return False
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _scope_of(line: Line) -> ast.AST:
+    tree = _parsed("".join(linecache.getlines(line.file)))
+    scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and line.number in _span(node)]
+    return scopes[-1] if scopes else tree
+
+
+def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(scope):
+        if isinstance(child, _SIMPLE):
+            yield child
+        elif not isinstance(child, _SCOPES):
+            if isinstance(child, ast.For):
+                header = ast.copy_location(ast.Assign([child.target], child.iter), child.iter)
+                header.col_offset = child.body[0].col_offset
+                yield header
+            yield from _statements(child)
+
+
+def _span(statement: ast.stmt) -> range:
+    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+
+
+def _names(tree: ast.AST, use: type) -> set[str]:
+    named = (node for node in ast.walk(tree) if isinstance(node, (ast.Name, ast.Attribute)))
+    return {ast.unparse(node) for node in named if isinstance(node.ctx, use)}
+
+
+def _own_names(statement: ast.stmt) -> set[str]:
+    """The variables of its comprehensions."""
+    loops = (node for node in ast.walk(statement) if isinstance(node, ast.comprehension))
+    return {name for loop in loops for name in _names(loop.target, ast.Store)}
+
+
+def _read(statement: ast.stmt) -> set[str]:
+    return _names(statement, ast.Load) - _own_names(statement)
+
+
+def _written(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, (ast.Tuple, ast.List)):
+            yield ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
+            "append",
+            "extend",
+            "insert",
+        ):
+            yield ast.unparse(node.func).rpartition(".")[0]
+
+
+def words_of(function: Any) -> list[str]:
+    """Its name, and the global names, attributes and captured variables that its code uses."""
+    function = function.func if isinstance(function, functools.partial) else function
+    code = getattr(function, "__code__", None)
+    words = [getattr(function, "__name__", type(function).__name__)]
+    return words if code is None else [*words, *code.co_names, *code.co_freevars]
+
+
+def sounds_like_a_clip(function: Any) -> bool:
+    return any(_CLIP_WORDS.search(word) for word in words_of(function))
+
+
+def calls_a_clip(function: Any) -> bool:
+    return not _CLIP_CALLS.isdisjoint(words_of(function))

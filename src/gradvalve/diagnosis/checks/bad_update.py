@@ -1,0 +1,173 @@
+"""`bad-update`: a step whose state overflowed, or whose update is NaN or rounds away."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import Overflow, Run, Stepped
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line, counted
+
+_STEPS_TO_MOVE = 3
+_STEPS_TO_MOVE_ALONE = 5
+_IN_FLOAT32 = "Keep the weights in float32, and run the forward pass under torch.autocast for speed."
+
+
+@dataclasses.dataclass
+class _Motion:
+    """Which of a weight's sampled elements have ever changed, and the sum of each one's gradient magnitudes."""
+
+    moved: Tensor
+    pull: Tensor
+    dtype: torch.dtype
+    steps: int = 0
+
+
+@dataclasses.dataclass
+class _Progress:
+    """One optimizer, over the whole run."""
+
+    line: Line
+    first_step: int
+    steps: int = 0
+    starved_steps: int = 0  # Those that came after the gradients had been cleared.
+    rate: float = 0.0
+    is_warming_up: bool = False
+    motions: dict[Weight, _Motion] = dataclasses.field(default_factory=dict)
+    moving: set[Weight] = dataclasses.field(default_factory=set)  # Those that need no more following.
+    weights: list[Weight] = dataclasses.field(default_factory=list)
+
+
+class BadUpdate(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._by_optimizer: WeakIdDict[_Progress] = WeakIdDict()
+        # By line too, so that they outlive their optimizers and do not pile up.
+        self._by_line: dict[Line, _Progress] = {}
+        self._faults: dict[Line, tuple[int, list[Weight], str, str]] = {}
+
+    def on_step(self, event: Stepped) -> None:
+        progress = self._by_optimizer.setdefault(event.optimizer, _Progress(event.line, self.run.step))
+        self._by_line[progress.line], progress.weights = progress, event.weights
+        progress.steps += 1
+        gradients = (tensor.grad for tensor in event.tensors.values())
+        progress.starved_steps += event.had_gradient and not any(map(measure.norm, gradients))  # type: ignore[arg-type]
+        if (overflow := event.overflow) is not None:
+            # A gradient that this process made non-finite is the cause, and the step only its effect.
+            if not overflow.follows_bad_pass and overflow.gradient_source is None:
+                words = _explained(event.optimizer, event.tensors[overflow.weights[0]].dtype, overflow)
+                self._faults.setdefault(progress.line, (self.run.step, overflow.weights, *words))
+            return
+        rate = max(event.rates.values(), default=0.0)
+        progress.is_warming_up, progress.rate = rate > progress.rate and progress.steps > 1, rate
+        for weight, (old, now, _) in event.changes.items():
+            if weight not in progress.moving and event.rates[weight]:
+                _follow_motion(progress, weight, event.tensors[weight], old, now)
+
+    def conclude(self) -> Iterator[Finding]:
+        faults = dict(self._faults)
+        for line, progress in self._by_line.items():
+            if progress.starved_steps == progress.steps:
+                message = (
+                    "Every step() runs after the gradients have been cleared, so nothing changes in {names}."
+                )
+                fix = "Call zero_grad() before backward()."
+                faults.setdefault(line, (progress.first_step, progress.weights, message, fix))
+            elif not self.run.weights_are_nonfinite and (stuck := _stuck(progress)):
+                motions = [progress.motions[weight] for weight in stuck]
+                dtype, steps = motions[0].dtype, max(motion.steps for motion in motions)
+                still = 1 - sum(int(m.moved.sum()) for m in motions) / sum(len(m.moved) for m in motions)
+                message = (
+                    f"The update rounds away in {str(dtype).removeprefix('torch.')}: {still:.0%} of the elements of "
+                    f"{{names}} have not changed in {counted(steps, 'step')}, at a learning rate of {progress.rate:g}."
+                )
+                fix = (
+                    _IN_FLOAT32
+                    if dtype.itemsize == 2
+                    else "Raise the learning rate, or bring these weights near 1."
+                )
+                faults.setdefault(line, (progress.first_step, stuck, message, fix))
+        return (self.finding("bad-update", line, *fault) for line, fault in faults.items())
+
+
+def _follow_motion(progress: _Progress, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor) -> None:
+    gradient = measure.sample(tensor.grad)
+    if gradient is None or gradient.shape != old.shape or not 0 < (measure.norm(gradient) or 0) < math.inf:
+        return
+    # Nothing can round away beside a zero, so a zero that stays is the optimizer's own choice.
+    moved, pull = (now != old) | (old == 0), gradient.abs().double()
+    motion = progress.motions.setdefault(weight, _Motion(moved, torch.zeros_like(pull), tensor.dtype))
+    motion.moved |= moved
+    motion.pull += pull
+    motion.steps += 1
+    if _share_moved(motion) > 0.9:
+        progress.moving.add(weight)
+
+
+def _share_moved(motion: _Motion) -> float:
+    """The share of a weight's gradient that belongs to elements which have moved."""
+    return float(motion.pull[motion.moved].sum() / motion.pull.sum())
+
+
+def _stuck(progress: _Progress) -> list[Weight]:
+    """The weights whose updates round away."""
+    motions = {
+        weight: motion for weight, motion in progress.motions.items() if motion.steps >= _STEPS_TO_MOVE
+    }
+    if progress.is_warming_up or not progress.motions:
+        return []
+    pulls = {weight: float(motion.pull.mean()) / motion.steps for weight, motion in progress.motions.items()}
+    strongest = max(pulls.values())
+    # A gradient that is mere rounding noise, as that of a bias before a norm, need not move anything.
+    pulled = {w: motion for w, motion in motions.items() if pulls[w] > max(1e-6, 1e-3 * strongest)}
+    lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in pulled.values())
+    if lost > 0.5 * sum(len(motion.moved) for motion in progress.motions.values()):
+        return [weight for weight, motion in pulled.items() if _share_moved(motion) < 0.5]
+    # The gains of norm layers sit at 1, where the spacing is coarse, in many a model that trains well.
+    return [
+        weight
+        for weight, motion in pulled.items()
+        if motion.steps >= _STEPS_TO_MOVE_ALONE
+        and not motion.moved.any()
+        and pulls[weight] > 1e-2 * strongest
+        and "Norm" not in weight.layer_type
+    ]
+
+
+def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> tuple[str, str]:
+    name, eps = type(optimizer).__name__, optimizer.param_groups[0].get("eps")
+    if overflow.had_bad_gradient:
+        return (
+            "step() is handed a NaN or inf gradient for {names} that no backward pass of this process made. "
+            "It may come from another rank.",
+            "gv.attach(optimizer, grads=gv.SkipNonFinite()) skips such a step.",
+        )
+    if (
+        overflow.is_in_weights
+        and isinstance(eps, float)
+        and torch.tensor(eps, dtype=dtype, device="cpu") == 0
+    ):
+        return (
+            f"{name}'s eps of {eps:g} is 0 in {str(dtype).removeprefix('torch.')}, so step() divides by zero and "
+            "writes NaN or inf into {names}, though every gradient is finite.",
+            _IN_FLOAT32 if dtype is torch.float16 else "Give the optimizer an eps above zero, such as 1e-8.",
+        )
+    clip = "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) bounds what it is fed."
+    fix = _IN_FLOAT32 if dtype is torch.float16 else clip
+    if overflow.state_key:
+        end = "become NaN or inf" if overflow.is_in_weights else "can no longer learn"
+        return (
+            f"{name}'s {overflow.state_key} overflows, though every gradient is finite, and {{names}} {end}.",
+            fix,
+        )
+    return (
+        f"{name}'s update of {{names}} is NaN or inf, though every gradient is finite.",
+        f"Check its settings. {fix}",
+    )

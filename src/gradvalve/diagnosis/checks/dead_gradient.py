@@ -1,0 +1,185 @@
+"""`dead-gradient`: a flat stretch of some function zeroes the whole gradient of a parameter."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch import nodes
+from gradvalve._torch.nodes import saved, saved_dim
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture.events import BackwardEnded, NodeRan, Run
+from gradvalve.diagnosis.capture.graph import Gradients, Vertex, origins
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line
+
+# The node of an in-place call on a view does not tell which call it was, so its kind comes from the call's name.
+_IN_PLACE = {"clamp": "Clamp", "clip": "Clamp", "clamp_min": "ClampMin", "clamp_max": "ClampMax"}
+_IN_PLACE |= {name.lower(): name for name in ("Relu", "Hardtanh", "Round", "Floor", "Ceil", "Sign")}
+_FLAT_ANYWHERE = {*nodes.STEP_FUNCTIONS, *nodes.SAMPLERS, *nodes.SHRINKS, *nodes.QUANTISERS}
+_CLAMP_LIKE = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum", "Where", "MaskedFill", "IndexPut"}
+# A gradient that has been alive must stay dead for this many steps, up to the end of the run.
+_PATIENCE = 5
+
+
+@dataclasses.dataclass
+class _Death:
+    line: Line
+    operation: str
+    kind: str
+    first_step: int
+    last_step: int
+    was_alive: bool
+
+
+class DeadGradient(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._deaths: dict[Weight, _Death] = {}
+        self._alive: WeakIdDict[bool] = WeakIdDict(
+            weakref.ref
+        )  # The weights that have had a nonzero gradient.
+        # During a pass: for a vertex that sends a zero gradient, the flat function to blame, and for a function of
+        # a `cat` or `stack`, the elements at which it is stuck.
+        self._flat: dict[Vertex, Vertex] = {}
+        self._stuck: dict[Vertex, Tensor] = {}
+
+    def on_node(self, event: NodeRan) -> None:
+        vertex, results, given = event
+        if not given or given[0] is None:
+            return
+        has_died = 0 in vertex.sent and vertex.received > 0
+        if vertex.kind in nodes.JOINS:
+            if has_died and len(vertex.users) == 1:
+                self._blame_user(vertex, given[0], results)
+            return
+        # After a join, this function may be flat for one of the parts and not for the others.
+        if not (has_died or (vertex.sources and getattr(vertex.sources[0], "kind", "") in nodes.JOINS)):
+            return
+        try:
+            stuck = _stuck(vertex, given[0])
+        except RuntimeError:  # A checkpoint hands out what it saved only once.
+            stuck = True
+        if has_died:
+            if stuck if isinstance(stuck, bool) else stuck.any():
+                self._flat[vertex] = vertex
+        elif isinstance(stuck, Tensor) and type(results[0]) is Tensor and results[0].shape == stuck.shape:
+            self._stuck[vertex] = torch.empty_like(results[0], dtype=torch.bool).copy_(stuck)
+
+    def _blame_user(self, join: Vertex, gradient: Tensor, parts: Gradients) -> None:
+        """The parts are views of the gradient, so their strides also pick their elements of a mask on it."""
+        stuck = self._stuck.pop(user := join.users[0][0], None)
+        if stuck is not None and (stuck.stride(), 0) == (gradient.stride(), gradient.storage_offset()):
+            zeros = [
+                part for part, size in zip(parts, join.sent, strict=False) if part is not None and size == 0
+            ]
+            if any(stuck.as_strided(x.shape, x.stride(), x.storage_offset()).any() for x in zeros):
+                self._flat[join] = user
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        flat, self._flat, self._stuck, zeros = self._flat, {}, {}, []
+        for leaf in event.graph.leaves if event.is_finite else ():
+            if leaf.sent[0] == 0:
+                zeros.append(leaf)
+            elif leaf.sent[0] is not None and leaf.weight is not None:
+                self._deaths.pop(leaf.weight, None)
+                self._alive[leaf.weight] = True
+        if not zeros:
+            return
+        self._deaths = {
+            w: death for w, death in self._deaths.items() if w.is_trained or w.tensor() is not None
+        }
+        step = self.run.step
+        for origin, leaves in origins(event.graph, lambda size: size == 0, zeros).items():
+            if (vertex := flat.get(origin)) is not None:
+                for weight in filter(None, (leaf.weight for leaf in leaves)):
+                    death = _Death(
+                        vertex.line, vertex.call.name, _kind(vertex), step, step, weight in self._alive
+                    )
+                    self._deaths.setdefault(weight, death).last_step = step
+
+    def conclude(self) -> Iterator[Finding]:
+        by_line: dict[Line, list[Weight]] = {}
+        for weight, death in self._deaths.items():
+            is_lasting = not death.was_alive or death.last_step - death.first_step + 1 >= _PATIENCE
+            if is_lasting and (weight.is_optimized or not self.run.has_stepped):
+                by_line.setdefault(death.line, []).append(weight)
+        for line, weights in by_line.items():
+            death = min((self._deaths[weight] for weight in weights), key=lambda death: death.first_step)
+            since = f"from step {death.first_step} on" if death.was_alive else "in every step"
+            message = f"The gradient of {{names}} is exactly zero {since}: {_why(death)}."
+            yield self.finding("dead-gradient", line, death.first_step, weights, message, _fix(death))
+
+
+def _kind(vertex: Vertex) -> str:
+    return _IN_PLACE.get(vertex.call.name, "") if vertex.kind == "CopySlices" else vertex.kind
+
+
+def _stuck(vertex: Vertex, gradient: Tensor) -> Tensor | bool:
+    """For each element at which the function is flat, whether the loss would fall if its result moved back into range.
+
+    A margin that is met, or a bound that the loss presses against, has a zero gradient for a good reason.
+    """
+    kind, node = _kind(vertex), vertex.node
+    if vertex.is_custom:
+        clamp = None if vertex.info is None else vertex.info.blocking_clamp(node)
+        return vertex.is_users_function if clamp is None else _is_pulled_inward(*clamp, gradient)
+    if kind in _FLAT_ANYWHERE or (kind == "Div" and saved(node, "rounding_mode")):
+        return True
+    if kind == "ToCopy":
+        return gradient.dtype.itemsize > 2
+    has_constant = sum(source is not None for source in vertex.sources) == 1
+    if kind in nodes.FLAT_BELOW or kind in nodes.FLAT_ABOVE:
+        return has_constant and (gradient < 0 if kind in nodes.FLAT_BELOW else gradient > 0)
+    if vertex.kind == "CopySlices":
+        return bool(kind)
+    if kind == "Softmax":
+        return gradient < (gradient * saved(node, "result")).sum(saved_dim(node), keepdim=True)
+    if kind in nodes.SIGMOIDS:
+        name, middle = nodes.SIGMOIDS[kind]
+        return (saved(node, name) - middle).sign() * gradient > 0
+    if kind in ("Clamp", "Hardtanh"):
+        suffix = "_val" if kind == "Hardtanh" else ""
+        low, high = saved(node, "min" + suffix), saved(node, "max" + suffix)
+        if low is None or high is None:
+            return gradient < 0 if high is None else gradient > 0
+        return _is_pulled_inward(saved(node, "self"), low, high, gradient)
+    return kind in _CLAMP_LIKE and has_constant and vertex.call.has_variable_condition
+
+
+def _is_pulled_inward(x: Tensor, low: Any, high: Any, gradient: Tensor) -> Tensor | bool:
+    """Where x is out of range and descent would move it toward the range."""
+    below = low is not None and (x <= low) & (gradient < 0)
+    return below | (high is not None and (x >= high) & (gradient > 0))
+
+
+def _why(death: _Death) -> str:
+    if death.kind in nodes.STEP_FUNCTIONS or death.kind == "Div":
+        return f"{death.operation} is flat everywhere"
+    if death.kind in nodes.SAMPLERS:
+        return f"{death.operation} draws a sample that has no slope"
+    if death.kind == "ToCopy":
+        return f"it underflows where {death.operation} changes the precision"
+    return f"{death.operation} is flat at every input on the way there"
+
+
+def _fix(death: _Death) -> str:
+    if name := nodes.STEP_FUNCTIONS.get(death.kind):
+        return f"gv.{name}(x) has the same value and passes the gradient."
+    if death.kind == "Normal":
+        return "Write mean + std * torch.randn_like(mean), which passes the gradient."
+    if death.kind in _CLAMP_LIKE:
+        return "gv.clamp(x, min, max) has the same value and passes the gradient."
+    if death.kind in ("Relu", "Threshold"):
+        return "gv.clamp(x, min=0, grad=0.01) has the same value and leaks the gradient; or use F.leaky_relu."
+    if death.kind == "ToCopy":
+        return f"Scale the loss with a torch.amp.GradScaler, or use {torch.bfloat16}."
+    if death.kind in nodes.SIGMOIDS or death.kind == "Softmax":
+        return (
+            "Scale its input down (normalise the features), or keep its value with gv.straight_through(y, x)."
+        )
+    return "gv.straight_through(y, x) keeps the result y and passes the gradient on to the input x."

@@ -1,0 +1,117 @@
+"""`detached`: the loss depends on the value of an optimized parameter, and no gradient ever reaches it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
+from gradvalve.diagnosis.capture.lineage import (
+    ESCAPES,
+    NO_GRAD,
+    NOT_DIFFERENTIABLE,
+    RETURNS_NONE,
+    Cut,
+    Cuts,
+)
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line
+
+
+@dataclasses.dataclass
+class _Suspect:
+    # `cut` is from the last pass before its optimizer's step, which is the one that was meant to train it.
+    cut: Cut
+    latest: Cut
+    step: int
+    size: float | None
+    # If it keeps changing something else trains it, as a moving average does a target network.
+    changes: int = 0
+
+
+class Detached(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._suspects: dict[Weight, _Suspect] = {}
+        self._has_no_graph = False
+        # The first step of an optimizer none of whose weights has had a gradient, and those weights.
+        self._idle_step: tuple[Line, int, list[Weight]] | None = None
+
+    def on_loss_without_graph(self, event: LossHasNoGraph) -> None:
+        self._has_no_graph = True
+        self._suspect(event.cuts)
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        waiting = ((w, suspect) for w, suspect in self._suspects.items() if not w.was_reached)
+        self._suspects = {w: suspect for w, suspect in waiting if w.is_optimized or w.tensor() is not None}
+        self._suspect(event.cuts)
+
+    def on_step(self, event: Stepped) -> None:
+        for weight in event.unreached:
+            if (suspect := self._suspects.get(weight)) is not None and (
+                tensor := weight.tensor()
+            ) is not None:
+                suspect.cut, size = suspect.latest, measure.norm(tensor)
+                suspect.changes, suspect.size = suspect.changes + (size != suspect.size), size
+        if event.unreached and self._idle_step is None and not any(w.was_reached for w in event.weights):
+            self._idle_step = event.line, self.run.step, event.unreached
+
+    def _suspect(self, cuts: Cuts) -> None:
+        # Beside a detach, a comparison is only a mask. So comparisons go first, and other cuts overwrite `latest`.
+        for cut, weights in reversed(sorted(cuts, key=lambda pair: pair[0].how == NOT_DIFFERENTIABLE)):
+            for weight in weights:
+                if (known := self._suspects.get(weight)) is not None:
+                    known.latest = cut
+                elif (tensor := weight.tensor()) is not None:
+                    self._suspects[weight] = _Suspect(cut, cut, self.run.step, measure.norm(tensor))
+
+    def conclude(self) -> Iterator[Finding]:
+        by_line: dict[Line, list[Weight]] = {}
+        for weight, suspect in self._suspects.items():
+            should_learn = weight.steps_unreached or (self._has_no_graph and not self.run.has_stepped)
+            is_trained_otherwise = suspect.changes >= max(1, min(2, weight.steps_unreached - 1))
+            if should_learn and not weight.was_reached and not is_trained_otherwise:
+                by_line.setdefault(suspect.cut.line, []).append(weight)
+        for line, weights in by_line.items():
+            why, fix = _explained((suspect := self._suspects[weights[0]]).cut)
+            message = f"{why} The loss depends on {{names}} through it, but no gradient ever comes back."
+            yield self.finding("detached", line, suspect.step, weights, message, fix)
+        if self._idle_step is not None and not by_line:
+            line, step, held = self._idle_step
+            others = [
+                w
+                for _, w in self.run.weights.alive()
+                if w.is_parameter and w.was_reached and not w.is_optimized
+            ]
+            if others and not any(weight.was_reached or weight in self._suspects for weight in held):
+                message = "No gradient ever reaches what this optimizer holds. It goes to {names} instead."
+                fix = "Make the optimizer after the model's last copy or replacement, from the parameters that it uses."
+                yield self.finding("detached", line, step, others, message, fix)
+
+
+def _explained(cut: Cut) -> tuple[str, str]:
+    name = cut.operation
+    if cut.how == NO_GRAD:
+        return (
+            "This line runs without recording a graph (under no_grad, or in a reentrant checkpoint).",
+            "Move it out of torch.no_grad(), or pass use_reentrant=False. To freeze these parameters on "
+            "purpose, call requires_grad_(False) on them.",
+        )
+    if cut.how == NOT_DIFFERENTIABLE:
+        return (
+            f"{name} gives integers or booleans, which have no gradient.",
+            "gv.straight_through(hard, soft) has the value of the first and the gradient of the second.",
+        )
+    if cut.how == RETURNS_NONE:
+        return f"The backward method of {name} returns None for this input.", "Return its gradient there."
+    if name in ESCAPES:
+        return (
+            f"{name} takes the value out of PyTorch.",
+            "Keep it a tensor, and compute with torch functions.",
+        )
+    if name in ("detach", "data", "nn.Parameter", "Variable"):
+        return (
+            f"{name} cuts the graph.",
+            "Use the tensor itself. To freeze these parameters on purpose, call requires_grad_(False) on them.",
+        )
+    return f"{name} copies the values out of the graph.", "Build the tensor with torch.stack or torch.cat."

@@ -1,0 +1,135 @@
+"""`ineffective-clip` inside backprop: a hook on the loss, on scaled gradients, or whose result is not used."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+from gradvalve._torch.nodes import LINEAR, NodeInfo
+from gradvalve.diagnosis.capture.events import BackwardEnded, HookApplied, Run
+from gradvalve.diagnosis.capture.graph import SEED, HookRun, Vertex, weights_behind
+from gradvalve.diagnosis.capture.source import is_discarded, sounds_like_a_clip, words_of
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line
+from gradvalve.engine.rule import Function
+from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Normalize, Rule
+
+_FOR_PARAMETERS = (
+    "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) acts on the gradients of all parameters together."
+)
+
+_ON_LOSS = (
+    "This hook sits on the loss, whose own gradient is a constant (1, as a rule). It never sees the gradient "
+    "of {names}, so it neither clips nor normalises it.",
+    _FOR_PARAMETERS,
+)
+_UNUSED = (
+    "gv.hook returns a hooked copy, and the loss is computed from the original. The gradient reaches {names} "
+    "without passing the rule.",
+    "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _FOR_PARAMETERS,
+)
+_NOT_RETURNED = (
+    "This hook computes a clipped gradient and does not return it, so {names} get it unclipped.",
+    "Return the clipped gradient from the hook.",
+)
+_SCALED = (
+    "This clip acts inside backprop, on gradients that a GradScaler has multiplied, so for {names} its limit is "
+    "smaller by that factor.",
+    "Declare the scale with gv.set_loss_scale(scaler), and clip with gv.hook or gv.nn, which heed it.",
+)
+
+
+class IneffectiveHook(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._faults: dict[Line, tuple[tuple[str, str], int, list[Weight]]] = {}
+        self._useful: set[Line] = set()
+        # The inputs of each `gv.hook` since the last backward pass.
+        self._applied: dict[Line, list[Any]] = {}
+
+    def on_hook(self, event: HookApplied) -> None:
+        if event.line not in self._useful:
+            self._applied[event.line] = event.inputs
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        graph, is_scaled = event.graph, (self.run.scale or 1) > 1
+        for vertex in graph.ran:
+            if vertex.info is not None and (vertex.info.is_hook or vertex.info.rules):
+                self._judge_rules(vertex, vertex.info, is_scaled)
+        for run in graph.hook_runs:
+            if run.vertex is not None:
+                self._judge_tensor_hook(run, run.vertex, is_scaled)
+        applied, self._applied = self._applied, {}
+        leaves = {leaf.weight: leaf for leaf in graph.leaves} if applied else {}
+        for line, inputs in applied.items():
+            bypassed = [found for x in inputs if (found := graph.by_node.get(x) or leaves.get(x))]
+            if bypassed and line not in self._useful:
+                self._blame(line, _UNUSED, bypassed)
+
+    def _judge_rules(self, vertex: Vertex, info: NodeInfo, is_scaled: bool) -> None:
+        clips = any(map(_is_clip, info.rules))
+        is_unchanged = math.isclose(math.hypot(*filter(None, vertex.sent)), vertex.received, rel_tol=1e-6)
+        if clips and info.is_hook and _is_on_loss(vertex, vertex.sources, is_unchanged):
+            self._blame(vertex.line, _ON_LOSS, [vertex])
+        elif clips and is_scaled and info.scale is None:
+            self._blame(vertex.line, _SCALED, [vertex])
+        else:
+            self._useful.add(vertex.line)
+
+    def _judge_tensor_hook(self, run: HookRun, vertex: Vertex, is_scaled: bool) -> None:
+        is_unchanged, clips = run.before == run.after, run.is_clip
+        may_know_scale = any("scale" in word.lower() for word in words_of(run.function))
+        if clips and vertex.weight is None and _is_on_loss(vertex, [vertex], is_unchanged):
+            self._blame(run.line, _ON_LOSS, [vertex])
+        elif clips and is_scaled and not is_unchanged and not may_know_scale:
+            self._blame(run.line, _SCALED, [vertex])
+        elif clips and is_unchanged and _drops_its_clip(getattr(run.function, "__code__", None)):
+            self._blame(run.line, _NOT_RETURNED, [vertex])
+
+    def _blame(self, line: Line, words: tuple[str, str], vertices: list[Vertex]) -> None:
+        if line not in self._faults:
+            weights = weights_behind(vertices) + [vertex.weight for vertex in vertices if vertex.weight]
+            self.run.weights.look_up(weights)
+            self._faults[line] = words, self.run.step, weights
+
+    def conclude(self) -> Iterator[Finding]:
+        has_scaled = False  # An undeclared scale is one cause, however many clips it affects.
+        for line, (words, step, weights) in self._faults.items():
+            if line not in self._useful and not (words is _SCALED and has_scaled):
+                has_scaled |= words is _SCALED
+                yield self.finding("ineffective-clip", line, step, weights, *words)
+
+
+def _is_on_loss(vertex: Vertex, hooked: Sequence[Vertex | None], is_unchanged: bool) -> bool:
+    """Whether the gradient that arrives here is a constant, and what is hooked is a loss."""
+    if len(hooked) != 1 or (source := hooked[0]) is None or source.weight is not None:
+        return False
+    path = [user for user, _ in vertex.users]
+    for user in path:
+        # A constant is a source of None, or no source at all if it was a Python number.
+        factors = user.sources if user.kind == "Mul" else user.sources[1:]
+        is_scaling = user.kind in ("Mul", "Div") and (None in factors or len(user.sources) == 1)
+        if not (user.kind in LINEAR or user.kind == SEED or is_scaling):
+            return False
+        path += [further for further, _ in user.users if further not in path]
+    if "Loss" in source.kind or "CrossEntropy" in source.kind:
+        return True
+    # A clip between two scalars may be meant as it is written, if it does anything.
+    is_root = all(user.kind in (SEED, "Clone") for user in path)
+    return vertex.is_scalar and (is_root or is_unchanged)
+
+
+def _is_clip(rule: Rule) -> bool:
+    if isinstance(rule, Function):
+        return sounds_like_a_clip(rule.function)
+    return isinstance(rule, (ClipNorm, ClipRMS, ClipValue, Normalize))
+
+
+@functools.lru_cache(maxsize=64)
+def _drops_its_clip(code: CodeType | None) -> bool:
+    if code is None:
+        return False
+    lines = {Line(code.co_filename, number) for _, _, number in code.co_lines() if number}
+    return any(is_discarded(line, (".clamp", ".clip")) for line in lines)

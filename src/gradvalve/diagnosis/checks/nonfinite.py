@@ -1,0 +1,236 @@
+"""A NaN or inf in the loss (`nonfinite-loss`), or in a gradient from unused (`masked-nan`) or used elements."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradvalve._torch.nodes import FINITE_SLOPE, LEAF
+from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import BackwardEnded, BadLossTested, Run, Stepped
+from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins
+from gradvalve.diagnosis.capture.nan_sources import NanSource
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks import _advice as advice
+from gradvalve.diagnosis.findings import Finding, Line, counted
+
+_REPLAYS_PER_LINE = 3
+_RARE = 0.25  # A NaN in at most this share of the passes, and kept from the weights, is only a note.
+
+
+@dataclasses.dataclass(eq=False)
+class _Incident:
+    """One cause of NaN or inf, over the whole run."""
+
+    kind: str
+    line: Line
+    step: int
+    message: str
+    fix: str
+    weights: set[Weight] = dataclasses.field(default_factory=set)
+    passes: int = 0
+    # An overflow of scaled float16 gradients is routine, as long as the step is skipped.
+    is_overflow: bool = False
+    was_hidden_by_scaler: bool = False
+    is_harmful: bool = False  # Whether it reached the weights, or would have.
+
+
+class NonFinite(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._incidents: dict[Any, _Incident] = {}
+        self._verdicts: dict[tuple[Line, str], _Incident] = {}  # By the node at which the gradient goes bad.
+        self._replays: Counter[tuple[Line, str]] = Counter()
+        self._latest: set[_Incident] = set()  # Those of the passes that the step call of this number uses:
+        self._latest_call = 0
+        self._tested: tuple[NanSource, int] | None = (
+            None  # A bad loss that no backward pass has followed yet.
+        )
+        self._has_guard = False  # Whether the script has gone on after one.
+
+    def on_bad_loss_tested(self, event: BadLossTested) -> None:
+        self._tested = self._tested or (event.source, self.run.step)
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        run, graph = self.run, event.graph
+        self._has_guard, self._tested = self._has_guard or self._tested is not None, None
+        if self._latest_call != run.step_calls:
+            self._latest, self._latest_call = set(), run.step_calls
+        if event.is_finite:
+            return
+        is_explained = self._incidents or run.weights_are_nonfinite
+        if is_explained and not all(_is_finite(vertex.weight) for vertex in graph.vertices):
+            if not run.weights_are_nonfinite:  # The script updates its weights by hand.
+                self._mark_latest_harmful()
+        elif event.has_bad_loss:
+            self._count(self._of_loss(event.loss_source, graph.ran[0].line, run.step), event.bad_leaves)
+        else:
+            self._judge_gradients(event)
+
+    def on_step(self, event: Stepped) -> None:
+        if (overflow := event.overflow) is None:
+            return
+        if overflow.follows_bad_pass:
+            self._mark_latest_harmful()
+        elif (source := overflow.gradient_source) is not None:
+            message = (
+                f"{advice.describe_source(source)} That is after backward(), in the gradients themselves."
+            )
+            made = _Incident("nonfinite-gradient", source.line, self.run.step, message, advice.FOR_EDITS)
+            incident = self._incidents.setdefault(source.line, made)
+            incident.weights.update(overflow.weights)
+            incident.is_harmful = True
+
+    def _mark_latest_harmful(self) -> None:
+        for incident in self._latest:
+            incident.is_harmful = True
+
+    def _of_loss(self, source: NanSource | None, fallback: Line, step: int) -> _Incident:
+        line = source.line if source else fallback
+        cause = (
+            advice.describe_source(source)
+            if source
+            else "The loss was computed where it could not be watched."
+        )
+        made = _Incident(
+            "nonfinite-loss", line, step, f"{cause} The loss is not finite.", advice.for_source(source)
+        )
+        earlier = (one for one in self._incidents.values() if one.line == line and not one.is_overflow)
+        return next(earlier, None) or self._incidents.setdefault(("loss", line), made)
+
+    def _count(self, incident: _Incident, leaves: list[Vertex]) -> None:
+        # After the first pass only trained weights are added: a script may make a new leaf at each step.
+        weights = filter(None, (leaf.weight for leaf in leaves))
+        incident.weights.update(weight for weight in weights if weight.is_trained or not incident.passes)
+        self.run.weights.look_up(() if incident.passes else incident.weights)
+        incident.passes += 1
+        incident.was_hidden_by_scaler |= self.run.scale is not None
+        self._latest.add(incident)
+
+    def _judge_gradients(self, event: BackwardEnded) -> None:
+        scale, culprits = self.run.scale, origins(event.graph, measure.is_bad, event.bad_leaves)
+        new = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
+        overflows = {v for v in new if _is_half(v) and v.kind in {*FINITE_SLOPE, SEED} and v.call.met is None}
+        new = [vertex for vertex in new if vertex not in overflows]
+        factor = 1 / scale if scale else 1.0
+        if factor < 1 and any(
+            map(_is_half, new)
+        ):  # Those that go away without the loss scale are overflows too.
+            keys, again = set(map(_key, new)), None
+            if any(self._replays[key] < _REPLAYS_PER_LINE for key in keys):
+                self._replays.update(keys)
+                again = event.replay(False, factor)
+            remaining = set() if again is None else set(map(_key, _culprits(again)))
+            overflows.update(vertex for vertex in new if _key(vertex) not in remaining)
+            new = [vertex for vertex in new if vertex not in overflows]
+        if new:
+            self._give_verdicts(new, event.graph, event.replay(True, factor))
+        reached: dict[_Incident, list[Vertex]] = {}
+        for vertex, leaves in culprits.items():
+            incident = self._of_overflow(vertex) if vertex in overflows else self._verdicts[_key(vertex)]
+            reached.setdefault(incident, []).extend(leaves)
+        for incident, leaves in reached.items():
+            self._count(incident, leaves)
+            incident.is_harmful |= scale is not None and scale <= 1
+
+    def _of_overflow(self, vertex: Vertex) -> _Incident:
+        message = f"The gradient of {vertex.call.name} overflows float16, whose largest value is 65,504."
+        made = _Incident("nonfinite-gradient", vertex.line, self.run.step, message, advice.FOR_OVERFLOW)
+        made.is_overflow = True
+        return self._incidents.setdefault("overflow", made)
+
+    def _give_verdicts(self, new: list[Vertex], graph: Graph, masked: Graph | None) -> None:
+        """`masked` is the pass run again with its masks respected. A NaN that is gone there was masked."""
+        hooks = [
+            run for run in graph.hook_runs if measure.is_bad(run.after) and not measure.is_bad(run.before)
+        ]
+        genuine = set(map(_key, new if masked is None else _culprits(masked)))
+        for vertex in new:
+            is_masked = _key(vertex) not in genuine
+            line, met = vertex.line, vertex.call.met
+            if vertex.kind in (LEAF, SEED) or vertex.nonfinite is None:
+                message, fix = "The gradient that is handed to this line is not finite.", advice.FOR_EDITS
+            else:
+                count, size, _ = vertex.nonfinite
+                message = advice.describe_slope(vertex.call.name, count, size, met, line)
+                fix = advice.for_slope(vertex.call.name)
+            if hooks:
+                line, fix, is_masked = hooks[-1].line, advice.FOR_EDITS, False
+                message = "This hook is given a finite gradient and returns NaN or inf."
+            elif is_masked and masked is not None:
+                mask = _mask_of(masked.by_node.get(vertex.node) or _twin(masked, vertex))
+                dropper = "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(line)}"
+                message, fix = f"{message}, and {dropper} drops all of them.", advice.FOR_MASKED
+            elif masked is None:
+                message += ". The pass could not be run again to see whether the loss uses them."
+            elif vertex.nonfinite is not None:
+                message += ", and the loss uses at least one of them."
+            kind = "masked-nan" if is_masked else "nonfinite-gradient"
+            # All the calls that one bad value has passed through have that value as their one cause.
+            cause = met.line if met else line
+            made = _Incident(kind, line, self.run.step, message, fix)
+            self._verdicts[_key(vertex)] = self._incidents.setdefault((kind, cause), made)
+
+    def conclude(self) -> Iterator[Finding | str]:
+        run = self.run
+        if self._tested and not (self._has_guard or self._incidents or run.weights_are_nonfinite):
+            source, step = self._tested
+            self._of_loss(source, source.line, step).is_harmful = True
+        for one in self._incidents.values():
+            if one.is_overflow and not one.is_harmful and (one.was_hidden_by_scaler or run.step):
+                continue
+            is_rare = one.passes <= max(1, _RARE * run.passes) and one.step + 1 < run.step
+            if (
+                is_rare
+                and one.weights
+                and run.has_stepped
+                and not (one.is_harmful or one.was_hidden_by_scaler)
+            ):
+                yield (
+                    f"{one.line} made a NaN or inf in {counted(one.passes, 'backward pass')} of "
+                    f"{run.passes:,}, and the script kept it from the weights. {one.message}"
+                )
+            else:
+                message = one.message + " It reaches {names}." * bool(one.weights)
+                yield self.finding(one.kind, one.line, one.step, one.weights, message, one.fix)
+
+
+def _key(vertex: Vertex) -> tuple[Line, str]:
+    return vertex.line, vertex.kind
+
+
+def _is_half(vertex: Vertex) -> bool:
+    if vertex.nonfinite is not None:
+        return vertex.nonfinite[2]
+    tensor = vertex.weight.tensor() if vertex.weight else None
+    return tensor is not None and tensor.dtype is torch.float16
+
+
+def _is_finite(weight: Weight | None) -> bool:
+    tensor = weight.tensor() if weight else None
+    return tensor is None or measure.is_finite(tensor)
+
+
+def _culprits(graph: Graph) -> list[Vertex]:
+    return list(origins(graph, measure.is_bad, graph.bad_leaves()))
+
+
+def _twin(graph: Graph, vertex: Vertex) -> Vertex | None:
+    """The vertex of the same line and kind: a checkpoint makes new nodes in each pass."""
+    return next((other for other in graph.ran if _key(other) == _key(vertex)), None)
+
+
+def _mask_of(vertex: Vertex | None) -> Vertex | None:
+    """The nearest call between this one and the loss that puts zeros into the gradient."""
+    waiting = [] if vertex is None else [vertex]
+    seen = set(waiting)
+    for current in waiting:
+        if current is not vertex and current.adds_zeros:
+            return current
+        users = [user for user, _ in current.users if user not in seen]
+        seen.update(users)
+        waiting += users
+    return vertex if vertex is not None and vertex.adds_zeros else None

@@ -1,0 +1,79 @@
+"""The report that `gv.doctor()` gives: as text, as JSON and as a page."""
+
+import json
+import os
+from pathlib import Path
+from typing import Protocol
+
+from gradvalve.diagnosis.findings import Conclusions, Finding
+from gradvalve.diagnosis.report import page, terminal
+from gradvalve.diagnosis.report.charts import Charts
+
+JSON_VERSION = 1
+
+
+class Source(Protocol):
+    def progress(self) -> tuple[int, int]: ...  # The steps and the backward passes so far.
+
+    def conclude(self) -> Conclusions: ...
+
+    def charts(self) -> Charts: ...
+
+
+class Report:
+    """What the doctor has seen so far. `print` it, or leave it as the last value of a notebook cell.
+
+    Attributes:
+        findings: A list of `Finding`, causes first.
+        notes: Remarks on the run that are not findings.
+        steps: How many optimizer steps were taken.
+        backward_passes: How many backward passes ran.
+        clean: True if there was a backward pass and nothing was found.
+    """
+
+    def __init__(self, session: Source) -> None:
+        self._session = session
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._session.conclude().findings
+
+    @property
+    def notes(self) -> list[str]:
+        return self._session.conclude().notes
+
+    @property
+    def steps(self) -> int:
+        return self._session.progress()[0]
+
+    @property
+    def backward_passes(self) -> int:
+        return self._session.progress()[1]
+
+    @property
+    def clean(self) -> bool:
+        return self.backward_passes > 0 and not self.findings
+
+    def to_json(self) -> str:
+        """The findings, as `--json` writes them."""
+        content = {"version": JSON_VERSION, "findings": [finding.as_dict() for finding in self.findings]}
+        return json.dumps(content, indent=2) + "\n"
+
+    def to_html(self) -> str:
+        """One page that needs no network, as `--html` writes it."""
+        return page.document(self._session.conclude().title, self._repr_html_())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page to a path that ends in `.html`, or the JSON to one that ends in `.json`."""
+        renderers = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
+        if (render := renderers.get(Path(path).suffix.lower())) is None:
+            raise ValueError(
+                f"Cannot tell the format from {os.fspath(path)!r}. End the name in .html or .json."
+            )
+        Path(path).write_text(render(), encoding="utf-8", errors="replace")
+
+    def __repr__(self) -> str:
+        return terminal.render(self._session.conclude(), colour=False)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._session.conclude(), self._session.charts())

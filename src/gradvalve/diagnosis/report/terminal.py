@@ -1,0 +1,60 @@
+"""The report as text."""
+
+import os
+import textwrap
+import unicodedata
+from typing import Any, TextIO
+
+from gradvalve.diagnosis.findings import Conclusions, source_line
+
+_WIDTH = 100
+_BOLD, _DIM, _RED, _GREEN, _CYAN = "1", "2", "1;31", "32", "36"
+
+
+def wants_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name or a line of source cannot steer the terminal."""
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+        else character
+        for character in text.expandtabs(4)
+    )
+
+
+def short_path(file: str) -> str:
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # The script has removed its working folder.
+        return file
+
+
+def render(found: Conclusions, colour: bool) -> str:
+    def styled(text: str, style: str) -> str:
+        return f"\x1b[{style}m{printable(text)}\x1b[0m" if colour else printable(text)
+
+    def wrapped(text: str, indent: str) -> list[str]:
+        options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+        return textwrap.wrap(
+            printable(text), _WIDTH, initial_indent=indent, subsequent_indent=indent, **options
+        )
+
+    lines = []
+    for finding in found.findings:
+        place = styled(f"{short_path(finding.file)}:{finding.line}", _BOLD)
+        lines.append(f"{place}  {styled(finding.kind, _RED)}  {styled(f'(step {finding.step})', _DIM)}")
+        if source := source_line(finding.file, finding.line).strip():
+            lines.append("    " + styled(source, _CYAN))
+        lines += wrapped(finding.message, "  ")
+        lines += [styled(line, _GREEN) for line in wrapped(f"Fix: {finding.fix}", "  ")]
+        lines.append("")
+    for note in found.notes:
+        lines += [styled(line, _DIM) for line in wrapped(f"Note: {note}", "")]
+    title = f" ({found.title})" if found.title else ""
+    lines.append(styled(f"gradvalve doctor{title}: {found.summary()}", _BOLD))
+    return "\n".join(lines)

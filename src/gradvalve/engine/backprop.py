@@ -1,0 +1,238 @@
+"""`gv.hook` inside: an identity Function, whose backward takes the loss scale off, runs rules, and puts it back on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvalve import trees
+from gradvalve._torch import features
+from gradvalve._torch.dynamo import graph_break, is_exporting, never_compiled
+from gradvalve._torch.nodes import NodeInfo
+from gradvalve._torch.operators import is_traced, make_apply, operator
+from gradvalve._torch.tensors import (
+    batched_per_sample,
+    derivatives_are_transformed,
+    transform_levels,
+    transforms_active,
+)
+from gradvalve.engine import scaling, shards, storage, tracing
+from gradvalve.engine.flow import Flow
+from gradvalve.engine.ops import Context
+from gradvalve.engine.rule import (
+    Function,
+    Rules,
+    can_be_traced,
+    check_rules,
+    count_calls,
+    is_built_in,
+    is_elementwise_rule,
+    matched,
+    operation_of,
+    run_rule,
+)
+from gradvalve.engine.scaling import LossScale
+from gradvalve.kernels import elementwise
+from gradvalve.kernels.numerics import moved, working_dtype
+
+
+def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
+    """A copy of the tree, whose gradients go through the rules together."""
+    features.FUNCTIONS.require()
+    is_plain = type(tree) is Tensor and tree.requires_grad and not (is_traced(tree) or transforms_active())
+    if is_plain and all(map(is_built_in, rules)):
+        check_rules(rules, [tree])
+        return _apply_hook(HookedRules(rules, scale, [0], None), tree)[0]
+    leaves, rebuild = trees.flatten(tree)
+    tensors, slots = _distinct(leaves)
+    if not tensors:
+        return tree
+    if not can_be_traced(rules):
+        others = [leaf if slot is None else None for leaf, slot in zip(leaves, slots, strict=True)]
+        hook = hook_tensors
+        if is_traced(tensors):
+            _keep_out_of_the_graph(tensors)
+            hook = _hook_outside_graph
+        outputs = hook(tensors, rules, scale, (others, slots, rebuild))
+    elif is_traced(tensors):
+        outputs = _hook_in_graph(tensors, *tracing.encode(rules), *scaling.encode(scale))
+    else:
+        outputs = hook_tensors(tensors, rules, scale)
+    return rebuild(
+        [leaf if slot is None else outputs[slot] for leaf, slot in zip(leaves, slots, strict=True)]
+    )
+
+
+def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
+    """The tensors, and each leaf's place among them: one that is listed twice has one gradient, and counts once."""
+    tensors: list[Tensor] = []
+    slots: list[int | None] = []
+    known: dict[int, int] = {}
+    for leaf in leaves:
+        slot = None
+        if trees.is_differentiable(leaf):
+            if torch.compiler.is_dynamo_compiling():  # `id` would tie the graph to these very tensors.
+                slot = ([i for i, tensor in enumerate(tensors) if tensor is leaf] + [len(tensors)])[0]
+            else:
+                slot = known.setdefault(id(leaf), len(tensors))
+            if slot == len(tensors):
+                tensors.append(leaf)
+        slots.append(slot)
+    return tensors, slots
+
+
+def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
+    if is_exporting() or isinstance(tensors[0], torch.fx.Proxy):
+        raise RuntimeError(
+            "An exported or traced graph cannot hold a Python function or a subclass of Rule, and would "
+            "train without it. Use built-in rules here, or remove the hook before exporting."
+        )
+    graph_break("A graph cannot hold a Python function in gv.hook: use built-in rules, or fullgraph=False.")
+
+
+@operator("hook", f"Tensor[] tensors, {tracing.SCHEMA}, {scaling.SCHEMA}", "Tensor[]")
+def _hook_in_graph(tensors: list[Tensor], *encoded: Any) -> list[Tensor]:
+    return hook_tensors(tensors, tracing.decode(*encoded[:3]), scaling.decode(*encoded[3:]))
+
+
+def hook_tensors(
+    tensors: list[Tensor], rules: Rules, scale: LossScale | None, outline: Any = None
+) -> list[Tensor]:
+    """`outline` is for rules that are plain functions: see `_TreeShape`."""
+    live = [
+        slot
+        for slot, tensor in enumerate(tensors)
+        if any(level.requires_grad for level in transform_levels(tensor))
+    ]
+    members = [tensors[slot] for slot in live]
+    check_rules(rules, members)
+    if not live or not torch.is_grad_enabled():
+        return [tensor.clone() for tensor in tensors]
+    if transforms_active():
+        members = [batched_per_sample(member) for member in members]
+    tree = outline and _TreeShape(outline, tensors)
+    outputs = dict(zip(live, _apply_hook(HookedRules(rules, scale, live, tree), *members), strict=True))
+    return [outputs[slot] if slot in outputs else tensor.clone() for slot, tensor in enumerate(tensors)]
+
+
+_hook_outside_graph = never_compiled(hook_tensors)
+
+
+class Hook(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(hooked: "HookedRules", *tensors: Tensor) -> tuple[Tensor, ...]:
+        # A view would forbid in-place operations on the result, and an alias would let them reach the input.
+        return tuple([tensor.clone() for tensor in tensors])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.gradvalve = inputs[0]
+        if len(inputs) > 2 and derivatives_are_transformed():  # Only then can a tangent be missing.
+            ctx.zeros = [shards.zeros_maker(tensor) for tensor in inputs[1:]]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gradvalve(gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(
+            ctx.zeros[i]() if tangent is None else tangent.clone() for i, tangent in enumerate(tangents)
+        )
+
+
+_apply_hook = make_apply(Hook)
+
+
+class HookedRules(NodeInfo):
+    """The backward pass of one `Hook`. `live` are the positions, among the hooked tensors, of its inputs."""
+
+    is_hook = True
+
+    def __init__(self, rules: Rules, scale: Any, live: list[int], tree: "_TreeShape | None") -> None:
+        self.rules, self.scale, self.live, self.tree = rules, scale, live, tree
+        self.is_elementwise = tree is None and len(live) == 1
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
+        if self.scale is None and len(gradients) == len(self.rules) == 1 and gradients[0] is not None:
+            # One element-wise rule on one tensor is the usual hook, and a Flow would cost more than its kernel.
+            rule = self.rules[0]
+            if is_elementwise_rule(rule) and (found := elementwise.run_one(operation_of(rule), gradients[0])):
+                count_calls(rule, 1, found[1], found[2])
+                return found[:1]
+        given = [gradient for gradient in gradients if gradient is not None]
+        present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
+        results = iter(self._run_unscaled(given, present) if given else ())
+        return (None if gradient is None else next(results) for gradient in gradients)
+
+    def _run_unscaled(self, given: list[Tensor], present: list[int]) -> list[Tensor]:
+        if self.scale is None:
+            if any(gradient.dtype is torch.float16 for gradient in given):
+                scaling.warn_of_undeclared_float16()
+            return self._run(given, present)
+        factor = self.scale.value()
+        scaled = [g if g.layout is torch.strided else g.to_dense() for g in shards.summed(given)]
+        true = [_unscaled(gradient, factor) for gradient in scaled]
+        triples = zip(scaled, true, self._run(true, present), strict=True)
+        rescaled = [self._rescaled(*triple, factor) for triple in triples]
+        return [storage.in_layout_of(*pair) for pair in zip(given, rescaled, strict=True)]
+
+    def _rescaled(self, scaled: Tensor, true: Tensor, result: Tensor, factor: Tensor) -> Tensor:
+        """Where the rules changed nothing, and where a GradScaler must see an inf, it is the scaled gradient."""
+        rescaled = (result * moved(factor, result.device, result.dtype.to_real())).to(scaled.dtype)
+        if torch.is_grad_enabled():  # Equal values may differ in their derivatives.
+            return torch.where(scaled.isfinite(), rescaled, scaled) if self.scale.has_scaler else rescaled
+        keep = result == true
+        return torch.where(keep | ~scaled.isfinite() if self.scale.has_scaler else keep, scaled, rescaled)
+
+    def _run(self, gradients: list[Tensor], present: list[int]) -> list[Tensor]:
+        flow = Flow(gradients)
+        for rule in self.rules:
+            if self.tree is not None and type(rule) is Function:
+                rule = _FunctionOfTree(rule.function, self.tree, present)
+            run_rule(rule, flow, Context())
+        return flow.results()
+
+
+def _unscaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    wide = gradient.to(working_dtype(gradient.dtype))
+    return wide / moved(factor, wide.device, wide.dtype.to_real())
+
+
+class _TreeShape:
+    """The hooked tree without its tensors: its other leaves, each leaf's position among the tensors, a builder."""
+
+    def __init__(self, outline: Any, tensors: list[Tensor]) -> None:
+        self.others, self.slots, self.rebuild = outline
+        self.zeros = [shards.zeros_maker(tensor) for tensor in tensors]
+
+    def around(self, gradients: dict[int, Tensor]) -> Any:
+        """The tree of gradients. A member that is unused, frozen or a repeat has zeros."""
+        waiting = dict(gradients)
+        return self.rebuild(
+            [
+                other if slot is None else waiting.pop(slot) if slot in waiting else self.zeros[slot]()
+                for other, slot in zip(self.others, self.slots, strict=True)
+            ]
+        )
+
+
+class _FunctionOfTree(Function):
+    """Shows a plain function the gradients in the shape of the tree that was hooked."""
+
+    def __init__(self, function: Callable[[Any], Any], tree: _TreeShape, present: list[int]) -> None:
+        super().__init__(function)
+        self._tree, self._present = tree, present
+
+    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        given = self._tree.around(dict(zip(self._present, tensors, strict=True)))
+        # The function may rearrange the containers that it is given.
+        leaves, rebuild = trees.flatten(given)
+        results = matched(self, rebuild(leaves), self.function(given))
+        # Backward, so that a tensor that is listed twice gets the result in its first position.
+        by_slot = dict(zip(self._tree.slots[::-1], results[::-1], strict=True))
+        return [by_slot[slot] for slot in self._present]

@@ -1,0 +1,277 @@
+"""The protocol that every rule follows, and the functions with which a place checks and runs rules.
+
+Every rule implements `apply(tensors, context)`. A user's rule is given copies of the tensors. A built-in rule is
+given a `Flow` in their place, on which the functions of ops.py only queue their work, so that it can be fused.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from gradvalve import trees
+from gradvalve._torch.amp import autocast_off
+from gradvalve._torch.dynamo import never_compiled
+from gradvalve._torch.operators import is_traced, operator
+from gradvalve.engine import ops, shards, tracing
+from gradvalve.engine.flow import Flow
+from gradvalve.engine.ops import Context
+from gradvalve.engine.stats import Stats, Tally
+from gradvalve.kernels.numerics import differs, stacked
+from gradvalve.kernels.program import Op
+
+
+class Rule:
+    """What to do with a gradient, wherever it passes. A subclass implements `apply`.
+
+    >>> class Sign(gv.Rule):
+    ...     def apply(self, tensors, context):
+    ...         return [tensor.sign() for tensor in tensors]
+    >>> Sign()({"a": torch.tensor([-3.0, 2.0])})
+    {'a': tensor([-1.,  1.])}
+
+    Attributes:
+        needs_weights: Set it in a subclass that reads `context.weights`.
+        keeps_history: Set it in a subclass that uses `context.history`. With either set, places other
+            than an optimizer refuse the rule at once.
+    """
+
+    needs_weights: ClassVar[bool] = False
+    keeps_history: ClassVar[bool] = False
+    _is_built_in: ClassVar[bool] = False
+
+    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        """Returns a tensor of the same shape for each of `tensors`, a flat list with no `None` in it."""
+        raise NotImplementedError(f"{type(self).__name__} must implement apply(self, tensors, context).")
+
+    def __call__(self, tree: Any) -> Any:
+        """The transformed tree. The argument is left alone."""
+        return trees.map_differentiable(lambda tensors: _call(self, tensors), tree)
+
+    @property
+    def stats(self) -> Stats:
+        """How often the rule acted, and the last norm that it saw. Reading it waits for the device."""
+        return (self._tally or Tally()).read()
+
+    def reset_stats(self) -> None:
+        """Starts counting anew."""
+        if self._tally is not None:
+            self._tally.restart()
+
+    @functools.cached_property
+    def _tally(self) -> Any:
+        return Tally()
+
+    def _check(self, tensors: list[Tensor]) -> None:
+        """Raises now what `apply` would raise later, on tensors of these shapes."""
+
+    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+        """Why a stored history cannot be this rule's, if it cannot."""
+        return None
+
+
+class BuiltIn(Rule):
+    """The base of the classes in gradvalve.rules. A user's subclass of one is run like any other user's rule."""
+
+    _arguments: ClassVar[tuple[str, ...]] = ()  # The attributes that hold its settings.
+    _is_elementwise: ClassVar[bool] = False  # Set it if `apply` queues one operation, and reads no tensor.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_built_in = cls.__module__.startswith("gradvalve.rules.")
+        if cls._is_built_in:
+            tracing.CLASSES[cls.__name__] = cls
+            cls._arguments = vars(cls).get("_arguments") or tuple(inspect.signature(cls).parameters)
+
+    def __init__(self) -> None:
+        self._validate()
+        # A rule that is made inside traced code cannot be reached afterwards, so it counts nothing.
+        self._tally = None if torch.compiler.is_compiling() else Tally()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._arguments)})"
+
+    def _validate(self) -> None:
+        """Checks and normalises the settings. It runs before each use, since the user may change them."""
+
+    def _check(self, tensors: list[Tensor]) -> None:
+        self._validate()
+
+
+class Function(Rule):
+    """A user's plain function of the whole list of tensors."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __repr__(self) -> str:
+        return f"The function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+    def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        return self.function(tensors)
+
+
+RuleLike = Rule | Callable[[Any], Any] | Sequence["RuleLike"]
+Rules = tuple[Rule, ...]
+
+
+def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules:
+    """A rule, a plain function or a list of them, as a flat tuple of rules that `place` can run."""
+    if isinstance(given, Rule):
+        if not at_optimizer:
+            _refuse_without_optimizer(given, place)
+        return (given,)
+    if isinstance(given, (list, tuple)):
+        items = trees.unnested(given)
+        return tuple(rule for item in items for rule in resolve(item, place, at_optimizer=at_optimizer))
+    if isinstance(given, type):
+        raise TypeError(
+            f"{place} was given the class {given.__name__}. Write {given.__name__}(...) to make one."
+        )
+    if callable(given) and not isinstance(given, torch.nn.Module):
+        return (Function(given),)
+    raise TypeError(
+        f"{place} takes a rule, a function or a list of them, not {type(given).__name__}. "
+        "Write, say, gv.ClipValue(1.0) or gv.ClipNorm(1.0)."
+    )
+
+
+def _refuse_without_optimizer(rule: Any, place: str) -> None:
+    if rule.needs_weights or rule.keeps_history:
+        need = "needs the weights" if rule.needs_weights else "keeps a history from step to step"
+        name = type(rule).__name__
+        raise ValueError(
+            f"{name} {need}, which only an optimizer has, so {place} cannot take it. "
+            f"Write gv.attach(optimizer, grads={name}(...)), or put it in gv.optim.Chain."
+        )
+
+
+def is_built_in(rule: Rule) -> bool:
+    return rule._is_built_in
+
+
+def can_be_traced(rules: Sequence[Rule]) -> bool:
+    """Whether they can be the arguments of an operator (tracing.py), and so lie inside a compiled graph."""
+    return all(rule._is_built_in for rule in rules)
+
+
+def may_raise(rules: Sequence[Rule]) -> bool:
+    """Whether one of them may fail after `check_rules` has passed, as any code of the user's may."""
+    return not all(rule._is_built_in for rule in rules)
+
+
+def history_only_grows(rule: Rule) -> bool:
+    """Whether each key and list item that its history holds now will be there at every later step."""
+    return rule._is_built_in
+
+
+def is_elementwise_rule(rule: Any) -> bool:
+    return rule._is_built_in and rule._is_elementwise
+
+
+def check_rules(rules: Sequence[Rule], tensors: list[Tensor]) -> None:
+    """Raises now what the rules would raise later, on tensors of these shapes."""
+    for rule in rules:
+        rule._check(tensors)
+
+
+def fault_in_history(rule: Rule, history: dict[str, Any], parameter_count: int) -> str | None:
+    return rule._check_history(history, parameter_count)
+
+
+def count_calls(rule: Rule, calls: int, acted: Any, norm: float | Tensor | None) -> Tensor | None:
+    """Adds to the rule's statistics. While tracing it returns a tensor for `Flow.recorded`."""
+    return None if rule._tally is None else rule._tally.add(calls, acted, norm)
+
+
+def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
+    """Applies the rule to the flow. Returns whether it acted, or False while its work is still queued."""
+    if not rule._is_built_in:
+        return _run_on_copies(rule, flow, context)
+    outcome: bool | Tensor = False
+    recorded = flow.recorded  # The flow will hold `report`, which must not hold the flow.
+
+    def report(acted: bool | Tensor, norm: float | Tensor | None) -> None:
+        nonlocal outcome
+        outcome = acted
+        if (one := count_calls(rule, 1, acted, norm)) is not None:
+            recorded.append(one)
+
+    context._report = report  # type: ignore[method-assign]
+    rule.apply(flow, context)  # type: ignore[arg-type]
+    return outcome
+
+
+def operation_of(rule: Any) -> Op:
+    """The kernel operation of an element-wise rule, for a place that calls a kernel without a `Flow`."""
+    return rule.apply(ops.OpCollector(), _NO_CONTEXT).op
+
+
+_NO_CONTEXT = Context()
+
+
+def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
+    flow.densify()
+    given = flow.tensors()
+    # A gradient may be shared with another branch of the graph, and the user's code may write to it.
+    copies = [tensor.clone() for tensor in given]
+    with autocast_off(given[0]):
+        results = checked_results(rule, given, matched(rule, given, rule.apply(copies, context)))
+    results = [result.to(tensor.dtype) for tensor, result in zip(given, results, strict=True)]
+    changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
+    count_calls(rule, 1, acted := stacked(changes).any(), context._norm)
+    flow.restart(results)
+    return acted
+
+
+def matched(rule: Rule, given: Any, returned: Any) -> list[Any]:
+    """The leaves of what the rule returned, which must have the structure and the shapes of what it was given."""
+    if (leaves := trees.matching_leaves(given, returned)) is None:
+        raise ValueError(
+            f"{rule!r} was given {trees.describe(given)} but returned {trees.describe(returned)}. "
+            "Return the same structure and shapes; gv.each(function) lifts a function of one tensor."
+        )
+    return leaves
+
+
+def checked_results(author: object, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """What a user's rule or step returned, sharded like what it was given."""
+    for tensor, result in zip(given, results, strict=True):
+        if not trees.is_differentiable(result) or _kind(result) != _kind(tensor):
+            raise TypeError(
+                f"{author!r} was given a {_kind(tensor)} tensor of {tensor.dtype} and returned a "
+                f"{_kind(result)} one of {result.dtype}. Return the same kind, as with result.to(given)."
+            )
+    return list(map(shards.placed_like, given, results))
+
+
+def _kind(tensor: Tensor) -> str:
+    words = ["sharded"] * shards.is_sharded(tensor) + ["sparse"] * (tensor.layout is not torch.strided)
+    return " ".join([*words, "complex" if tensor.is_complex() else "real", str(tensor.device)])
+
+
+def _call(rule: Rule, tensors: list[Tensor]) -> list[Tensor]:
+    _refuse_without_optimizer(rule, "rule(tree)")
+    if not is_traced(tensors):
+        return _call_eagerly(rule, tensors)
+    if can_be_traced([rule]):
+        return _call_in_graph(tensors, *tracing.encode([rule]))
+    return _call_outside_graph(rule, tensors)
+
+
+def _call_eagerly(rule: Rule, tensors: list[Tensor]) -> list[Tensor]:
+    rule._check(tensors)
+    run_rule(rule, flow := Flow(tensors), Context())
+    pairs = zip(tensors, flow.results(), strict=True)
+    return [result.clone() if result is tensor else result for tensor, result in pairs]
+
+
+_call_outside_graph = never_compiled(_call_eagerly)
+
+
+@operator("apply_rule", f"Tensor[] tensors, {tracing.SCHEMA}", "Tensor[]")
+def _call_in_graph(tensors: list[Tensor], *encoded: Any) -> list[Tensor]:
+    return _call_eagerly(tracing.decode(*encoded)[0], tensors)

@@ -1,0 +1,82 @@
+"""Small numeric helpers in plain PyTorch: working dtypes, and norms that neither overflow nor lose digits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradvalve._torch.tensors import is_readable
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`tensor.to`, without waiting for the device where that is safe."""
+    return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """A batch of `is_grads_batched` has no `detach`."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def differs(before: Tensor, after: Tensor) -> Tensor:
+    """Which elements have changed. A NaN that stays NaN has not."""
+    return (before != after) & ~(before.isnan() & after.isnan())
+
+
+def norm(tensor: Tensor, ord: float, dim: tuple[int, ...] | None = None) -> Tensor:
+    """In float64: over the whole tensor, or over `dim`, which it keeps. An empty tensor gives 0."""
+    wide = widest_dtype(tensor.device)
+    keepdim = dim is not None
+    if tensor.numel() == 0:
+        return tensor.abs().sum(dim, keepdim=keepdim, dtype=wide)
+    if tensor.is_complex():
+        tensor = tensor.to(wide.to_complex()).abs()
+    if ord == math.inf:
+        return tensor.abs().amax(dim or (), keepdim=keepdim).to(wide)
+    if tensor.dtype == wide or ord not in (1, 2):
+        peak = norm(detached(tensor), math.inf, dim)
+        unit = torch.where((peak > 0) & (peak < math.inf), peak, 1.0)
+        return torch.linalg.vector_norm(tensor.to(wide) / unit, ord, dim, keepdim) * unit
+    return torch.linalg.vector_norm(tensor, ord, dim, keepdim, dtype=wide)
+
+
+def scalar(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def stacked(values: list[Tensor]) -> Tensor:
+    """Stacked on the device of the first."""
+    return torch.stack([moved(value, values[0].device) for value in values])
+
+
+def joint_norm(norms: Tensor, ord: float) -> Tensor:
+    """The norm of several tensors together, from their own norms along dimension 0."""
+    if ord == 2 and norms.ndim == 1 and is_readable(norms):
+        # After a pass over a model, the caches are cold and every small tensor operation is slow.
+        values = norms.tolist()
+        return scalar(math.nan if math.isnan(sum(values)) else math.hypot(*values))
+    return norms[0] if norms.shape[0] == 1 else norm(norms, ord, (0,))[0]
+
+
+def times(tensor: Tensor, factor: Tensor) -> Tensor:
+    """A product with a float64 factor that may lie beyond the range of the tensor's own dtype."""
+    factor = moved(factor, tensor.device)
+    dtype = working_dtype(tensor.dtype.to_real())
+    if factor.dtype == dtype:
+        return tensor * factor
+    first, second = split_factor(factor)
+    return tensor * first * second
+
+
+def split_factor(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Two float32 factors whose product is the float64 one."""
+    first = detached(factor).abs().clamp(2.0**-100, 2.0**100)
+    return first.float(), (factor / first).float()

@@ -1,0 +1,83 @@
+"""Moves a mask between two views of the same elements, from their strides alone."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+View = tuple[Sequence[int], Sequence[int], Any]
+Footprint = tuple[tuple[tuple[int, int], ...], int]
+
+
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+@lru_cache(maxsize=1024)
+def footprint(view: View) -> Footprint:
+    """The memory that a view covers: the same for two that differ only by reshaping, permuting and expanding."""
+    shape, strides, offset = view
+    runs: list[tuple[int, int]] = []
+    for dim in _in_memory_order(view):
+        size, stride = shape[dim], strides[dim]
+        if runs and runs[-1][1] == size * stride:
+            size *= runs.pop()[0]
+        runs.append((size, stride))
+    return tuple(runs), offset
+
+
+def translate(used: Tensor, old: View, new: View) -> Tensor:
+    """The mask as seen through `new`. It grows only in the dimensions that are merged or split."""
+    full_shape, shape, strides = _plan(used.shape, used.stride(), old, new)
+    if full_shape is None:
+        return used.as_strided(shape, strides)
+    grown = used.new_empty_strided(*full_shape).copy_(used)
+    return grown.as_strided(shape, strides)
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    mask_shape: Sequence[int], mask_strides: Sequence[int], old: View, new: View
+) -> tuple[tuple[list[int], list[int]] | None, list[int], list[int]]:
+    """The layout that the mask must first be copied to, if any, and the shape and strides to read it with."""
+    grown, grown_strides = list(mask_shape), [1] * len(mask_shape)
+    shape = [1] * len(new[0])
+    in_place, after_copy = [1] * len(shape), [1] * len(shape)
+    needs_copy, step = False, 1
+    for old_dims, new_dims in reversed(_groups(old, new)):
+        if all(mask_shape[dim] == 1 for dim in old_dims):
+            continue
+        stride = expected = mask_strides[old_dims[-1]]
+        old_step = step
+        for dim in reversed(old_dims):
+            needs_copy |= mask_shape[dim] == 1 or mask_strides[dim] != expected
+            grown[dim], grown_strides[dim] = old[0][dim], old_step
+            expected, old_step = expected * grown[dim], old_step * grown[dim]
+        for dim in reversed(new_dims):
+            shape[dim], in_place[dim], after_copy[dim] = new[0][dim], stride, step
+            stride, step = stride * shape[dim], step * shape[dim]
+    return ((grown, grown_strides), shape, after_copy) if needs_copy else (None, shape, in_place)
+
+
+def _groups(old: View, new: View) -> list[tuple[list[int], list[int]]]:
+    """Pairs off the shortest runs of dimensions that span the same elements."""
+    groups = []
+    old_dims, new_dims = iter(_in_memory_order(old)), iter(_in_memory_order(new))
+    for first in old_dims:
+        left, right, old_size, new_size = [first], [], old[0][first], 1
+        while old_size != new_size:
+            if old_size < new_size:
+                left.append(next(old_dims))
+                old_size *= old[0][left[-1]]
+            else:
+                right.append(next(new_dims))
+                new_size *= new[0][right[-1]]
+        groups.append((left, right))
+    return groups
+
+
+def _in_memory_order(view: View) -> list[int]:
+    shape, strides, _ = view
+    dims = [dim for dim, size in enumerate(shape) if size != 1 and strides[dim]]
+    return sorted(dims, key=lambda dim: (-strides[dim], shape[dim]))

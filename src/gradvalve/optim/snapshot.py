@@ -1,0 +1,100 @@
+"""The weights as they were before a step: to measure its update, and to undo it if it fails."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import ASGD, Optimizer
+
+from gradvalve.engine import shards
+from gradvalve.kernels import elementwise
+from gradvalve.kernels.numerics import differs
+from gradvalve.kernels.program import Op
+from gradvalve.optim import weight_copies
+from gradvalve.optim.parameters import Member, describe, is_standard, writable_values
+
+
+class Snapshot:
+    """`buffers` are kept from step to step, since fresh memory costs more than the copy does."""
+
+    def __init__(self, optimizer: Optimizer, buffers: dict[int, Tensor]) -> None:
+        self._optimizer = optimizer
+        self.members: list[Member] = []
+        self.values = buffers  # By each member's number.
+        self._averages: dict[
+            Tensor, tuple[Tensor, Tensor]
+        ] = {}  # ASGD's average of each weight, and its rate.
+        # Each parameter that `unshare` has taken, its shared data, and the values that those had then.
+        self._unshared: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def take(self, members: list[Member]) -> None:
+        sources = writable_values([member.weight for member in members])
+        spare, self.members = self.values.copy(), []
+        self.values.clear()
+        for member, source in zip(members, sources, strict=True):
+            copy = spare.pop(member.number, None)
+            fits = copy is not None and _form(copy) == _form(source)
+            self.values[member.number] = copy if copy is not None and fits else torch.empty_like(source)
+        if sources:
+            elementwise.run([Op("load", (sources,)), Op("store", (list(self.values.values()),), (1.0,))])
+        self._averages = {
+            w: (state["ax"].clone(), state["mu"].clone()) for w, state in self._asgd_states(members)
+        }
+        self.members = members
+
+    def has_moved(self, member: Member) -> bool:
+        return bool(differs(writable_values([member.weight])[0], self.values[member.number]).any())
+
+    def restore(self) -> None:
+        for member in self.members:
+            writable_values([member.weight])[0].copy_(self.values[member.number])
+        for weight, state in self._asgd_states(self.members):
+            state["ax"].copy_(self._averages.get(weight, (weight,))[0])
+
+    def correct_averages(self, members: list[Member], proposed: dict[Tensor, Tensor]) -> None:
+        """ASGD has averaged the weights that it `proposed`, before the rules limited them."""
+        for weight, state in self._asgd_states(members):
+            state["ax"] += self._averages.get(weight, (None, 1))[1] * (weight - proposed[weight])
+
+    def _asgd_states(self, members: list[Member]) -> list[tuple[Tensor, dict[str, Any]]]:
+        weights = [member.weight for member in members] if isinstance(self._optimizer, ASGD) else []
+        return [(weight, state) for weight in weights if (state := self._optimizer.state.get(weight))]
+
+    def unshare(self, weights: list[Tensor]) -> None:
+        """Points parameters in shared memory, as under Hogwild, to private copies until `publish`.
+
+        Old minus new weights would otherwise count other processes' steps as a part of this one.
+        """
+        optimizer, shared = self._optimizer, list(filter(_is_shared, weights))
+        if shared and not is_standard(optimizer) and (viewed := weight_copies.viewed_by(optimizer, shared)):
+            raise ValueError(
+                f"{describe(optimizer, viewed[0])} is in shared memory, and {type(optimizer).__name__} keeps a view "
+                "of it, so attach(updates=...) cannot tell its steps from those of other processes. Use grads=, or "
+                "a gv.optim.Chain with the rule after LR."
+            )
+        for weight in shared:
+            self._unshared.append((weight, weight.data, start := weight.data.clone()))
+            weight.data = start.clone()
+
+    def publish(self) -> None:
+        """Adds what has changed to the shared weights, and points the parameters back to them."""
+        while self._unshared:
+            weight, shared, start = self._unshared[-1]
+            private, weight.data = weight.data, shared
+            del self._unshared[-1]
+            # Ctrl-C came before it was taken, or as it was put back.
+            if private.data_ptr() == shared.data_ptr():
+                continue
+            shared += (change := torch.where(private == start, 0, private - start))
+            # What that sum has rounded away, so that a lone writer gets the very bits that it computed.
+            if (rest := (private - (start + change)).nan_to_num(0, 0, 0)).any():
+                shared += rest
+
+
+def _is_shared(weight: Tensor) -> bool:
+    is_ordinary = weight.is_cpu and weight.layout is torch.strided and not shards.is_sharded(weight)
+    return is_ordinary and weight.untyped_storage().is_shared()
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()

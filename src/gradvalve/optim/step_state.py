@@ -1,0 +1,156 @@
+"""How a Chain keeps its steps' state in `optimizer.state`: for fused steps, and for those that run in Python."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradvalve import trees
+from gradvalve._torch.tensors import foreach_add_
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.engine import shards
+from gradvalve.engine.rule import checked_results
+from gradvalve.kernels.program import in_same_order
+from gradvalve.optim.parameters import describe, writable_values
+
+_gradient_of = operator.attrgetter("grad")
+
+
+class Batch:
+    """A fused step's view of all the parameters that have a gradient. `names` says where its keys are stored."""
+
+    def __init__(
+        self, weights: list[Tensor], groups: list[dict], states: list[dict], names: dict[str, str]
+    ) -> None:
+        self.weights, self._groups, self._states, self._names = weights, groups, states, names
+
+    def setting(self, name: str) -> list[Any]:
+        return list(map(operator.itemgetter(self._names[name]), self._groups))
+
+    def has(self, name: str) -> list[bool]:
+        return [state.get(self._names[name]) is not None for state in self._states]
+
+    def buffers(self, *names: str) -> tuple[list[Tensor], ...]:
+        """Those of these states that the step keeps, each as a buffer for a kernel."""
+        return tuple(self._buffer(self._names[name]) for name in names if name in self._names)
+
+    def _buffer(self, key: str) -> list[Tensor]:
+        for state, weight in zip(self._states, self.weights, strict=True):
+            if state.get(key) is None:
+                state[key] = torch.zeros_like(weight)
+        return writable_values([state[key] for state in self._states])
+
+    def count_step(self) -> list[float]:
+        key = self._names["step"]
+        if key != "step":
+            # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
+            for state in self._states:
+                state[key] = state.get(key, 0.0) + 1
+            return [state[key] for state in self._states]
+        for state in self._states:
+            if not getattr(state.get(key), "is_cpu", False):
+                state[key] = torch.tensor(float(state.get(key, 0)), dtype=torch.float32, device="cpu")
+        counters = [state[key] for state in self._states]
+        foreach_add_(counters, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1.0)
+        return list(map(Tensor.tolist, counters))  # type: ignore[arg-type]
+
+
+class PythonSteps:
+    """Runs the steps of one chain that are not fused, a parameter at a time.
+
+    Only `init` shows which keys a step keeps for a parameter, so it is also called once after a checkpoint is loaded.
+    """
+
+    def __init__(self, steps: dict[int, Any], fused_keys: set[str]) -> None:
+        self._steps, self._fused_keys = steps, fused_keys  # The steps are by their position in the chain.
+        # For each parameter and step, where each of its keys is stored.
+        self._names: WeakIdDict[dict[int, dict[str, str]]] = WeakIdDict()
+
+    def prepare(self, optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+        """Returns the parameter's first state if it has none, and otherwise checks the one that it has."""
+        state, names = optimizer.state.get(weight), self._names.get(weight)
+        first: dict[str, Any] = {}
+        if names is None or (not state and any(names.values())):
+            names, taken = {}, set(self._fused_keys)
+            with torch.random.fork_rng([weight.device] if weight.is_cuda else [], enabled=bool(state)):
+                for position, step in self._steps.items():
+                    if not isinstance(made := step.init(weight), dict):
+                        raise TypeError(
+                            f"{step!r}.init must return a dict of state, not {type(made).__name__}."
+                        )
+                    names[position] = {key: free_name(key, taken) for key in made}
+                    first.update(zip(names[position].values(), made.values(), strict=True))
+            self._names[weight] = names
+        for position, own in names.items() if state else ():
+            if missing := [key for key in own.values() if key not in (state or ())]:
+                raise ValueError(
+                    f"The state of {describe(optimizer, weight)} has no {missing[0]!r}, which "
+                    f"{self._steps[position]!r} keeps. To start afresh, write del optimizer.state[parameter]."
+                )
+        return {} if state else first
+
+    def update(self, position: int, tensor: Tensor, weight: Tensor, stored: dict, group: dict) -> Tensor:
+        step, names = self._steps[position], self._names[weight][position]
+        state = {key: stored[name] for key, name in names.items()}
+        # A copy, since the step may write to it, and it may be the parameter's `.grad`.
+        result = step.update(tensor.to(weight.dtype, copy=True), weight, state, group)
+        if state.keys() != names.keys():
+            raise ValueError(
+                f"{step!r}.update left the state {list(state)}, but init returned {list(names)}. Return every key "
+                "from init, with None for a value that comes later."
+            )
+        stored.update({name: state[key] for key, name in names.items()})
+        if not isinstance(result, Tensor) or result.shape != tensor.shape:
+            raise ValueError(
+                f"{step!r}.update was given {trees.describe(tensor)} but returned {trees.describe(result)}. "
+                "Return a tensor of the same shape."
+            )
+        return checked_results(step, [tensor], [result])[0].to(tensor.dtype)
+
+
+def free_name(name: str, taken: set[str]) -> str:
+    """Takes `name`, or else the first of name_2, name_3, ... that is free."""
+    numbered = (f"{name}_{number}" for number in itertools.count(2))
+    taken.add(free := next(one for one in itertools.chain([name], numbered) if one not in taken))
+    return free
+
+
+def match_state(optimizer: Optimizer, weights: list[Tensor], keys: list[str]) -> None:
+    """Refuses state of another shape than its weight, and gives it the weight's order in memory.
+
+    A checkpoint keeps its own strides, and the fused kernel takes only tensors that agree in theirs. This runs at
+    every step, so its loops stay in C.
+    """
+    _refuse_other_shapes(optimizer, weights, list(map(_gradient_of, weights)), "gradient")
+    states = list(map(optimizer.state.get, weights, itertools.repeat({})))
+    are_contiguous = all(map(Tensor.is_contiguous, weights))
+    for key in keys:
+        found: list[Any] = list(map(dict.get, states, itertools.repeat(key)))
+        if type(None) in set(map(type, found)):
+            found = [weight if x is None else x for weight, x in zip(weights, found, strict=True)]
+        _refuse_other_shapes(optimizer, weights, found, repr(key))
+        if not (are_contiguous and all(map(Tensor.is_contiguous, found))):
+            for state, weight, tensor in zip(states, weights, found, strict=True):
+                if _can_be_reordered(tensor, weight):
+                    state[key] = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+
+
+def _refuse_other_shapes(
+    optimizer: Optimizer, weights: list[Tensor], tensors: list[Tensor], name: str
+) -> None:
+    if list(map(Tensor.size, tensors)) != list(map(Tensor.size, weights)):
+        weight, tensor = next((w, x) for w, x in zip(weights, tensors, strict=True) if w.shape != x.shape)
+        raise ValueError(
+            f"The {name} of {describe(optimizer, weight)} has shape {list(tensor.shape)}. After reshaping a "
+            "parameter, set its grad to None and write del optimizer.state[parameter], or reshape those too."
+        )
+
+
+def _can_be_reordered(tensor: Tensor, weight: Tensor) -> bool:
+    if weight.layout is not torch.strided or tensor.stride() == weight.stride() or shards.is_sharded(weight):
+        return False
+    # The weight must have no gaps.
+    return in_same_order(weight, weight) and not in_same_order(tensor, weight)
