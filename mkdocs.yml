@@ -45,4 +45,5 @@ nav:
   - coming-from.md
   - benchmarks.md
   - reference.md
+  - extending.md
   - architecture.md

@@ -7,7 +7,7 @@ folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 GRADVALVE_SANITIZE=1 python setup.py -q build --build-base "$folder" --build-lib "$folder/lib" \
     egg_info --egg-base "$folder"
-[ $# -gt 0 ] || set -- tests/recurrent/test_native.py
+[ $# -gt 0 ] || set -- tests/recurrent/test_cpu_kernel.py tests/recurrent/test_rule_lists.py
 compiler=${CXX:-g++}
 # Python frees little at exit, so leak reports would be noise.
 LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)" \

@@ -3,7 +3,7 @@ import torch
 
 import gradvalve as gv
 from tests.masks import more_cases, reported_cases
-from tests.masks.checks import all_finite, assert_repaired, assert_still_visible, gradients
+from tests.masks.assertions import all_finite, assert_repaired, assert_still_visible, gradients
 from tests.masks.reported_cases import noise, var
 
 pytestmark = pytest.mark.cpu_only

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
 
 import gradvalve as gv
-from tests.masks.checks import all_finite
+from tests.masks.assertions import all_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradvalve as gv
-from tests.masks.checks import all_finite
+from tests.masks.assertions import all_finite
 
 pytestmark = pytest.mark.cpu_only
 

@@ -14,8 +14,8 @@ from gradvalve import kernels
 from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, RMSprop, WeightDecay
 from tests.places import give_gradients
 
-# A chain, the torch optimizer that it spells, and what the second group overrides.
-SPELLINGS = {
+# A chain, the equivalent torch optimizer, and what the second group overrides.
+EQUIVALENTS = {
     "sgd": ([LR(0.01)], lambda p: optim.SGD(p, 0.01), {"lr": 0.02}),
     "momentum": (
         [WeightDecay(0.1), Momentum(0.9, dampening=0.2), LR(0.01)],
@@ -70,10 +70,10 @@ def train(optimizer, weights, steps, scheduler=None):
             scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", EQUIVALENTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 def test_chains_match_torch_over_200_steps(name, dtype):
-    steps, stock, overrides = SPELLINGS[name]
+    steps, stock, overrides = EQUIVALENTS[name]
     (ours, our_groups), (theirs, their_groups) = groups(dtype, **overrides), groups(dtype, **overrides)
     train(Chain(our_groups, *steps), ours, range(200))
     train(stock(their_groups), theirs, range(200))
@@ -81,9 +81,9 @@ def test_chains_match_torch_over_200_steps(name, dtype):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", EQUIVALENTS)
 def test_checkpoints_go_to_torch_and_back(name):
-    steps, stock, overrides = SPELLINGS[name]
+    steps, stock, overrides = EQUIVALENTS[name]
     (ours, our_groups), (theirs, their_groups) = groups(**overrides), groups(**overrides)
     train(stock(their_groups), theirs, range(12))
     checkpoint = None
@@ -177,7 +177,7 @@ def scheduler_for(name, optimizer):
 @pytest.mark.parametrize("spelling", ["adamw", "momentum"])
 @pytest.mark.parametrize("name", [name for name in lr_scheduler.__all__ if name != "LRScheduler"])
 def test_every_scheduler(name, spelling):
-    steps, stock, _ = SPELLINGS[spelling]
+    steps, stock, _ = EQUIVALENTS[spelling]
     (ours, our_groups), (theirs, their_groups) = groups(), groups()
     for optimizer, weights in ((Chain(our_groups, *steps), ours), (stock(their_groups), theirs)):
         train(optimizer, weights, range(12), scheduler_for(name, optimizer))

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 def trials(*changes):
-    command = [sys.executable, "-m", "tests.private_api.trials", *changes]
+    command = [sys.executable, "-m", "tests.private_api.altered_torch", *changes]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     outcomes = json.loads(result.stdout)

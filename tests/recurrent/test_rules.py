@@ -55,10 +55,10 @@ class Doubling(gv.ClipValue):
 @pytest.mark.parametrize(
     ("rule", "by_hand"),
     [
-        (gv.ClipNorm(0.3), oracle.clip_norm(0.3)),
+        (gv.ClipRMS(1e9), oracle.unchanged),
         (gv.ClipNorm(0.2, dim=0, per_tensor=True), oracle.clip_norm(0.2, dim=0, per_tensor=True)),
         (gv.each(torch.tanh), lambda *tensors: [tensor.tanh() for tensor in tensors]),
-        ([gv.Scale(3), gv.ClipValue(0.3)], lambda *tensors: [(3 * t).clamp(-0.3, 0.3) for t in tensors]),
+        ([gv.Scale(3), gv.each(torch.sin)], lambda *tensors: [(3 * t).sin() for t in tensors]),
         (Doubling(0.1), lambda *tensors: [2 * tensor.clamp(-0.1, 0.1) for tensor in tensors]),
     ],
 )

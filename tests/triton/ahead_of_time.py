@@ -15,7 +15,7 @@ import gradvalve as gv
 from gradvalve import kernels
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.triton import launching
-from tests.programs import PROGRAMS, outcome
+from tests.kernels.programs import PROGRAMS, outcome
 
 
 class Hopper:

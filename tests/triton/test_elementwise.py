@@ -9,8 +9,8 @@ import gradvalve as gv
 from gradvalve import kernels
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op
-from tests.programs import PROGRAMS, assert_same_outcome, outcome
-from tests.rules import test_kernels
+from tests.kernels import test_cpu_elementwise
+from tests.kernels.programs import PROGRAMS, assert_same_outcome, outcome
 
 pytestmark = [pytest.mark.heavy, pytest.mark.triton]
 SIZES = [0, 17, 0, 1024 + 5]
@@ -52,9 +52,9 @@ def test_inward_rounding_matches_the_reference_bit_for_bit(dtype):
     old = torch.cat([torch.tensor([least, -least, 0, 0, 1, -1]), torch.randn(999)]).to(dtype)
     step = torch.cat([torch.tensor([0.75, -0.75, 0.75, -0.75, 1, 1]) * least, torch.randn(999) / 100])
     found, expected = old.clone(), old.clone()
-    elementwise.run([Op("load", ([step],)), Op("confine", ([found],), (0.0,) * 4)])
+    elementwise.run([Op("load", ([step],)), Op("subtract_limited", ([found],), (0.0,) * 4)])
     with kernels.forced("reference"):
-        elementwise.run([Op("load", ([step],)), Op("confine", ([expected],), (0.0,) * 4)])
+        elementwise.run([Op("load", ([step],)), Op("subtract_limited", ([expected],), (0.0,) * 4)])
     assert torch.equal(found, expected)
 
 
@@ -118,5 +118,5 @@ def test_tensors_for_both_kernels_share_one_report(launches):
 
 
 def test_autograd_notices_what_the_kernel_wrote(launches):
-    test_kernels.test_autograd_notices_what_the_kernel_wrote()
+    test_cpu_elementwise.test_autograd_notices_what_the_kernel_wrote()
     assert launches == ["run_program"]

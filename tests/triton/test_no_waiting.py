@@ -21,8 +21,8 @@ def watched(device, monkeypatch):
     from gradvalve.kernels.triton import elementwise, launching, recurrent
 
     monkeypatch.setattr(launching, "_DEVICE_TYPE", "meta")
-    for module in (elementwise, recurrent):
-        monkeypatch.setattr(module, "is_plain", lambda tensor: True)
+    for module in (elementwise, recurrent, gv.nn.direction):
+        monkeypatch.setattr(module, "plain_addresses", lambda tensors: [0] * len(tensors))
     # Not `no_waiting`: under its dispatch mode, the reference kernels would run.
     return torch.device("meta"), contextlib.nullcontext()
 

@@ -1,5 +1,5 @@
 """The hot loops: in plain PyTorch (`reference`), in C++ (`cpu`) and in Triton, and the choice between them."""
 
-from .selection import backend, describe, forced, instruction_set, native_function
+from gradvalve.kernels.selection import backend, describe, forced, instruction_set, native_function
 
 __all__ = ["backend", "describe", "forced", "instruction_set", "native_function"]

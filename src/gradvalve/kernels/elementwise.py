@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch.tensors import operations_are_traced
+from gradvalve.kernels.cpu import elementwise as cpu
 from gradvalve.kernels.numerics import moved, norm, stacked, widest_dtype
 from gradvalve.kernels.program import Op
-
-from .._torch.tensors import operations_are_traced
-from .cpu import elementwise as cpu
-from .reference import elementwise as reference
-from .selection import backend
+from gradvalve.kernels.reference import elementwise as reference
+from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
@@ -54,7 +53,7 @@ def _fast_kernel(first: Tensor) -> Any:
     if operations_are_traced() or torch.compiler.is_compiling():
         return None
     if (chosen := backend(first.device)) == "triton":
-        from .triton import elementwise as triton
+        from gradvalve.kernels.triton import elementwise as triton
 
         return triton
     return cpu if chosen == "cpu" else None

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._torch import features
-from .cpu import library
+from gradvalve._torch import features
+from gradvalve.kernels.cpu import library
 
 BACKENDS = ("reference", "cpu", "triton")
 _CHOICES = {"GRADVALVE_KERNELS": BACKENDS, "GRADVALVE_ISA": library.INSTRUCTION_SETS}

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import plain_addresses
 from gradvalve.kernels.program import Op, count_writes, in_same_order, need_no_graph
+from gradvalve.kernels.selection import native_function
 from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
-
-from ..selection import native_function
 
 NORM_ORDERS = (1.0, 2.0, math.inf)
 _CODES = opcodes("cpu")

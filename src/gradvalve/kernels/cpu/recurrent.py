@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import has_values, plain_addresses
+from gradvalve.kernels.cpu import buffers
+from gradvalve.kernels.program import span
 from gradvalve.kernels.recurrent import RuleReport, Scan, State, StepRules, Weights, live_rows
+from gradvalve.kernels.selection import native_function
 from gradvalve.kernels.table import CELLS, opcodes
-
-from ..program import span
-from ..selection import native_function
-from . import buffers
 
 DTYPES = (torch.float32, torch.float64)
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "peephole")

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch import tensors as _torch
 from gradvalve.kernels.numerics import detached, differs, moved, norm, split_factor, stacked
 from gradvalve.kernels.program import Op, Scalar
-
-from ..._torch import tensors as _torch
 
 Tensors = list[Tensor]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..recurrent import Scan, State, Weights, live_rows
+from gradvalve.kernels.recurrent import Scan, State, Weights, live_rows
 
 # Identities whose backward applies the rules. They are told the timestep first.
 GateHook = Callable[[int, Tensor], Tensor]

@@ -8,7 +8,7 @@ three numbers per block: the sum of raw squares, how many it changed, and the la
 import triton
 import triton.language as tl
 
-from .numbers import clamp, count, differs, is_finite, peak
+from gradvalve.kernels.triton.numbers import clamp, count, differs, is_finite, peak
 
 BLOCK = tl.constexpr(512)
 

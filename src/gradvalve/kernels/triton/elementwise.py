@@ -11,9 +11,8 @@ from gradvalve._torch.tensors import plain_addresses
 from gradvalve.kernels.numerics import detached
 from gradvalve.kernels.program import Op, Scalar, count_writes, in_same_order, need_no_graph
 from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
+from gradvalve.kernels.triton import numbers, operations
 from gradvalve.kernels.triton.launching import launch, serves
-
-from . import numbers, operations
 
 NORM_ORDERS = (1.0, 2.0, math.inf)
 _SUPPORTED = opcodes("triton")

@@ -7,7 +7,17 @@ results, the scalars as float64, and an address and a dtype for each buffer.
 import triton
 import triton.language as tl
 
-from .numbers import clamp, count, differs, is_finite, peak, read, rounded, subtract_rounding_inward, write
+from gradvalve.kernels.triton.numbers import (
+    clamp,
+    count,
+    differs,
+    is_finite,
+    peak,
+    read,
+    rounded,
+    subtract_rounding_inward,
+    write,
+)
 
 BLOCK = tl.constexpr(1024)
 

@@ -14,9 +14,8 @@ from gradvalve.kernels.numerics import moved, norm
 from gradvalve.kernels.program import Op
 from gradvalve.kernels.recurrent import RuleReport, Scan, State, StepRules, Weights, live_rows, saved_width
 from gradvalve.kernels.table import CELLS
+from gradvalve.kernels.triton import cells
 from gradvalve.kernels.triton.launching import launch, serves
-
-from . import cells
 
 _NO_CLIP = Op("clamp", (), (-math.inf, math.inf))
 

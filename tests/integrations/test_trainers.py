@@ -10,8 +10,15 @@ import torch
 
 import gradvalve as gv
 from gradvalve.engine import scaling
-from tests.stacks import table
-from tests.stacks.features import FEATURES, Feature, accumulate, batches, distance_from_plain_loop, train
+from tests.compatibility import table
+from tests.compatibility.features import (
+    FEATURES,
+    Feature,
+    accumulate,
+    batches,
+    distance_from_plain_loop,
+    train,
+)
 
 pytestmark = [pytest.mark.heavy, pytest.mark.cpu_only]
 every_trainer = pytest.mark.parametrize("trainer", ["Lightning", "Hugging Face Trainer", "Accelerate"])
@@ -29,7 +36,7 @@ BOTH = Feature(
 @pytest.fixture
 def trainers():
     """Imported late, because the default tests are collected without these packages."""
-    yield importlib.import_module("tests.stacks.trainers")
+    yield importlib.import_module("tests.integrations.trainers")
     assert scaling.declared() is None
 
 

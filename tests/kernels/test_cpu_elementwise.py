@@ -11,7 +11,7 @@ from gradvalve.kernels import elementwise
 from gradvalve.kernels.cpu import elementwise as cpu
 from gradvalve.kernels.cpu import library
 from gradvalve.kernels.program import Op
-from tests.programs import PROGRAMS, assert_same_outcome, outcome
+from tests.kernels.programs import PROGRAMS, assert_same_outcome, outcome
 
 pytestmark = pytest.mark.cpu_only
 BUILDS = getattr(library.load(), "instruction_sets", ["baseline"])

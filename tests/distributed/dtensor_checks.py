@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradvalve as gv
 from gradvalve.optim import LR, Adam, Chain, Momentum, WeightDecay
+from tests.compatibility.features import Halve, whole
 from tests.oracles import ADAPTIVE, STATELESS
-from tests.stacks.features import Halve, whole
 
 ALIKE = ("value-one-side", "value-tensor", "norm-tensor", "auto-100", "z-uncapped", "normalize-each")
 RULES = {name: make for name, (make, _) in (STATELESS | ADAPTIVE).items() if name not in ALIKE} | {

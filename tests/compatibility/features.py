@@ -110,6 +110,14 @@ def chain(model):
     return Chain(model, gv.ClipNorm(1), averages, WeightDecay(0.1), LR(0.02), gv.ClipValue(0.012))
 
 
+class Average(gv.optim.Step):
+    def init(self, weight):
+        return {"average": torch.zeros_like(weight)}
+
+    def update(self, tensor, weight, state, group):
+        return state["average"].lerp_(tensor, 1 - group["beta"])
+
+
 def built_in_rules():
     by_value = [gv.NanToNum(), gv.ClipValue(0.1), gv.Scale(2)]
     return [*by_value, gv.ClipNorm(0.25, dim=-1), gv.ClipRMS(0.05), gv.Normalize(0.4), gv.ClipNorm(0.3)]
@@ -175,6 +183,9 @@ FEATURES = {
     ),
     "optim.Chain": Feature(optimizer=chain),
     "optim.Lion": Feature(optimizer=lambda model: Chain(model, Lion(), LR(0.01))),
+    "optim.Step": Feature(
+        optimizer=lambda model: Chain(model, Average(beta=0.5), Average(beta=0.2), LR(0.05))
+    ),
     "clip_grad_norm_": Feature(before_step=clip_in_place),
 }
 

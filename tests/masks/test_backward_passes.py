@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gradvalve as gv
-from tests.masks.checks import all_finite
+from tests.masks.assertions import all_finite
 
 
 class Padded:
@@ -79,7 +79,7 @@ def test_without_a_graph_the_values_come_back():
         assert gv.respect_masks(torch.tensor(2.0)) == 2
 
 
-def test_a_retained_graph_is_mended_only_in_passes_through_the_gate(padded):
+def test_a_retained_graph_is_repaired_only_in_passes_through_respect_masks(padded):
     loss = padded.loss()
     gate = gv.respect_masks(loss)
     gate.backward(retain_graph=True)
@@ -88,7 +88,7 @@ def test_a_retained_graph_is_mended_only_in_passes_through_the_gate(padded):
     assert not all_finite(torch.autograd.grad(loss, list(padded.layers.parameters())))
 
 
-def test_hooks_fire_once_and_see_the_mended_gradient(padded):
+def test_hooks_fire_once_and_see_the_repaired_gradient(padded):
     seen = []
     hidden = padded.layers[:2](padded.x)
     hidden.register_hook(seen.append)
@@ -334,7 +334,7 @@ def test_a_deep_graph_is_freed_without_a_backward_pass(choose):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_region_says_that_it_cannot_be_mended(padded, backend):
+def test_a_compiled_region_says_that_it_cannot_be_repaired(padded, backend):
     compiled = torch.compile(padded.layers, backend=backend)
     with pytest.warns(RuntimeWarning, match="torch.compile"):
         gv.respect_masks(padded.loss(compiled)).backward()

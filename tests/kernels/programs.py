@@ -27,25 +27,25 @@ PROGRAMS = {
     "centered": lambda new, n, report: [Op("rmsprop", (new(True), new()), (0.9, 0.5, 0.0))],
     "lion": lambda new, n, report: [Op("lion", (new(),), (0.75, 0.99))],
     "subtract": lambda new, n, report: [Op("subtract", (new(),))],
-    "confine": lambda new, n, report: confining(new(), 0.7, 0.0, report),
-    "confined-and-frozen": lambda new, n, report: confining(new(), 1e-9, 0.0, report),
+    "limited": lambda new, n, report: limited_subtraction(new(), 0.7, 0.0, report),
+    "limited-and-frozen": lambda new, n, report: limited_subtraction(new(), 1e-9, 0.0, report),
     "rescaled-and-frozen": lambda new, n, report: [
         Op("scale", (), (1e-12,)),
-        *confining(new(), math.inf, 1.0, report),
+        *limited_subtraction(new(), math.inf, 1.0, report),
     ],
-    "restore": lambda new, n, report: restoring(new(), new(), 0.7, report),
-    "frozen": lambda new, n, report: restoring(new(), new(), 1e-9, report),
+    "replace": lambda new, n, report: replaced_update(new(), new(), 0.7, report),
+    "frozen": lambda new, n, report: replaced_update(new(), new(), 1e-9, report),
 }
 
 
-def confining(weights, limit, rescaled, report):
-    confine = Op("subtract_limited", (weights,), ([0.0] * len(weights), -limit, limit, rescaled), report)
-    return [Op("clamp", (), (-limit, limit)), confine]
+def limited_subtraction(weights, limit, rescaled, report):
+    limited = Op("subtract_limited", (weights,), ([0.0] * len(weights), -limit, limit, rescaled), report)
+    return [Op("clamp", (), (-limit, limit)), limited]
 
 
-def restoring(old, now, limit, report):
-    restore = Op("replace_update", (old, now), ([0.0] * len(old),), report)
-    return [Op("difference", (old, now)), Op("clamp", (), (-limit, limit)), restore]
+def replaced_update(old, now, limit, report):
+    replace = Op("replace_update", (old, now), ([0.0] * len(old),), report)
+    return [Op("difference", (old, now)), Op("clamp", (), (-limit, limit)), replace]
 
 
 def outcome(name, sizes, dtype):

@@ -8,8 +8,8 @@ import torch
 from torch.func import functional_call, grad, jacfwd, jvp, vmap
 
 import gradvalve as gv
-from tests.stacks import table
-from tests.stacks.features import (
+from tests.compatibility import table
+from tests.compatibility.features import (
     FEATURES,
     Calls,
     Feature,

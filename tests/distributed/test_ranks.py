@@ -1,16 +1,16 @@
-"""Real gloo processes on loopback against one process. The checks are in `sharded` and `parallel`."""
+"""Real gloo processes on loopback against one process. The checks are in the two modules beside it."""
 
 import pytest
 import torch
 
-from tests.stacks import parallel, ranks, sharded
+from tests.distributed import dtensor_checks, model_checks, ranks
 
 pytestmark = [pytest.mark.heavy, pytest.mark.cpu_only]
 
-CHECKS = sharded.CHECKS | parallel.CHECKS | parallel.GRID_CHECKS
+CHECKS = dtensor_checks.CHECKS | model_checks.CHECKS | model_checks.GRID_CHECKS
 # A mesh of 2 × 2 needs four ranks.
 ON_FOUR = [
-    *parallel.GRID_CHECKS,
+    *model_checks.GRID_CHECKS,
     *("chain-norm", "chain-agc", "hook-norm-rows", "clip_functions", "count_collectives", "skipped_steps"),
 ]
 
@@ -30,7 +30,7 @@ def four_ranks(request, tmp_path_factory):
     return outcomes(4, test_four_ranks, request, tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", sharded.CHECKS | parallel.CHECKS)
+@pytest.mark.parametrize("name", dtensor_checks.CHECKS | model_checks.CHECKS)
 def test_two_ranks(name, two_ranks):
     assert not two_ranks[name], two_ranks[name]
 

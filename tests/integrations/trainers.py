@@ -17,7 +17,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from gradvalve.integrations import accelerate as for_accelerate
 from gradvalve.integrations import lightning as for_lightning
 from gradvalve.integrations import transformers as for_transformers
-from tests.stacks.features import batches, weights_of
+from tests.compatibility.features import batches, weights_of
 
 
 @dataclasses.dataclass

@@ -22,8 +22,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import gradvalve as gv
 from gradvalve.optim import LR, Adam, Chain
-from tests.stacks import table
-from tests.stacks.features import (
+from tests.compatibility import table
+from tests.compatibility.features import (
     FEATURES,
     Feature,
     accumulate,
@@ -32,7 +32,7 @@ from tests.stacks.features import (
     train,
     weights_of,
 )
-from tests.stacks.sharded import meshes
+from tests.distributed.dtensor_checks import meshes
 
 DOUBLE = torch.float64
 

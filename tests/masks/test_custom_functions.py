@@ -53,7 +53,7 @@ def by_autograd(gradient, x):
 
 
 @pytest.mark.parametrize("backward", [lambda g, x: g / (2 * x.sqrt()), into_buffer, by_autograd])
-def test_a_backward_made_of_tensor_operations_is_mended(backward):
+def test_a_backward_made_of_tensor_operations_is_repaired(backward):
     assert gradient_of(lambda x: function(torch.sqrt, backward)(x)[1]).tolist() == [0, 0.25]
 
 

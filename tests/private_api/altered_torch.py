@@ -1,7 +1,7 @@
 """Imports gradvalve into a PyTorch that has been altered, and reports how each feature fares.
 
-`python -m tests.private_api.trials CHANGE...` forks once for each change, and prints the outcomes as JSON. A change
-is a name to remove, or one of `SPOILERS`, which come with a version number from the future.
+`python -m tests.private_api.altered_torch CHANGE...` forks once for each change, and prints the outcomes as JSON.
+A change is a name to remove, or one of `SPOILERS`, which come with a version number from the future.
 """
 
 import functools
