@@ -38,6 +38,8 @@ def real(name: str, value: Any, must_be: str, example: str) -> float:
 
 def number(name: str, value: Any, must_be: str, example: str) -> Number:
     """The same, but a 0-d tensor is also taken, and kept so that its owner can change it."""
+    if type(value) is float and _RANGES[must_be](value):  # A rule's settings are checked before each use.
+        return value
     if not isinstance(value, Tensor):
         return real(name, value, must_be, example)
     if value.ndim or value.is_complex() or not value.dtype.is_signed:

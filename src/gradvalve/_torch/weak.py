@@ -16,6 +16,10 @@ Value = TypeVar("Value")
 
 class _IdRef(WeakIdRef):
     __slots__ = ()
+
+    def __eq__(self, other: Any) -> bool:
+        return self._id == other._id  # An entry goes before its key's id can be used again.
+
     __hash__ = property(operator.attrgetter("_id.__int__"))  # `id(key)`, in C.
 
 

@@ -28,7 +28,7 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
 
 def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
     """A shortcut for one reporting operation on one tensor: the result and the report, or None if it has none."""
-    is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
+    is_simple = op.report is not None and set(map(type, op.scalars)) == {float} and not source.requires_grad
     return cpu.run_one(op, source) if is_simple and _fast_kernel(source) is cpu else None
 
 

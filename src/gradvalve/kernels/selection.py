@@ -80,8 +80,8 @@ def forced(kernels: str, *, isa: str | None = None) -> Iterator[None]:
 
 
 def _setting(variable: str) -> str:
-    value = (_overrides.get(variable) or os.environ.get(variable, "")).strip().lower()
-    if value and value not in _CHOICES[variable]:
+    value = _overrides.get(variable) or os.environ.get(variable, "")
+    if value and (value := value.strip().lower()) and value not in _CHOICES[variable]:
         raise ValueError(
             f"{variable} is {value!r}. Set it to one of {', '.join(_CHOICES[variable])}, "
             "or unset it to let gradvalve choose."

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from gradvalve._torch.tensors import has_values, plain_tensors, storage_of
 from gradvalve._torch.watching import undispatched
 from gradvalve.engine import storage
-from gradvalve.kernels.numerics import detached
 from gradvalve.masks import usage
 
 _SAMPLE = 4096
@@ -25,8 +24,9 @@ def values(tensor: Tensor) -> Tensor | None:
         if inner is None or is_lazy(inner):
             return None
         tensor = inner.as_subclass(Tensor)
-    tensor = detached(tensor)
-    tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.is_sparse or tensor.is_complex():
+        tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
     is_dense = tensor.dtype in _MEASURABLE and tensor.layout is torch.strided
     return (
         tensor
@@ -54,7 +54,7 @@ def _norm(data: Tensor) -> float:
     if not data.is_contiguous():
         data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
     if data.is_contiguous():
-        flat = data.view(-1)
+        flat = data if data.ndim == 1 else data.view(-1)
         result = math.sqrt(flat.dot(flat).item())
     else:
         result = torch.linalg.vector_norm(data).item()
@@ -93,4 +93,6 @@ def tensors_in(items: Any) -> Iterator[Tensor]:
 def sample(tensor: Tensor | None) -> Tensor | None:
     """Evenly spread elements, the same for a weight and for its gradient."""
     data = None if tensor is None or tensor.is_sparse else values(tensor)
-    return None if data is None else data.reshape(-1)[:: data.numel() // _SAMPLE | 1]
+    if data is None or data.numel() < 2 * _SAMPLE:
+        return None if data is None else data.flatten()
+    return data.flatten()[:: data.numel() // _SAMPLE | 1]

@@ -1,9 +1,12 @@
 """Packs an element-wise program for csrc/elementwise.cpp, which runs it in one pass over memory."""
 
 import ctypes
+import functools
 import math
 import operator
+import struct
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
 NORM_ORDERS = (1.0, 2.0, math.inf)
 _CODES = opcodes("cpu")
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1}
+_ThreeReports = ctypes.c_double * 6
 _dtype_of, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
 
 
@@ -66,7 +70,11 @@ class Launch:
     def _call(self, last_op: list[int], its_numbers: list[float], *, dry_run: bool) -> "array[float]":
         length = len(self._program) + bool(last_op)
         words = [torch.get_num_threads(), dry_run, length, self._count, *self._words, *last_op]
-        return _call(words, self._numbers + its_numbers, 2 * self._count * length)
+        table, numbers = array("q", words).tobytes(), array("d", self._numbers + its_numbers).tobytes()
+        found = array("d", bytes(16 * self._count * length))
+        if native_function("elementwise")(table, numbers, ctypes.c_void_p(found.buffer_info()[0])):
+            raise MemoryError("The element-wise kernel could not allocate its table.")
+        return found
 
 
 def bind(program: list[Op]) -> Launch | None:
@@ -100,21 +108,30 @@ def bind(program: list[Op]) -> Launch | None:
 def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
     """The result and the report of load, `op`, store on one tensor, without the cost of `bind`."""
     dtype, addresses = _DTYPES.get(source.dtype), plain_addresses([source])
-    if dtype is None or addresses is None or not (source.is_contiguous() and need_no_graph([source])):
+    if dtype is None or addresses is None or not source.is_contiguous():
         return None
-    target, count = torch.empty_like(source), len(op.scalars)
-    words = [torch.get_num_threads(), False, 3, 1, source.numel(), _CODES["load"], 1, 0, addresses[0], dtype]
-    words += [_CODES[op.name], 0, count, *[False] * count, _CODES["store"], 1, 0, target.data_ptr(), dtype]
-    found = _call(words, op.scalars, 6)
+    target, found, (words, numbers) = (
+        torch.empty_like(source),
+        _ThreeReports(),
+        _packers(op.name, len(op.scalars)),
+    )
+    table = words(torch.get_num_threads(), source.numel(), addresses[0], target.data_ptr(), dtype)
+    if native_function("elementwise")(table, numbers(*op.scalars), found):
+        return None
     return target, found[2] != 0, found[3]
 
 
-def _call(words: list[int], numbers: Any, results: int) -> "array[float]":
-    found = array("d", bytes(8 * results))
-    address = ctypes.c_void_p(found.buffer_info()[0])
-    if native_function("elementwise")(array("q", words).tobytes(), array("d", numbers).tobytes(), address):
-        raise MemoryError("The element-wise kernel could not allocate its table.")
-    return found
+@functools.cache
+def _packers(name: str, scalars: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
+    pack = struct.Struct(f"=13q{8 * scalars}x5q").pack  # The padding says that no scalar is a list.
+    load, code, store = _CODES["load"], _CODES[name], _CODES["store"]
+
+    def words(threads: int, size: int, source: int, target: int, dtype: int) -> bytes:
+        return pack(
+            threads, 0, 3, 1, size, load, 1, 0, source, dtype, code, 0, scalars, store, 1, 0, target, dtype
+        )
+
+    return words, struct.Struct(f"{scalars}d").pack
 
 
 def _dtype_codes(tensors: list[Tensor]) -> list[Any]:
