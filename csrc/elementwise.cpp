@@ -130,7 +130,7 @@ struct Tile {
 
     GV_INLINE static V difference(V old, V now) { return old == now ? V{} : old - now; }
 
-    GV_INLINE static V subtract_rounding_inward(Buffer weights, V old, V step) {
+    GV_INLINE static V subtract_inward(Buffer weights, V old, V step) {
         if (whole || !weights.half) return old - step;
         V now = rounded_to_bfloat16(old - step);
         Flags shrinks = (now > old) == (now > 0);
@@ -246,7 +246,7 @@ struct Tile {
             V old = get(weights, i), now = old - v;
             if (!whole && weights.half) {
                 now = rounded_to_bfloat16(now);
-                now = clamp(old - now, low, high) == old - now ? now : subtract_rounding_inward(weights, old, v);
+                now = clamp(old - now, low, high) == old - now ? now : subtract_inward(weights, old, v);
             }
             put(weights, i, now);
             const V limited = rescaled ? v : v <= low ? v : v >= high ? v : V{};
@@ -264,7 +264,7 @@ struct Tile {
         });
         if (!any((Flags)some)) return;
         each([&](V& v, Index i) {
-            V old = get(olds, i), now = subtract_rounding_inward(news, old, v);
+            V old = get(olds, i), now = subtract_inward(news, old, v);
             put(news, i, changes[i / width] != 0 ? now : get(news, i));
             count_stuck(stuck, meant, changes[i / width] != 0 ? v : V{}, old, now);
         });

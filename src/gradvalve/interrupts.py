@@ -12,7 +12,7 @@ from gradvalve._torch.dynamo import never_compiled
 
 
 class Deferral:
-    """Holds one Ctrl-C back from `start()` to `end()`, and delivers it then. A second one gets through at once."""
+    """Delays one Ctrl-C from `start()` to `end()`, and delivers it then. A second one is delivered at once."""
 
     def __init__(self) -> None:
         self._handler: Any = None
@@ -70,10 +70,10 @@ class _Exit:
 
 
 class Block(contextlib.ContextDecorator):
-    """`contextlib.contextmanager(steps)()`, which is closed even if Ctrl-C comes as `__exit__` begins.
+    """Like `contextlib.contextmanager(steps)()`, but the generator is closed even if Ctrl-C comes as `__exit__` begins.
 
-    A signal that arrives during a tensor operation at the end of a block is handled just there. The generator
-    would then stay open for as long as the traceback lives, which in a notebook is until the next error.
+    Python handles a signal that arrived during a block's last tensor operation just there. The generator would then
+    stay open for as long as the traceback lives, which in a notebook is until the next error.
     """
 
     __exit__: Any = _Exit()

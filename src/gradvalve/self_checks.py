@@ -25,14 +25,14 @@ from gradvalve.nn.operators import run_as_operator
 from gradvalve.nn.options import RuleOptions
 from gradvalve.optim import LR, Adam, Chain
 from gradvalve.optim.attach import attach
-from gradvalve.rules import ClipNorm, ClipValue
+from gradvalve.rules import ClipNorm, ClipRMS, ClipValue
 
 
 def _leaf(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, requires_grad=True)
 
 
-def _slope(result: Tensor, source: Tensor) -> Tensor:
+def _gradient(result: Tensor, source: Tensor) -> Tensor:
     return torch.autograd.grad(result.sum(), source)[0]
 
 
@@ -49,8 +49,8 @@ def _clipped(x: Tensor) -> Tensor:
 @features.FUNCTIONS.checked_by
 def _surrogates_and_hooks() -> None:
     x = _leaf([0.3, 7.0])
-    _expect(_slope(surrogates.clamp(x, 4, 6) * x.detach(), x), [0.3, 7])
-    _expect(_slope(_clipped(x) * torch.tensor([3, 4]), x), [0.6, 0.8])
+    _expect(_gradient(surrogates.clamp(x, 4, 6) * x.detach(), x), [0.3, 7])
+    _expect(_gradient(_clipped(x) * torch.tensor([3, 4]), x), [0.6, 0.8])
     _expect(torch.vmap(lambda row: row * tensors.transforms_active())(x), x)
 
 
@@ -60,7 +60,7 @@ def _per_sample_gradients() -> None:
     samples = _leaf([0.5, -3.0]).detach()
     _expect(torch.vmap(slope, (None, 0))(samples[0], samples), [0.5, -1])
     weight = _leaf(1.0)
-    _expect(_slope(torch.vmap(lambda x: _clipped(weight) * x)(samples), weight), -0.5)
+    _expect(_gradient(torch.vmap(lambda x: _clipped(weight) * x)(samples), weight), -0.5)
 
 
 @features.TRACING.checked_by
@@ -69,7 +69,7 @@ def _operators_keep_their_derivatives() -> None:
         return torch.ops.gradvalve.stepwise(x, "round", VERSION)
 
     x = _leaf([0.3, 1.7])
-    _expect(_slope(rounded(x).square(), x), [0, 4])
+    _expect(_gradient(rounded(x).square(), x), [0, 4])
     _expect(torch.vmap(torch.func.grad(lambda x: rounded(x).square()))(x.detach()), [0, 4])
 
 
@@ -101,11 +101,11 @@ def _the_scale_and_the_replay_are_found() -> None:
 def _a_recurrence_is_clipped_at_each_step() -> None:
     """h ← relu(x + 3h) over three steps, through the operator, on the fused path and on the replayed one."""
     one, zero = _leaf([[1.0]]).detach(), _leaf([[0.0]]).detach()
-    for rule in (ClipValue(5), [ClipValue(6), ClipValue(5)]):
+    for rule in (ClipValue(5), [ClipRMS(99), ClipValue(5)]):
         x = _leaf([[1.0]] * 3)
         operands = [x, zero, one, 3 * one, None, None, None, None]
         output = run_as_operator(Scan("RNN_RELU", 3), operands, RuleOptions(rule), 0, None)[0]
-        _expect(torch.cat([output, _slope(output, x)]).flatten(), [1, 4, 13, 5, 4, 1])
+        _expect(torch.cat([output, _gradient(output, x)]).flatten(), [1, 4, 13, 5, 4, 1])
 
 
 @features.OPTIMIZERS.checked_by
@@ -133,26 +133,23 @@ def _mixing_is_recognised() -> None:
         value = forks[0].sum(dim, keepdim=True).expand(2, 2)
         result = torch.where(first_row, value, forks[1])
         result = torch.ops.gradvalve.branch_settle(result, value, forks[1], forks, first_row, [x], VERSION)
-        _expect(_slope(result, x), expected)
-    _expect(_slope(branch(x > 0, torch.square, torch.neg, x), x), [[6, 8], [-1, 4]])
+        _expect(_gradient(result, x), expected)
+    _expect(_gradient(branch(x > 0, torch.square, torch.neg, x), x), [[6, 8], [-1, 4]])
 
 
 @features.MASKS.checked_by
 def _unused_elements_add_nothing() -> None:
     x = _leaf([0.0, 4.0, 0.0])
-    _expect(_slope(respect_masks(x.sqrt()[1:]), x), [0, 0.25, math.inf])
-    _expect(_slope(respect_masks(torch.where(x > 0, x.log(), x)), x), [1, 0.25, 1])
+    _expect(_gradient(respect_masks(x.sqrt()[1:]), x), [0, 0.25, math.inf])
+    _expect(_gradient(respect_masks(torch.where(x > 0, x.log(), x)), x), [1, 0.25, 1])
     weight, rows = _leaf([[1.0], [1.0]]), _leaf([[1.0, 2.0], [math.inf, math.inf]]).detach()
-    _expect(_slope(respect_masks((rows @ weight)[0]), weight), [[1], [2]])
+    _expect(_gradient(respect_masks((rows @ weight)[0]), weight), [[1], [2]])
 
 
 @features.DOCTOR.checked_by
 def _faults_are_found() -> None:
-    for function, kinds in (
-        (torch.sin, []),
-        (torch.sqrt, ["nonfinite-gradient"]),
-        (torch.round, ["dead-gradient"]),
-    ):
+    expected = {torch.sin: [], torch.sqrt: ["nonfinite-gradient"], torch.round: ["dead-gradient"]}
+    for function, kinds in expected.items():
         with doctor() as report:
             (function(_leaf([0.0, 0.25])) - 5).square().sum().backward()
         found = [finding.kind for finding in report.findings]

@@ -79,7 +79,7 @@ def soft_clamp(
 
 
 def _bump(depth: Tensor, softness: Number) -> Tensor:
-    """softness · log1p(exp(−|depth| / softness)). At 0 it takes the slope of the inside, as `clamp` does."""
+    """softness · log1p(exp(−|depth| / softness)). At depth 0 it has the slope of the inside, as `clamp` does."""
     near = depth.abs() < _FAR * softness
     distance = torch.where(near, torch.where(depth >= 0, depth, -depth), 0.0)
     return torch.where(near, softness * torch.log1p(torch.exp(-distance / softness)), 0.0)

@@ -18,7 +18,7 @@ _DEEPEST_DESCRIBED, _MOST_DESCRIBED = 4, 12
 
 
 def is_differentiable(leaf: object) -> bool:
-    """Whether a leaf is a floating or complex tensor, or torch.fx's stand-in for one."""
+    """Whether a leaf is a floating or complex tensor, or a torch.fx Proxy."""
     if isinstance(leaf, Tensor):
         return leaf.is_floating_point() or leaf.is_complex()
     return isinstance(leaf, Proxy)
@@ -41,7 +41,7 @@ def unnested(items: Sequence[Any]) -> list[Any]:
 
 
 def refuse_unopened(leaves: list[Any], advice: str) -> None:
-    """These may hold tensors, which would pass through untouched if they counted as leaves."""
+    """Refuses iterators, modules and sets: counted as leaves, the tensors in them would pass untouched."""
     for leaf in leaves:
         if not isinstance(leaf, Tensor) and (
             isinstance(leaf, (Iterator, torch.nn.Module))
@@ -120,7 +120,7 @@ def _next_leaf(new: Iterator[Any]) -> Any:
 
 
 class _Size:
-    """Counts during a walk: a list that holds another twice, sixty times over, is shallow but endless."""
+    """Counts the items of a walk, since a list that holds another twice, sixty levels deep, has 2⁶⁰ of them."""
 
     def __init__(self) -> None:
         self.items = 0

@@ -187,7 +187,7 @@ def test_a_python_function_under_vmap_of_grad():
 
 
 def test_a_dataclass_in_compiled_code():
-    from tests.backprop.test_hooks import Batch
+    from tests.hooks.test_hooks import Batch
 
     assert_gradient(compiled("aot_eager")(lambda x: gv.hook(CLIP, Batch(x, "name")).x), [1, -0.5, 1])
 

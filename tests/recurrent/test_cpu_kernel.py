@@ -95,10 +95,10 @@ def test_activations_are_accurate_from_tiny_to_infinite(isa, dtype):
     )
     x = torch.cat([sizes, -sizes]).to(dtype)[:, None]
     one, zero = torch.ones(1, 1, dtype=dtype), torch.zeros_like(x)
-    tanh = recurrent.forward(Scan("RNN_TANH", 1), x, (zero,), Weights(one, 0 * one), False)[0][0]
+    tanh = recurrent.forward(Scan("RNN_TANH", 1), [x, zero, *Weights(one, 0 * one)], False)[0][0]
     # With a candidate of 0 and a state of 1, a GRU returns its update gate.
     weights = Weights(torch.tensor([[1.0], [1.0], [0.0]], dtype=dtype), torch.zeros(3, 1, dtype=dtype))
-    sigmoid = recurrent.forward(Scan("GRU", 1), x.clamp(-1e38, 1e38), (zero + 1,), weights, False)[0][0]
+    sigmoid = recurrent.forward(Scan("GRU", 1), [x.clamp(-1e38, 1e38), zero + 1, *weights], False)[0][0]
     close = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 4 * torch.finfo(dtype).tiny, "equal_nan": True}
     torch.testing.assert_close(tanh.double(), x.double().tanh(), **close)
     torch.testing.assert_close(sigmoid.double(), x.double().sigmoid(), **close)

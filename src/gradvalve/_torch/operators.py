@@ -70,18 +70,12 @@ def _warn_if_lowered(name: str) -> None:
         )
 
 
-def opaque_operator(
-    name: str,
-    signature: str,
-    kernel: Callable[..., Any],
-    shapes: Callable[..., Any],
-    derivatives: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
-) -> Any:
-    """An operator that compiled code calls back into. `derivatives` are its kernels for autograd and torch.func."""
-    _library.define(name + signature)
+def opaque_operator(name: str, schema: str, kernel: Callable, fake: Callable, derivatives: Any = ()) -> Any:
+    """An operator that compiled code calls back into. `derivatives` are its two kernels for autograd and torch.func."""
+    _library.define(name + schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     # Not a Meta kernel, which could not mix devices: tokens and a packed sequence's sizes stay on the CPU.
-    torch.library.register_fake(f"gradvalve::{name}", shapes, lib=_library)
+    torch.library.register_fake(f"gradvalve::{name}", fake, lib=_library)
     if derivatives:
         _library.impl(name, derivatives[0], "Autograd")
         _register_for_transforms(name, derivatives[1])
@@ -116,14 +110,12 @@ def make_apply(function: Any) -> Callable[..., Any]:
 
     function.backward = staticmethod(skipped_by_dynamo(function.backward))
     written_jvp, function.jvp = function.jvp, staticmethod(jvp)
-    methods = {"forward": forward, "backward": function.backward, "jvp": jvp}
-    twin: Any = type(function)(
-        function.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()}
-    )
+    methods = {f.__name__: staticmethod(f) for f in (forward, function.backward, jvp)}
+    with_ctx: Any = type(function)(function.__name__, (torch.autograd.Function,), methods)
 
     def apply(*inputs: Any) -> Any:
         features.FUNCTIONS.require()
-        return (function if transforms_active() else twin).apply(*inputs)
+        return (function if transforms_active() else with_ctx).apply(*inputs)
 
     return apply
 

@@ -179,9 +179,7 @@ class _ReduceWithCompanions:
         if not (rest and isinstance(rest[0], dict)):
             return make, arguments, *rest
         # These are bound to this very optimizer, so a copy gets its own.
-        state = {
-            k: value for k, value in rest[0].items() if k not in ("__reduce_ex__", "__getstate__", "step")
-        }
+        state = {k: v for k, v in rest[0].items() if k not in ("__reduce_ex__", "__getstate__", "step")}
         state.update({key: value for key, value in vars(optimizer).items() if key.startswith(_PREFIX)})
         for table in _HOOK_TABLES.values():
             hooks = getattr(optimizer, table).items()

@@ -17,7 +17,7 @@ _is_nested = operator.attrgetter("is_nested")
 
 
 def _foreach(name: str) -> Callable[..., Any]:
-    """The function of `torch.foreach`, or its private twin in a PyTorch from before that module."""
+    """The function of `torch.foreach`, or its private form in a PyTorch from before that module."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         public = getattr(getattr(torch, "foreach", None), name, None)
@@ -31,11 +31,9 @@ foreach_mul, foreach_mul_, foreach_div = map(_foreach, ("mul", "mul_", "div"))
 foreach_copy_, foreach_maximum_, foreach_sqrt_ = map(_foreach, ("copy_", "maximum_", "sqrt_"))
 
 
-def foreach_addcmul_(
-    totals: list[Tensor], left: list[Tensor], right: list[Tensor], factors: list[float]
-) -> None:
+def foreach_addcmul_(totals: list[Tensor], a: list[Tensor], b: list[Tensor], factors: list[float]) -> None:
     keyword = "value" if features.find("foreach.addcmul_") else "scalars"
-    _foreach("addcmul_")(totals, left, right, **{keyword: factors})
+    _foreach("addcmul_")(totals, a, b, **{keyword: factors})
 
 
 def unsafe_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -58,7 +56,7 @@ def transforms_active() -> bool:
 
 
 def is_functionalizing() -> bool:
-    """Whether `torch.func.functionalize` is at work, under which no autograd.Function can be applied."""
+    """Whether `torch.func.functionalize` is active, under which no autograd.Function can be applied."""
     features.TRANSFORMS.require()
     kinds = [interpreter.key() for interpreter in torch._C._functorch.get_interpreter_stack() or ()]
     return torch._C._functorch.TransformType.Functionalize in kinds
@@ -69,7 +67,7 @@ def dispatch_mode_active() -> bool:
 
 
 def derivatives_are_transformed() -> bool:
-    """Whether torch.func or forward mode is at work."""
+    """Whether torch.func or forward mode is active."""
     return transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -111,39 +109,28 @@ def batched_per_sample(tensor: Tensor) -> Tensor:
     """
     features.TRANSFORMS.require()
     *wrappers, inner = transform_levels(tensor)
-    lowest = min(
-        (torch._C._functorch.maybe_get_level(x) for x in wrappers if x.requires_grad), default=math.inf
-    )
+    levels = [torch._C._functorch.maybe_get_level(x) for x in wrappers if x.requires_grad]
+    lowest = 0 if inner.requires_grad else min(levels, default=math.inf)
     for interpreter in torch._C._functorch.get_interpreter_stack() or ():
-        level = interpreter.level()
-        if interpreter.key() == torch._C._functorch.TransformType.Vmap and (
-            inner.requires_grad or level > lowest
-        ):
+        if interpreter.key() == torch._C._functorch.TransformType.Vmap and interpreter.level() > lowest:
             size = torch._C._functorch.CVmapInterpreterPtr(interpreter).batchSize()
             with torch._C._DisableFuncTorch():
-                batch = torch._C._functorch._add_batch_dim(
-                    torch.ones(size, dtype=torch.bool, device=tensor.device), 0, level
-                )
+                ones = torch.ones(size, dtype=torch.bool, device=tensor.device)
+                batch = torch._C._functorch._add_batch_dim(ones, 0, interpreter.level())
             tensor = torch.where(batch, tensor, tensor)
     return tensor
 
 
 def has_values(tensor: Tensor) -> bool:
     """False for the fake and meta tensors that tracers use, and for a batch of `is_grads_batched`."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and not tensor.is_meta
-        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
-    )
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    return is_ordinary and not torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether its values can become Python numbers without a wait, and with no graph or trace losing them."""
-    return (
-        tensor.is_cpu
-        and not (tensor.requires_grad or operations_are_traced() or torch.compiler.is_compiling())
-        and has_values(tensor)
-    )
+    is_recorded = tensor.requires_grad or operations_are_traced() or torch.compiler.is_compiling()
+    return tensor.is_cpu and not is_recorded and has_values(tensor)
 
 
 def version(tensor: Tensor) -> int:

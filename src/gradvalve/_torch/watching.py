@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradvalve._torch.features import find
 from gradvalve._torch.nodes import Node, function_of
 from gradvalve._torch.patches import Patch
-from gradvalve._torch.tensors import dispatch_mode_active, is_jit_tracing
+from gradvalve._torch.tensors import dispatch_mode_active, is_jit_tracing, transforms_active
 
 GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 unwatched = torch._C.DisableTorchFunction
@@ -44,10 +44,8 @@ def around_functions(wrapper: Callable[..., Any]) -> Patch:
         return wrapper(native.__get__(None, cls), cls.__name__, args, kwargs)
 
     # Up to torch 2.13 `Function.apply` calls its base class's, so an `apply` that was bound earlier is seen too.
-    owner = (
-        torch.autograd.Function if vars(torch.autograd.Function)["apply"] is native else _SingleLevelFunction
-    )
-    return Patch(owner, "apply", classmethod(apply))
+    is_native = vars(torch.autograd.Function)["apply"] is native
+    return Patch(torch.autograd.Function if is_native else _SingleLevelFunction, "apply", classmethod(apply))
 
 
 @contextlib.contextmanager
@@ -87,9 +85,7 @@ def entered(mode: TorchFunctionMode) -> Iterator[None]:
 
 def is_recording() -> bool:
     """Whether a tracer or a torch.func transform is active, so that tensors have no values of their own to read."""
-    return bool(
-        torch._C._are_functorch_transforms_active() or is_jit_tracing() or torch.compiler.is_compiling()
-    )
+    return transforms_active() or is_jit_tracing() or torch.compiler.is_compiling()
 
 
 def undispatched(measure: Callable[[Tensor], Any], tensor: Tensor) -> Any:

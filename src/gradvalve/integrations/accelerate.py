@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch.optim import Optimizer
 
 from gradvalve._torch.patches import Patch
-from gradvalve.integrations.glue import CallbackBase, TrainerScale, check_accelerator
+from gradvalve.integrations.base import CallbackBase, TrainerScale, check_accelerator
 
 __all__ = ["GradvalveCallback"]
 

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
-from gradvalve.integrations.glue import CallbackBase, TrainerScale, refuse_engine
+from gradvalve.integrations.base import CallbackBase, TrainerScale, refuse_engine
 
 __all__ = ["GradvalveCallback"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from gradvalve._torch.patches import Patch
-from gradvalve.integrations.glue import CallbackBase, TrainerScale, check_accelerator
+from gradvalve.integrations.base import CallbackBase, TrainerScale, check_accelerator
 
 __all__ = ["GradvalveCallback"]
 
@@ -51,7 +51,7 @@ class GradvalveCallback(CallbackBase, TrainerCallback):
 
 
 class _DeclaredStep:
-    """No event follows an exception, so a declaration that an event had opened could outlive training."""
+    """Declares the loss scale around `training_step`. A callback could not, since no event follows an exception."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._step = trainer, trainer.training_step

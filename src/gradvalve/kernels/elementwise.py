@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import operations_are_traced
 from gradvalve.kernels.cpu import elementwise as cpu
-from gradvalve.kernels.numerics import moved, norm, stacked, widest_dtype
+from gradvalve.kernels.numerics import as_wide_tensor, norm, stacked
 from gradvalve.kernels.program import Op
 from gradvalve.kernels.reference import elementwise as reference
 from gradvalve.kernels.selection import backend
@@ -44,9 +44,7 @@ def norms(tensors: list[Tensor], ord: float) -> Tensor:
     if (together := dry_run_norms([Op("load", (tensors,))], ord)) is not None:
         return together
     alone = [dry_run_norms([Op("load", ([tensor],))], ord) for tensor in tensors]
-    return stacked(
-        [norm(t, ord) if value is None else value[0] for t, value in zip(tensors, alone, strict=True)]
-    )
+    return stacked([norm(x, ord) if one is None else one[0] for x, one in zip(tensors, alone, strict=True)])
 
 
 def _fast_kernel(first: Tensor) -> Any:
@@ -104,11 +102,8 @@ def _batches(program: list[Op], kernel: Any) -> list[list[int]]:
 
 
 def _largest(values: tuple[Any, ...]) -> Tensor:
-    tensors = [
-        v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64, device="cpu") for v in values
-    ]
-    device = tensors[0].device
-    return torch.stack([moved(tensor, device, widest_dtype(device)) for tensor in tensors]).amax()
+    device = getattr(values[0], "device", torch.device("cpu"))
+    return torch.stack([as_wide_tensor(value, device) for value in values]).amax()
 
 
 def _on_reference(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Small numeric helpers in plain PyTorch: working dtypes, and norms that neither overflow nor lose digits."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,3 +81,11 @@ def split_factor(factor: Tensor) -> tuple[Tensor, Tensor]:
     """Two float32 factors whose product is the float64 one."""
     first = detached(factor).abs().clamp(2.0**-100, 2.0**100)
     return first.float(), (factor / first).float()
+
+
+def as_wide_tensor(value: Any, device: torch.device) -> Tensor:
+    """A number or a tensor, on the device and in its widest dtype, without waiting for it."""
+    dtype = widest_dtype(device)
+    if isinstance(value, Tensor):
+        return moved(value, device, dtype)
+    return torch.full((), value, dtype=dtype, device=device)

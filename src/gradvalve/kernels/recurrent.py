@@ -1,13 +1,17 @@
 """What the recurrent kernels are given: one direction of one layer, over rows in packed order."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradvalve.kernels.program import Op
 from gradvalve.kernels.table import CELLS
 
+# The input, the initial state and the six weights, some of them None. Gradients come in the same order.
+Operands = Sequence[Any]
+Gradients = Sequence[Tensor | None]
+Wanted = Sequence[bool]  # For each operand, whether it needs a gradient.
 State = tuple[Tensor, ...]  # (h, c) for an LSTM, else (h,)
 
 
@@ -35,6 +39,7 @@ class StepRules(NamedTuple):
     on_gates: Sequence[Op] = ()
     on_state: Sequence[Op] = ()
     keep_nonfinite: bool = False  # Whether a NaN or inf passes them all, so that a GradScaler sees it.
+    record: bool = False  # Whether to fill in `RuleReport.trace`.
 
 
 class RuleReport(NamedTuple):
@@ -67,3 +72,7 @@ def live_rows(scan: Scan, rows: int, batch: int) -> list[int]:
             f"rows and the state {batch} sequences. Build a PackedSequence with pack_sequence."
         )
     return sizes
+
+
+def split(operands: Operands) -> tuple[Tensor, State, Weights]:
+    return operands[0], tuple(operands[1:-6]), Weights(*operands[-6:])

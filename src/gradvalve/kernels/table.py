@@ -67,9 +67,8 @@ def opcodes(kernel: str) -> dict[str, int]:
 class Cell(NamedTuple):
     gates: int
     state_parts: int  # (h, c) or (h,)
-    saved: (
-        int  # Vectors of hidden units that a step saves for its backward pass, before the h that it received.
-    )
+    # The vectors of hidden units that a step saves for its backward pass, before the h that it received.
+    saved: int
 
 
 # Named as torch.nn's `mode`.

@@ -12,7 +12,7 @@ from gradvalve._torch.tensors import derivatives_are_transformed, dispatch_mode_
 from gradvalve.engine import scaling
 from gradvalve.engine.rule import RuleLike
 from gradvalve.engine.shards import is_sharded
-from gradvalve.kernels.recurrent import Scan, State, Weights
+from gradvalve.kernels.recurrent import Operands, Scan, State, Weights
 from gradvalve.kernels.table import CELLS
 from gradvalve.nn.direction import Direction, FusedDirection, fast_kernel
 from gradvalve.nn.operators import run_as_operator
@@ -46,9 +46,7 @@ class WithRules:
 
     def extra_repr(self) -> str:
         options = {**self._rule_options.given, "peephole": self.peephole}
-        given = [
-            f"{name}={value!r}" for name, value in options.items() if value is not None and value is not False
-        ]
+        given = [f"{name}={x!r}" for name, x in options.items() if x is not None and x is not False]
         return ", ".join([super().extra_repr(), *given])  # type: ignore[misc]
 
     def _is_plain(self) -> bool:
@@ -57,26 +55,19 @@ class WithRules:
 
     def _is_plain_inference(self, input: Tensor) -> bool:
         """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
-        if (
-            self.peephole
-            or torch.is_grad_enabled()
-            or is_traced(input)
-            or derivatives_are_transformed()
-            or autocast_is_on(input)
-            or input.dtype.itemsize < 4
-        ):
+        if self.peephole or torch.is_grad_enabled() or is_traced(input) or derivatives_are_transformed():
+            return False
+        if autocast_is_on(input) or input.dtype.itemsize < 4:
             return False
         scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
         return True
 
-    def _run_direction(
-        self, scan: Scan, input: Tensor, state: State, weights: Weights, row: int = 0
-    ) -> list[Tensor]:
+    def _run_direction(self, scan: Scan, operands: Operands, row: int = 0) -> list[Tensor]:
         """The output and the last state, in float32 or wider. `row` is the direction's position in `h_n`."""
         # In 16 bits a recurrence would pile up rounding errors.
-        operands = [x if x is None or x.dtype.itemsize >= 4 else x.float() for x in (input, *state, *weights)]
+        operands = [x if x is None or x.dtype.itemsize >= 4 else x.float() for x in operands]
         options, scale = self._rule_options, scaling.declared()
-        if is_traced(input):
+        if is_traced(operands[0]):
             return run_as_operator(scan, operands, options, row, scale)
         direction = Direction(scan, options.gate_rules, options.state_rules, scale, options.recorder, row)
         if options.recorder is not None and transforms_active():
@@ -89,19 +80,15 @@ class WithRules:
         if dispatch_mode_active():
             # Not the reference: a checkpoint that is replayed under a mode must save what it saved before.
             return run_as_operator(scan, operands, options, row, scale)
-        return (
-            list(FusedDirection.apply(direction, *operands))
-            if training
-            else direction.native(operands, False)[0]
-        )
+        if training:
+            return list(FusedDirection.apply(direction, *operands))
+        return direction.native(operands, save=False)[0]
 
-    def _result_dtype(self, input: Tensor, state: tuple[Tensor, ...]) -> torch.dtype:
-        if input.dtype == torch.float64 or not autocast_is_on(input):
-            return input.dtype
-        lower = torch.get_autocast_dtype(input.device.type)
-        return torch.promote_types(lower, state[-1].dtype) if self._keeps_state_precision else lower
-
-    def _in_result_dtype(self, results: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    def _cast(self, results: list[Tensor], input: Tensor, state: State) -> list[Tensor]:
+        """The results, in the dtype that torch.nn gives for this input and first state."""
+        if (dtype := input.dtype) != torch.float64 and autocast_is_on(input):
+            dtype = torch.get_autocast_dtype(input.device.type)
+            dtype = torch.promote_types(dtype, state[-1].dtype) if self._keeps_state_precision else dtype
         if dtype == torch.float16 and scaling.declared() is None and not is_traced(results):
             for result in results:
                 if result.requires_grad and self._rule_options.has_rules:

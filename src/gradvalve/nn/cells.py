@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.recurrent import Scan, Weights
+from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.options import RuleOptions, check_flag
 
@@ -37,9 +38,8 @@ class _Cell(WithRules, torch.nn.RNNCellBase):
         peephole: Any = self.weight_peephole if self.peephole else None
         weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, None, peephole)
         refuse_shards(input, weights)
-        state = initial_state(
-            input, hx, [(*input.shape[:-1], self.hidden_size)] * (2 if mode == "LSTM" else 1)
-        )
+        shapes = [(*input.shape[:-1], self.hidden_size)] * (CELLS[mode].state_parts if mode else 1)
+        state = initial_state(input, hx, shapes)
         fits = input.dim() in (1, 2) and input.shape[-1] == self.input_size
         if mode is None or state is None or not fits or not agree(weights.ih, (input, *state)):
             super().forward(input, hx)  # So that the error is PyTorch's own.
@@ -47,10 +47,8 @@ class _Cell(WithRules, torch.nn.RNNCellBase):
         batched = input.dim() == 2
         if not batched:
             input, state = input.unsqueeze(0), tuple(part.unsqueeze(0) for part in state)
-        last = self._run_direction(Scan(mode, 1), input, state, weights)[1:]
-        last = self._in_result_dtype(
-            last if batched else [part.squeeze(0) for part in last], self._result_dtype(input, state)
-        )
+        last = self._run_direction(Scan(mode, 1), (input, *state, *weights))[1:]
+        last = self._cast(last if batched else [part.squeeze(0) for part in last], input, state)
         return tuple(last) if mode == "LSTM" else last[0]
 
 

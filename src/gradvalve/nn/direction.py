@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,21 +19,22 @@ from gradvalve.engine.rule import Rules, check_rules, count_calls, is_elementwis
 from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.numerics import moved, widest_dtype
 from gradvalve.kernels.program import Op
-from gradvalve.kernels.recurrent import Scan, State, StepRules, Weights, live_rows
+from gradvalve.kernels.recurrent import (
+    Gradients,
+    Operands,
+    Scan,
+    StepRules,
+    Wanted,
+    Weights,
+    live_rows,
+    split,
+)
 from gradvalve.kernels.reference import recurrent as reference
 from gradvalve.kernels.table import OPERATIONS
 from gradvalve.masks.mode import masks_suspended
 from gradvalve.masks.usage import Used, along, is_finite, keep, simplify
 from gradvalve.nn.recording import ON_GATES, ON_STATE, Probes, Recorder
 from gradvalve.rules import ClipNorm
-
-# The input, the initial state and the six weights, some of them None. Gradients come in the same order.
-Operands = Sequence[Any]
-Gradients = Sequence[Tensor | None]
-
-
-def split(operands: Operands) -> tuple[Tensor, State, Weights]:
-    return operands[0], tuple(operands[1:-6]), Weights(*operands[-6:])
 
 
 @dataclasses.dataclass
@@ -61,8 +62,8 @@ class Direction(NodeInfo):
         """The rules as operations on a gradient that has been multiplied by `factor`."""
         check_rules(self.rules, [])
         ops = [_scaled_operation(rule, factor) for rule in self.rules]
-        count = len(self.gate_rules)
-        return StepRules(ops[:count], ops[count:], self.scale is not None and self.scale.has_scaler)
+        count, keep_nonfinite = len(self.gate_rules), self.scale is not None and self.scale.has_scaler
+        return StepRules(ops[:count], ops[count:], keep_nonfinite, self.recorder is not None)
 
     def start_recording(self) -> None:
         if self.recorder is None:
@@ -97,11 +98,9 @@ class Direction(NodeInfo):
         return [output, *state]
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
-        return _chosen_kernel(operands).forward(self.scan, *split(operands), save)
+        return _chosen_kernel(operands).forward(self.scan, operands, save)
 
-    def backward(
-        self, operands: Operands, saved: Tensor | None, arriving: Gradients, wanted: Sequence[bool]
-    ) -> Gradients:
+    def backward(self, operands: Operands, saved: Any, arriving: Gradients, wanted: Wanted) -> Gradients:
         """The backward pass of `native`, or, with nothing saved, of a forward pass that kept no graph."""
         given = [gradient for gradient in arriving if gradient is not None]
         if not given:
@@ -113,7 +112,7 @@ class Direction(NodeInfo):
                     return found
         return self._replay(operands, arriving, wanted)
 
-    def _replay(self, operands: Operands, arriving: Gradients, wanted: Sequence[bool]) -> Gradients:
+    def _replay(self, operands: Operands, arriving: Gradients, wanted: Wanted) -> Gradients:
         """Runs the forward pass again on the reference kernel, and differentiates that."""
         create_graph = torch.is_grad_enabled()
         with autograd_restored(), autocast_off(operands[0]):
@@ -125,41 +124,32 @@ class Direction(NodeInfo):
             pairs = zip(self.reference(aliases), arriving, strict=True)
             results, gradients = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
             sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
-            found = iter(
-                torch.autograd.grad(results, sources, gradients, create_graph=create_graph, allow_unused=True)
-            )
-        return [next(found) if want else None for want in wanted]
+            found = torch.autograd.grad(results, sources, gradients, None, create_graph, allow_unused=True)
+        return among_operands(found, wanted)
 
     def _native_backward(
-        self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Sequence[bool], masks: Any
+        self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Wanted, masks: Any
     ) -> Gradients | None:
         """None, with nothing counted, if the kernel cannot run these rules or cannot respect these masks."""
-        kernel, (input, state, weights) = _chosen_kernel(operands), split(operands)
+        kernel = _chosen_kernel(operands)
         factor: Any = 1.0 if self.scale is None else self.scale.value()
-        if isinstance(factor, Tensor):  # Reading it would make the host wait for a GPU.
+        if isinstance(factor, Tensor):  # Only the C++ kernel may read it: on a GPU the host would wait.
             factor = float(factor) if kernel is cpu else moved(factor, saved.device, torch.float64)
         if kernel is None or not kernel.takes_rules(rules := self.step_rules(factor)):
             return None
         ops: list[Any] = [*rules.on_gates, *rules.on_state]
         if masks is not None:
-            if kernel is not cpu or any(
-                op.name == "clamp" and not op.scalars[0] <= 0 <= op.scalars[1] for op in ops
-            ):
+            clamps = (op.scalars for op in ops if op.name == "clamp")
+            if kernel is not cpu or not all(low <= 0 <= high for low, high in clamps):
                 return None
-            masks_of = functools.partial(_operand_masks, self.scan, len(input), len(state[0]))
-            used_rows = masks_of(masks.arriving)[0]
-            # Zeros in the unused rows, so that their zero gradients stay zero.
-            input, saved = (
-                x if used_rows is None or is_finite(x) else keep(x, used_rows) for x in (input, saved)
-            )
-        record = self.recorder is not None
-        gradients, report = kernel.backward(
-            self.scan, input, state, weights, saved, arriving, wanted, rules, record
-        )
+            masks_of = functools.partial(_operand_masks, self.scan, len(operands[0]), len(operands[1]))
+            if (used_rows := masks_of(masks.arriving)[0]) is not None:
+                # Zeros in the unused rows, so that their zero gradients stay zero.
+                input, saved = (x if is_finite(x) else keep(x, used_rows) for x in (operands[0], saved))
+                operands = [input, *operands[1:]]
+        gradients, report = kernel.backward(self.scan, operands, saved, arriving, wanted, rules)
         if masks is not None:
-            hid_nan = any(
-                op.name == "nan_to_num" and acted for op, acted in zip(ops, report.acted, strict=True)
-            )
+            hid_nan = any(report.acted[k] for k, op in enumerate(ops) if op.name == "nan_to_num")
             if hid_nan or not all(gradient is None or is_finite(gradient) for gradient in gradients):
                 return None
             masks.hand_on(gradients, masks_of)
@@ -172,11 +162,16 @@ class Direction(NodeInfo):
         return gradients
 
 
+def among_operands(gradients: Gradients, wanted: Wanted) -> Gradients:
+    """The wanted gradients, with None for the other operands."""
+    remaining = iter(gradients)
+    return [next(remaining) if want else None for want in wanted]
+
+
 def _scaled_operation(rule: Any, factor: Any) -> Op:
     if type(rule) is ClipNorm:
-        return Op(
-            "clip_norm", (), (_times(rule.limit, factor), rule.ord, rule.dim is not None, rule.per_tensor)
-        )
+        per_sample = rule.dim is not None
+        return Op("clip_norm", (), (_times(rule.limit, factor), rule.ord, per_sample, rule.per_tensor))
     op = operation_of(rule)
     return Op(op.name, (), tuple(_times(x, 1.0 if op.name == "scale" else factor) for x in op.scalars))
 
@@ -195,9 +190,8 @@ def _operand_masks(scan: Scan, rows: int, batch: int, arriving: list[Used]) -> l
     if len(masks) < len(by_row):
         return [None] * (len(arriving) + len(Weights._fields))
     output, *finals = masks
-    live = (
-        torch.arange(batch, device="cpu") < torch.tensor(live_rows(scan, rows, batch), device="cpu")[:, None]
-    )
+    sizes = torch.tensor(live_rows(scan, rows, batch), device="cpu")
+    live = torch.arange(batch, device="cpu") < sizes[:, None]
     read = torch.zeros_like(live).masked_scatter_(live, output.expand(rows, 1))
     reached = (read.cumsum(0) if scan.reverse else read.flip(0).cumsum(0).flip(0)) > 0
     for used in finals:
@@ -209,7 +203,7 @@ def _operand_masks(scan: Scan, rows: int, batch: int, arriving: list[Used]) -> l
 def fast_kernel(operands: Operands) -> Any:
     """The module of the C++ or the Triton kernel, if one of them takes these operands."""
     kernel = _chosen_kernel(operands)
-    return kernel if kernel is not None and kernel.takes(*split(operands)) else None
+    return kernel if kernel is not None and kernel.takes(operands) else None
 
 
 def _chosen_kernel(operands: Operands) -> Any:

@@ -11,6 +11,7 @@ from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import is_jit_tracing, unsafe_view
 from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.recurrent import Scan, State, Weights
+from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.options import RuleOptions, check_flag
 from gradvalve.nn.recording import Trace
@@ -62,17 +63,10 @@ class _Layer(WithRules, torch.nn.RNNBase):
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
-        if (
-            arranged is None
-            or data.shape[-1] != self.input_size
-            or not agree(weights[0].ih, (data, *arranged[2]))
-        ):
+        scan, rows, state = arranged or self._refuse(input, hx)
+        if data.shape[-1] != self.input_size or not agree(weights[0].ih, (data, *state)):
             self._refuse(input, hx)
-        assert arranged is not None
-        scan, rows, state = arranged
-        results = self._in_result_dtype(
-            self._run_layers(scan, rows, state, weights), self._result_dtype(data, state)
-        )
+        results = self._cast(self._run_layers(scan, rows, state, weights), data, state)
         output: Any = results[0]
         last = results[1:]
         if packed:
@@ -107,6 +101,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
         )
 
     def _arrange_padded(self, input: Tensor, hx: Any) -> tuple[Scan, Tensor, State] | None:
+        """The loop, the input as rows in packed order, and the first state. None if they do not fit."""
         if input.dim() == 2:
             steps, state = input.shape[0], self._initial_state(input, hx, ())
             state = None if state is None else tuple(part.unsqueeze(1) for part in state)
@@ -130,11 +125,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
 
     def _initial_state(self, input: Tensor, hx: Any, batch: tuple[Any, ...]) -> State | None:
         rows = self.num_layers * (2 if self.bidirectional else 1)
-        sizes = (
-            (self.proj_size or self.hidden_size, self.hidden_size)
-            if self.mode == "LSTM"
-            else (self.hidden_size,)
-        )
+        sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: CELLS[self.mode].state_parts]
         return initial_state(input, hx, [(rows, *batch, size) for size in sizes])
 
     def _refuse(self, input: Any, hx: Any) -> NoReturn:
@@ -158,7 +149,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
             for row in range(layer * directions, (layer + 1) * directions):
                 one_way = Scan(scan.cell, scan.steps, scan.batch_sizes, row % directions == 1)
                 first = tuple(parts[row] for parts in firsts)
-                results = self._run_direction(one_way, rows, first, weights[row], row)
+                results = self._run_direction(one_way, (rows, *first, *weights[row]), row)
                 outputs.append(results[0])
                 lasts.append(results[1:])
             rows = torch.cat(outputs, 1) if self.bidirectional else outputs[0]

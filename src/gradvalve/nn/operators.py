@@ -1,10 +1,10 @@
-"""A direction as one operator, so that tracers neither unroll it over time nor miss it.
+"""A direction as one operator, so that tracers neither unroll it over time nor miss the C++ kernel.
 
-Built-in rules travel in its arguments, where an exported graph keeps them. Python functions and the recorder
+Built-in rules are among its arguments, where an exported graph keeps them. Python functions and the recorder
 are looked up by a token when the backward pass runs.
 """
 
-from collections.abc import Sequence
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,8 @@ from gradvalve.engine import scaling, tracing
 from gradvalve.engine.backprop import hook_tensors
 from gradvalve.engine.rule import Rules, can_be_traced
 from gradvalve.engine.scaling import LossScale
-from gradvalve.kernels.recurrent import Scan, saved_width
-from gradvalve.nn.direction import Direction, FusedDirection, Gradients, Operands, fast_kernel, split
+from gradvalve.kernels.recurrent import Gradients, Operands, Scan, Wanted, saved_width, split
+from gradvalve.nn.direction import Direction, FusedDirection, among_operands, fast_kernel
 from gradvalve.nn.options import RuleOptions
 
 _SCHEMA = (
@@ -30,6 +30,8 @@ _BY_TOKEN = -1
 
 
 class _Encoded(NamedTuple):
+    """The arguments of `_SCHEMA`."""
+
     cell: str
     steps: int
     batch_sizes: Tensor | None
@@ -77,12 +79,11 @@ def run_as_operator(
     encoded = tracing.encode(rules if encodable else [])
     gate_rules = len(options.gate_rules) if encodable else _BY_TOKEN
     token = (options.token, row) if by_token else (None, 0)
-    return _forward(
-        list(operands), False, *scan, *encoded, gate_rules, *token, *scaling.encode(scale), VERSION
-    )[:-2]
+    arguments = *scan, *encoded, gate_rules, *token, *scaling.encode(scale), VERSION
+    return _forward(list(operands), False, *arguments)[:-2]
 
 
-def _forward_shapes(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
+def _forward_fake(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     """The output, the last state, the saved rows, and whether those were filled."""
     features.TRACING.require()
     input, state, weights = split(operands)
@@ -94,7 +95,7 @@ def _forward_shapes(operands: Operands, save: bool, *arguments: Any) -> list[Ten
     ]
 
 
-def _forward_now(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
+def _forward_kernel(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     direction = Direction(_Encoded(*arguments).scan)
     if fast_kernel(operands):
         results, saved = direction.native(operands, save)
@@ -103,7 +104,7 @@ def _forward_now(operands: Operands, save: bool, *arguments: Any) -> list[Tensor
     else:
         with torch.no_grad():
             results = [result.contiguous() for result in direction.reference(operands)]
-    return results + _forward_shapes(operands, save, *arguments)[-2:]
+    return results + _forward_fake(operands, save, *arguments)[-2:]
 
 
 class _ThroughOperators(Direction):
@@ -119,13 +120,11 @@ class _ThroughOperators(Direction):
         self.extras = [saved, self.filled]
         return results, saved
 
-    def backward(
-        self, operands: Operands, saved: Any, arriving: Gradients, wanted: Sequence[bool]
-    ) -> Gradients:
+    def backward(self, operands: Operands, saved: Any, arriving: Gradients, wanted: Wanted) -> Gradients:
         if has_values(saved):
             return super().backward(operands, saved if self.filled else None, arriving, wanted)
-        found = iter(_backward(operands, list(wanted), saved, self.filled, list(arriving), *self.arguments))
-        return [next(found) if want else None for want in wanted]
+        found = _backward(operands, list(wanted), saved, self.filled, list(arriving), *self.arguments)
+        return among_operands(found, wanted)
 
 
 def _forward_with_autograd(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
@@ -146,7 +145,7 @@ def _forward_transformed(operands: Operands, save: bool, *arguments: Any) -> lis
             "function or a subclass of Rule. Use built-in rules and record=False, or do not compile."
         )
     results = encoded.direction().reference(operands, _already_decoded)
-    return results + _forward_shapes(operands, False, *arguments)[-2:]
+    return results + _forward_fake(operands, False, *arguments)[-2:]
 
 
 def _already_decoded(rules: Rules, tree: Any, scale: Any) -> Any:
@@ -156,38 +155,30 @@ def _already_decoded(rules: Rules, tree: Any, scale: Any) -> Any:
     return tuple(hook_tensors(list(tree), rules, scale))
 
 
-def _backward_shapes(operands: Operands, wanted: list[bool], *others: Any) -> list[Tensor]:
+def _backward_fake(operands: Operands, wanted: Wanted, *others: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, want in zip(operands, wanted, strict=True) if want]
 
 
-def _backward_now(
-    operands: Operands,
-    wanted: list[bool],
-    saved: Tensor,
-    filled: Tensor,
-    arriving: Gradients,
-    *arguments: Any,
+def _backward_kernel(
+    operands: Operands, wanted: Wanted, saved: Tensor, filled: Tensor, arriving: Gradients, *arguments: Any
 ) -> list[Tensor]:
     direction = _Encoded(*arguments).direction()
     with torch.no_grad():
         found = direction.backward(operands, saved if filled else None, arriving, wanted)
-    return [
-        x.new_zeros(x.shape) if gradient is None else gradient.contiguous()
-        for x, gradient, want in zip(operands, found, wanted, strict=True)
-        if want
-    ]
+    pairs = itertools.compress(zip(operands, found, strict=True), wanted)
+    return [x.new_zeros(x.shape) if gradient is None else gradient.contiguous() for x, gradient in pairs]
 
 
 _forward = opaque_operator(
     "recurrent",
     f"(Tensor?[] operands, bool save, {_SCHEMA}) -> Tensor[]",
-    _forward_now,
-    _forward_shapes,
+    _forward_kernel,
+    _forward_fake,
     (_forward_with_autograd, _forward_transformed),
 )
 _backward = opaque_operator(
     "recurrent_backward",
     f"(Tensor?[] operands, bool[] wanted, Tensor saved, Tensor filled, Tensor?[] arriving, {_SCHEMA}) -> Tensor[]",
-    _backward_now,
-    _backward_shapes,
+    _backward_kernel,
+    _backward_fake,
 )

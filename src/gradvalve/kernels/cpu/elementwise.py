@@ -44,10 +44,8 @@ class Launch:
 
     def run(self, targets: list[Tensor]) -> None:
         """`targets`, if any, made with `empty_like` from the sources, receive the final values."""
-        last = (
-            [_CODES["store"], 1, 0, *map(Tensor.data_ptr, targets), *_dtype_codes(targets)] if targets else []
-        )
-        found, count = self._call(last, [], dry_run=False), self._count
+        store = [_CODES["store"], 1, 0, *map(Tensor.data_ptr, targets), *_dtype_codes(targets)]
+        found, count = self._call(store if targets else [], [], dry_run=False), self._count
         for k, op in enumerate(self._program):
             count_writes(op)
             if op.report is None:
@@ -63,9 +61,8 @@ class Launch:
     def norms(self, ord: float) -> Tensor:
         """Each tensor's norm after the program, from a dry run that writes and reports nothing."""
         values = self._call([_CODES["norm"], 0, 1, False], [ord], dry_run=True)[-self._count :]
-        return torch.frombuffer(
-            array("d", map(math.sqrt, values)) if ord == 2 else values, dtype=torch.float64
-        )
+        norms = array("d", map(math.sqrt, values)) if ord == 2 else values
+        return torch.frombuffer(norms, dtype=torch.float64)
 
     def _call(self, last_op: list[int], its_numbers: list[float], *, dry_run: bool) -> "array[float]":
         length = len(self._program) + bool(last_op)
@@ -110,11 +107,8 @@ def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
     dtype, addresses = _DTYPES.get(source.dtype), plain_addresses([source])
     if dtype is None or addresses is None or not source.is_contiguous():
         return None
-    target, found, (words, numbers) = (
-        torch.empty_like(source),
-        _ThreeReports(),
-        _packers(op.name, len(op.scalars)),
-    )
+    words, numbers = _packers(op.name, len(op.scalars))
+    target, found = torch.empty_like(source), _ThreeReports()
     table = words(torch.get_num_threads(), source.numel(), addresses[0], target.data_ptr(), dtype)
     if native_function("elementwise")(table, numbers(*op.scalars), found):
         return None
@@ -123,13 +117,12 @@ def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
 
 @functools.cache
 def _packers(name: str, scalars: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
+    """Functions that pack the words and the numbers of `Program` in the C++ source, for `run_one`."""
     pack = struct.Struct(f"=13q{8 * scalars}x5q").pack  # The padding says that no scalar is a list.
     load, code, store = _CODES["load"], _CODES[name], _CODES["store"]
 
-    def words(threads: int, size: int, source: int, target: int, dtype: int) -> bytes:
-        return pack(
-            threads, 0, 3, 1, size, load, 1, 0, source, dtype, code, 0, scalars, store, 1, 0, target, dtype
-        )
+    def words(threads: int, size: int, x: int, out: int, dtype: int) -> bytes:
+        return pack(threads, 0, 3, 1, size, load, 1, 0, x, dtype, code, 0, scalars, store, 1, 0, out, dtype)
 
     return words, struct.Struct(f"{scalars}d").pack
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,18 @@ from torch import Tensor
 from gradvalve._torch.tensors import has_values, plain_addresses
 from gradvalve.kernels.cpu import buffers
 from gradvalve.kernels.program import span
-from gradvalve.kernels.recurrent import RuleReport, Scan, State, StepRules, Weights, live_rows
+from gradvalve.kernels.recurrent import (
+    Gradients,
+    Operands,
+    RuleReport,
+    Scan,
+    State,
+    StepRules,
+    Wanted,
+    Weights,
+    live_rows,
+    split,
+)
 from gradvalve.kernels.selection import native_function
 from gradvalve.kernels.table import CELLS, opcodes
 
@@ -44,24 +54,20 @@ class _Scan(ctypes.Structure):
     """Mirrors `Scan` in csrc/recurrent_worker.h."""
 
     _fields_ = (
-        *_fields(ctypes.c_int64, "cell gates saved_slots is_double is_backward reverse"),
-        *_fields(
-            ctypes.c_int64, "steps batch rows inputs hidden outputs unit_groups row_groups output_stride"
-        ),
+        *_fields(ctypes.c_int64, "cell gates saved_slots is_double is_backward reverse steps batch rows"),
+        *_fields(ctypes.c_int64, "inputs hidden outputs unit_groups row_groups output_stride"),
         *_fields(ctypes.c_int64, "gate_rules state_rules keep_nonfinite"),
-        *_fields(
-            ctypes.c_void_p, f"rules batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out output"
-        ),
-        *_fields(ctypes.c_void_p, f"saved grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
+        *_fields(ctypes.c_void_p, f"rules batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out"),
+        *_fields(ctypes.c_void_p, f"output saved grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
     )
 
 
-def takes(input: Tensor, state: State, weights: Weights) -> bool:
+def takes(operands: Operands) -> bool:
     """Whether the kernel can run on these. It refuses freed memory, on which PyTorch's own kernels may crash."""
-    tensors = [tensor for tensor in (input, *state, *weights) if tensor is not None]
+    tensors = [tensor for tensor in operands if tensor is not None]
     if plain_addresses(tensors) is not None:
-        return input.dtype in DTYPES and all(tensor.is_cpu for tensor in tensors)
-    for name, weight in zip(_WEIGHTS, weights, strict=True):
+        return operands[0].dtype in DTYPES and all(tensor.is_cpu for tensor in tensors)
+    for name, weight in zip(_WEIGHTS, operands[-6:], strict=True):
         if weight is not None and has_values(weight) and weight.layout is torch.strided:
             _refuse_freed(name, weight)
     return False
@@ -71,13 +77,13 @@ def takes_rules(rules: StepRules) -> bool:
     return all(op.name in _CODES for op in (*rules.on_gates, *rules.on_state))
 
 
-def forward(
-    scan: Scan, input: Tensor, state: State, weights: Weights, save: bool
-) -> tuple[list[Tensor], Tensor | None]:
+def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """The output with the last state, and, if asked, what `backward` needs."""
-    launch = _Launch(scan, input, state, weights)
+    launch = _Launch(scan, *split(operands))
     results = [launch.write("output", launch.output_shape)]
-    for (name_in, name_out), part, shape in zip(_STATE, state, launch.state_shapes, strict=False):
+    for (name_in, name_out), part, shape in zip(
+        _STATE, split(operands)[1], launch.state_shapes, strict=False
+    ):
         launch.read(name_in, part, shape)
         results.append(launch.write(name_out, shape))
     saved = launch.point("saved", buffers.borrow(launch.saved_shape, launch.dtype)) if save else None
@@ -86,18 +92,10 @@ def forward(
 
 
 def backward(
-    scan: Scan,
-    input: Tensor,
-    state: State,
-    weights: Weights,
-    saved: Tensor,
-    arriving: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-    rules: StepRules,
-    record: bool,
-) -> tuple[list[Tensor | None], RuleReport]:
+    scan: Scan, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Wanted, rules: StepRules
+) -> tuple[Gradients, RuleReport]:
     """The wanted gradients of the input, the first state and the weights, from those of `forward`'s results."""
-    launch = _Launch(scan, input, state, weights)
+    launch = _Launch(scan, *split(operands))
     arguments = launch.arguments
     arguments.is_backward = True
     ops: list[Any] = [*rules.on_gates, *rules.on_state]
@@ -106,7 +104,7 @@ def backward(
     arguments.gate_rules, arguments.state_rules = len(rules.on_gates), len(rules.on_state)
     launch.read("saved", saved, launch.saved_shape)
     launch.read_output_gradient(arriving[0])
-    shapes = {"grad_input": tuple(input.shape)}
+    shapes = {"grad_input": tuple(operands[0].shape)}
     for (name_in, name_out), gradient, shape in zip(_STATE, arriving[1:], launch.state_shapes, strict=False):
         shapes[name_out] = shape
         if gradient is not None:
@@ -114,12 +112,10 @@ def backward(
     shapes.update(zip(_WEIGHT_GRADIENTS, launch.weight_shapes, strict=True))
     gradients = [
         launch.write(name, shape) if want and operand is not None else None
-        for (name, shape), operand, want in zip(
-            shapes.items(), (input, *state, *weights), wanted, strict=True
-        )
+        for (name, shape), operand, want in zip(shapes.items(), operands, wanted, strict=True)
     ]
     trace = None
-    if record:
+    if rules.record:
         trace = launch.point("trace", torch.empty(scan.steps, 2, 2, dtype=torch.float64, device=_CPU))
     launch.run()
     return gradients, RuleReport([rule.acted for rule in table], [rule.compared for rule in table], trace)
@@ -150,15 +146,8 @@ class _Launch:
         if min(scan.steps, inputs, hidden, outputs) < 1:
             raise RuntimeError("The C++ kernel needs at least one step, one input and one hidden unit.")
         live_rows(scan, rows, batch)
-        kind = (
-            list(CELLS).index(scan.cell),
-            cell.gates,
-            cell.saved,
-            self.dtype == torch.float64,
-            False,
-            scan.reverse,
-        )
-        self.arguments = _Scan(*kind, scan.steps, batch, rows, inputs, hidden, outputs)
+        kind = list(CELLS).index(scan.cell), cell.gates, cell.saved, self.dtype == torch.float64
+        self.arguments = _Scan(*kind, False, scan.reverse, scan.steps, batch, rows, inputs, hidden, outputs)
         self.kept_alive: list[Tensor] = []
         height = self.gates * hidden
         biases = (height,), (height,)

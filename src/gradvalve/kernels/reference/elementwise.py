@@ -174,7 +174,8 @@ def _store(values: Tensors, op: Op) -> Tensors:
     return values
 
 
-def _subtract_rounding_inward(old: Tensor, step: Tensor) -> Tensor:
+def _subtract_inward(old: Tensor, step: Tensor) -> Tensor:
+    """old − step. A 16-bit result is rounded toward `old` where the nearest one would be further than `step`."""
     new = (old - step).to(old.dtype)
     if old.itemsize > 2:
         return new
@@ -198,7 +199,7 @@ def _subtract_limited(values: Tensors, op: Op) -> Tensors:
         new = (weight - value).to(weight.dtype)
         if weight.itemsize == 2:
             step = weight.float() - new.float()
-            new = torch.where((step < low) | (step > high), _subtract_rounding_inward(weight, value), new)
+            new = torch.where((step < low) | (step > high), _subtract_inward(weight, value), new)
         limited = (value != 0) & ((value <= low) | (value >= high) | (rescaled != 0))
         frozen.append(_is_frozen(limited, weight, new, tolerance))
         weight.copy_(new)
@@ -212,7 +213,7 @@ def _replace_update(values: Tensors, op: Op) -> Tensors:
     for value, old, new, tolerance in zip(values, *op.buffers, *_scalars(op, values), strict=True):
         (before,) = _difference([], Op("difference", ([old], [new])))
         changed = differs(before, value)
-        new.copy_(torch.where(changed, _subtract_rounding_inward(old, value), new))
+        new.copy_(torch.where(changed, _subtract_inward(old, value), new))
         frozen.append(_is_frozen(changed & (value != 0), old, new, tolerance))
     if op.report is not None:
         op.report(stacked(frozen).any(), None)

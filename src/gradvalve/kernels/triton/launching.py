@@ -12,9 +12,8 @@ _DEVICE_TYPE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 
 def serves(device: torch.device) -> bool:
     """Not during the capture of a CUDA graph, which would replay copies from host memory that is gone."""
-    return device.type == _DEVICE_TYPE and not (
-        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    )
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == _DEVICE_TYPE and not is_capturing
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:

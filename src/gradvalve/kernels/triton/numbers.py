@@ -36,7 +36,7 @@ def rounded(buffer: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def subtract_rounding_inward(buffer: tl.tensor, old: tl.tensor, step: tl.tensor) -> tl.tensor:
+def subtract_inward(buffer: tl.tensor, old: tl.tensor, step: tl.tensor) -> tl.tensor:
     """old − step, as a number that the buffer can hold. In 16 bits it is no further from `old` than `step`."""
     dtype, new = tl.load(buffer + 1), old - step
     if dtype != FLOAT32:

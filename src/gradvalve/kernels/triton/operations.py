@@ -15,7 +15,7 @@ from gradvalve.kernels.triton.numbers import (
     peak,
     read,
     rounded,
-    subtract_rounding_inward,
+    subtract_inward,
     write,
 )
 
@@ -142,9 +142,7 @@ def _apply(
     elif NAME == "subtract_limited":
         old, low, high = read(a, index, inside), _number(s + 1), _number(s + 2)
         nearest = rounded(a, old - x)
-        new = tl.where(
-            (old - nearest < low) | (old - nearest > high), subtract_rounding_inward(a, old, x), nearest
-        )
+        new = tl.where((old - nearest < low) | (old - nearest > high), subtract_inward(a, old, x), nearest)
         write(a, index, writes, new)
         rescaled = tl.zeros_like(x) + _number(s + 3) != 0  # Triton 3.5 cannot broadcast a condition.
         limited = inside & (x != 0) & ((x <= low) | (x >= high) | rescaled)
@@ -153,7 +151,7 @@ def _apply(
         tl.static_assert(NAME == "replace_update")
         old = read(a, index, inside)
         changed = writes & differs(x, _difference(old, read(b, index, inside)))
-        new = subtract_rounding_inward(b, old, x)
+        new = subtract_inward(b, old, x)
         write(b, index, changed, new)
         _count_stuck(found, changed & (x != 0), old, new, REPORTS and WRITES)
     return x

@@ -1,7 +1,6 @@
 """The recurrent time loop: at each step, one of PyTorch's matrix products and one kernel from `cells`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +9,20 @@ from torch.nn.functional import linear
 
 from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import plain_addresses
-from gradvalve.kernels.numerics import moved, norm
+from gradvalve.kernels.numerics import as_wide_tensor, moved, norm
 from gradvalve.kernels.program import Op
-from gradvalve.kernels.recurrent import RuleReport, Scan, State, StepRules, Weights, live_rows, saved_width
+from gradvalve.kernels.recurrent import (
+    Gradients,
+    Operands,
+    RuleReport,
+    Scan,
+    StepRules,
+    Wanted,
+    Weights,
+    live_rows,
+    saved_width,
+    split,
+)
 from gradvalve.kernels.table import CELLS
 from gradvalve.kernels.triton import cells
 from gradvalve.kernels.triton.launching import launch, serves
@@ -20,9 +30,9 @@ from gradvalve.kernels.triton.launching import launch, serves
 _NO_CLIP = Op("clamp", (), (-math.inf, math.inf))
 
 
-def takes(input: Tensor, state: State, weights: Weights) -> bool:
+def takes(operands: Operands) -> bool:
     """Projections, peepholes and float64 are left to the reference kernel."""
-    tensors = [tensor for tensor in (input, *state, *weights) if tensor is not None]
+    (input, _, weights), tensors = split(operands), [tensor for tensor in operands if tensor is not None]
     if not serves(input.device) or weights.hr is not None or weights.peephole is not None:
         return False
     is_alike = all(t.dtype == torch.float32 and t.device == input.device and t.numel() for t in tensors)
@@ -34,10 +44,9 @@ def takes_rules(rules: StepRules) -> bool:
     return on_gates in ([], ["clamp"]) and on_state in ([], ["clamp"], ["clip_norm"])
 
 
-def forward(
-    scan: Scan, input: Tensor, state: State, weights: Weights, save: bool
-) -> tuple[list[Tensor], Tensor | None]:
+def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """As `cpu.recurrent.forward`."""
+    input, state, weights = split(operands)
     sizes, carried = _checked(scan, input, state, weights)
     h, c, hidden = carried[0], carried[-1], carried.shape[2]
     output = input.new_empty(len(input), hidden)
@@ -54,17 +63,10 @@ def forward(
 
 
 def backward(
-    scan: Scan,
-    input: Tensor,
-    state: State,
-    weights: Weights,
-    saved: Tensor,
-    arriving: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-    rules: StepRules,
-    record: bool,
-) -> tuple[list[Tensor | None], RuleReport]:
+    scan: Scan, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Wanted, rules: StepRules
+) -> tuple[Gradients, RuleReport]:
     """As `cpu.recurrent.backward`, but limits may be tensors, and the report stays on the device."""
+    input, state, weights = split(operands)
     shapes = [(len(input), state[0].shape[1]), *(part.shape for part in state)]
     grad_output, *grad_state = (
         input.new_zeros(shape) if gradient is None else gradient
@@ -85,7 +87,7 @@ def backward(
             arguments: Any = dh, dc, *buffers, gate_limits, seen[time, 0], size
             launch(cells.step_backward, (_blocks(size),), *arguments, *constants)
             dh[:rows].addmm_(buffers[-1], weights.hh, beta=int(scan.cell == "GRU"))
-            if rules.on_state or record:
+            if rules.on_state or rules.record:
                 _clip_state(carried[:, :rows], on_state, state_limits, seen[time, 1], rules.keep_nonfinite)
         gradients = [
             to_input @ weights.ih if wanted[0] else None,
@@ -95,7 +97,7 @@ def backward(
             to_input.sum(0) if wanted[-4] else None,
             to_state.sum(0) if wanted[-3] else None,
         ]
-    counts = [(rows * hidden * gates, rows * hidden * parts) for rows in sizes] if record else None
+    counts = [(rows * hidden * gates, rows * hidden * parts) for rows in sizes] if rules.record else None
     acted, compared, trace = _report(seen, -1 if scan.reverse else 0, counts)
     places = slice(not rules.on_gates, 1 + bool(rules.on_state))
     return [*gradients, None, None], RuleReport(acted[places], compared[places], trace)
@@ -124,20 +126,11 @@ def _report(seen: Tensor, last: int, counts: list[tuple[int, int]] | None) -> Ru
 
 
 def _limits(op: Op, device: torch.device) -> Tensor:
-    limits: Any = op.scalars if op.name == "clamp" else (0, op.scalars[0])
-    return torch.stack(
-        [
-            moved(limit, device, torch.float64)
-            if isinstance(limit, Tensor)
-            else torch.full((), limit, dtype=torch.float64, device=device)
-            for limit in limits
-        ]
-    )
+    limits = op.scalars if op.name == "clamp" else (0, op.scalars[0])
+    return torch.stack([as_wide_tensor(limit, device) for limit in limits])
 
 
-def _checked(
-    scan: Scan, input: Tensor, state: Sequence[Tensor], weights: Weights
-) -> tuple[list[int], Tensor]:
+def _checked(scan: Scan, input: Tensor, state: Any, weights: Weights) -> tuple[list[int], Tensor]:
     """The live rows at each step, and a copy of the state with its parts stacked."""
     carried = torch.stack(list(state)).contiguous()
     parts, batch, hidden = carried.shape

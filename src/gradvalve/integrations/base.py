@@ -72,7 +72,7 @@ class CallbackBase:
         return values
 
     def _attach(self, optimizers: Sequence[Any], model: object = None, *, resumed: bool = False) -> None:
-        """They stay attached when training ends, so that a later checkpoint has their histories."""
+        """The rules stay attached when training ends, so that a later checkpoint has their histories."""
         given = {stepping_optimizer(optimizer): optimizer for optimizer in optimizers}
         fresh = [optimizer for optimizer in given if optimizer not in self._optimizers]
         lost = resumed and any(histories.KEY not in optimizer.param_groups[0] for optimizer in fresh)
