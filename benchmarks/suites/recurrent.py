@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.harness import Row, compare, interleave
 from benchmarks.recurrent_work import SHAPES, layers, over_shapes, training
-from gradvalve import ClipNorm, ClipValue, NanToNum, kernels
+from gradvalve import ClipNorm, ClipValue, kernels
 
 
 def best_rate(size=1536):
@@ -56,8 +56,6 @@ def rows():
     shape = SHAPES[3]
     for title, options in {
         "also `state_grad=ClipNorm(1, dim=-1)`": {"state_grad": ClipNorm(1, dim=-1)},
-        "with `gate_grad=[NanToNum(), ClipValue(1)]`": {"gate_grad": [NanToNum(), ClipValue(1)]},
-        "with `gate_grad=ClipNorm(1)`": {"gate_grad": ClipNorm(1)},
         "also `record=True`": {"record": True},
         "on the reference path, with a Python function": {
             "gate_grad": lambda gradient: gradient.clamp(-1, 1)

@@ -1,0 +1,20 @@
+"""Other rules on the LSTM's gates.
+
+Forward plus backward, as for the clipped LSTM. The peer is our own layer with `gate_grad=ClipValue(1)`.
+"""
+
+from benchmarks.harness import compare
+from benchmarks.recurrent_work import SHAPES, layers, training
+from gradvalve import ClipNorm, ClipValue, NanToNum
+
+
+def rows():
+    for shape in SHAPES[2:4]:
+        one_clamp = training(layers("LSTM", shape)[0], shape)
+        for title, rules in {
+            "[NanToNum(), ClipValue(1)]": [NanToNum(), ClipValue(1)],
+            "ClipNorm(1)": ClipNorm(1),
+            "ClipNorm(1, dim=-1)": ClipNorm(1, dim=-1),
+        }.items():
+            ours = training(layers("LSTM", shape, gate_grad=rules)[0], shape)
+            yield compare(f"LSTM {shape}, `gate_grad={title}`", ours, "`ClipValue(1)`", one_clamp)
