@@ -177,7 +177,7 @@ def test_masks_downstream_pass_through_branch():
         (lambda x: gv.branch(x, torch.sin, torch.cos, x), TypeError, "boolean tensor"),
         (lambda x: gv.branch(True, torch.sin, torch.cos, x), TypeError, "boolean tensor"),
         (lambda x: gv.branch(x > 0, x.sin(), x.cos(), x), TypeError, "use gv.where"),
-        (lambda x: gv.branch(x > 0, x.sin, x.cos), TypeError, "as operands"),
+        (lambda x: gv.branch(x > 0, x.sin, x.cos), TypeError, "^Pass branch the tensors as operands"),
         (lambda x: gv.branch(x > 0, lambda x: x[1:], torch.cos, x), ValueError, "element-wise"),
         (lambda x: gv.branch(x > 0, torch.sin, torch.sum, x), ValueError, "element-wise"),
         (lambda x: gv.branch(x > 0, torch.sin, lambda x: None, x), ValueError, "returned None"),

@@ -20,7 +20,7 @@ def branch(
 ) -> Tensor:
     """`where(condition, if_true(*operands), if_false(*operands))` with no NaN from the side not taken.
 
-    BackwardPass everything that is to be differentiated as an operand, shared weights included: the functions get the
+    Pass everything that is to be differentiated as an operand, shared weights included: the functions get the
     operands broadcast against the condition and each other. If they are element-wise, shapes are static and nothing
     waits for the device, so it works under `torch.compile(fullgraph=True)`, `vmap` and `jvp`. A function that mixes
     elements, or captures a weight, is handled as by `gv.where`; in compiled code its gradient is `torch.where`'s.
@@ -41,7 +41,7 @@ def branch(
         )
     if not any(isinstance(operand, Tensor) for operand in operands):
         raise TypeError(
-            "BackwardPass branch the tensors as operands, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x)."
+            "Pass branch the tensors as operands, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x)."
         )
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
