@@ -1,7 +1,7 @@
 """What is known of each kind of autograd node, for masks and for the doctor, and how to look into one.
 
-A node's *kind* is its class name without the suffix: "Mul" for MulBackward0. A kind that no set names gets the
-cautious treatment everywhere, so leaving one out can cost a repair or a finding, but never a wrong gradient.
+A node's *kind* is its class name without the suffix: "Mul" for MulBackward0. A kind that no set names is treated
+conservatively: leaving one out can cost a repair or a finding, but never gives a wrong gradient.
 """
 
 import functools
@@ -36,8 +36,8 @@ MOVES |= _kinds("Split SplitWithSizes Unbind")
 # These write into their first input, whose other elements stay where they are.
 SCATTERS = _kinds("IndexPut IndexPutImpl IndexFill IndexAdd IndexCopy MaskedScatter Put Scatter ScatterAdd")
 SCATTERS |= _kinds("SliceScatter SelectScatter")
-FILLS = _kinds("MaskedFill IndexFill ConstantPadNd")  # These write a constant among the elements,
-MERGES = _kinds("Where IndexPut Scatter Cat")  # and these do if one of their inputs is a constant.
+FILLS = _kinds("MaskedFill IndexFill ConstantPadNd")  # These write a constant among the elements.
+MERGES = _kinds("Where IndexPut Scatter Cat")  # These are fills if one of their inputs is a constant.
 
 # Arithmetic. Each addition comes with the number of its leading inputs that are terms.
 ADDITIONS = {"Add": 2, "Sub": 2, "Rsub": 2, "Baddbmm": 1, "Addmm": 1, "Addcmul": 1}
@@ -49,22 +49,19 @@ MATRIX_PRODUCTS: dict[str, tuple[Sequence[int | None], ...]] = {
     "Mm": ([0, None], [None, 1]),
     "Bmm": ([0, 1, None], [0, None, 2]),
 }
-ADDED_PRODUCTS = {"Addmv": "Mv", "Addmm": "Mm", "Baddbmm": "Bmm"}
+ADDED_PRODUCTS = {"Addmv": "Mv", "Addmm": "Mm", "Baddbmm": "Bmm"}  # A first input plus this product.
 PRODUCTS = frozenset({"Mul", *MATRIX_PRODUCTS})
 SOFTMAXES = _kinds("Softmax SafeSoftmax")
 EXPONENTIALS = SOFTMAXES | _kinds("Exp Exp2")
-# These give a −inf input no weight. The exponent in their derivative then has this value.
+# These give a −inf input no weight. The argument of the exponential in their backward then has this value.
 LOG_SUMS = {"Logsumexp": -math.inf, "Logaddexp": math.inf, "Logaddexp2": math.inf}
 # Element-wise with reduction="none".
-LOSSES = _kinds(
-    "MseLoss HuberLoss SmoothL1Loss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits"
-)
+LOSSES = _kinds("MseLoss HuberLoss SmoothL1Loss SoftMarginLoss")
+LOSSES |= _kinds("BinaryCrossEntropy BinaryCrossEntropyWithLogits")
 # These work along the dimensions that they save, and treat the others as a batch.
-ALONG_DIMS = _kinds(
-    "Sum Mean Nansum Prod Amax Amin Max Min Var Std Logsumexp Norm LinalgVectorNorm LinalgCross"
-)
-ALONG_DIMS |= _kinds("Softmax LogSoftmax Cumsum Cumprod Median Roll Flip Sort Topk Select Slice Cat Unbind")
-ALONG_DIMS |= _kinds("Split SplitWithSizes")
+ALONG_DIMS = _kinds("Sum Mean Nansum Prod Amax Amin Max Min Var Std Logsumexp Norm LinalgVectorNorm")
+ALONG_DIMS |= _kinds("LinalgCross Softmax LogSoftmax Cumsum Cumprod Median Roll Flip Sort Topk")
+ALONG_DIMS |= _kinds("Select Slice Cat Unbind Split SplitWithSizes")
 # Finite inputs give no infinite result, overflow and a zero divisor aside.
 FINITE_RESULT = PRODUCTS | SOFTMAXES | set(LOG_SUMS) | _kinds("Div Sqrt Acos Asin Acosh Hypot Atan2 Abs Norm")
 FINITE_RESULT |= _kinds("LinalgVectorNorm Addmm Baddbmm Addcmul Convolution LogSoftmax Tanh Sigmoid Softplus")
@@ -73,21 +70,15 @@ FINITE_RESULT |= {"LogSigmoid"}
 FINITE_SLOPE = _kinds("ToCopy Mm Addmm Bmm Mul Add Sub Sum Mean Convolution MseLoss Embedding NllLoss")
 FINITE_SLOPE |= _kinds("LogSoftmax Softmax Expand View T") | {LEAF}
 
-# Operations that choose among their inputs by comparing them,
+# Operations that choose among their inputs by comparing them.
 CLAMPS = _kinds("Clamp ClampMin ClampMax")
 EXTREMA = _kinds("Maximum Minimum Max Min Amax Amin Aminmax Median ForeachMaximum ForeachMinimum")
-INDEXED_REDUCTIONS = _kinds("ScatterReduce IndexReduce")  # or do with reduce="amax" or "amin",
-NAN_DROPPERS = _kinds("Nansum Nanmedian NanToNum Fmax Fmin")  # or by whether they are NaN.
+INDEXED_REDUCTIONS = _kinds("ScatterReduce IndexReduce")  # Only with reduce="amax" or "amin".
+NAN_DROPPERS = _kinds("Nansum Nanmedian NanToNum Fmax Fmin")  # These choose by whether an input is NaN.
 
-# Where the derivative is zero. Step functions come with gradvalve's straight-through form, if there is one.
-STEP_FUNCTIONS = {
-    "Round": "round",
-    "Floor": "floor",
-    "Ceil": "ceil",
-    "Sign": "sign",
-    "Sgn": "sign",
-    "Trunc": "",
-}
+# Operations with a zero derivative, everywhere or in places.
+# Each step function comes with the name of gradvalve's straight-through form, if there is one.
+STEP_FUNCTIONS = dict(Round="round", Floor="floor", Ceil="ceil", Sign="sign", Sgn="sign", Trunc="")
 SAMPLERS = _kinds("Normal Bernoulli Poisson")
 SHRINKS = _kinds("Softshrink Hardshrink")
 QUANTISERS = _kinds("FakeQuantizePerTensorAffineCachemask FakeQuantizePerChannelAffineCachemask")
@@ -98,13 +89,9 @@ SIGMOIDS = {"Sigmoid": ("result", 0.5), "Tanh": ("result", 0), "Hardsigmoid": ("
 
 # Element-wise, though PyTorch does not tag them `pointwise`, or not in every release.
 _UNTAGGED = SHRINKS | QUANTISERS | _kinds("Alias Celu Clone Complex Conj CopyBackwards Elu Expand Fill Gelu")
-_UNTAGGED |= _kinds(
-    "Hardsigmoid Hardswish Hardtanh LeakyRelu LogSigmoid Mish MaskedFill NativeDropout NegView"
-)
-_UNTAGGED |= _kinds(
-    "Polar PreluKernel RreluWithNoise RreluWithNoiseFunctional Rsub Softplus Threshold ToCopy"
-)
-_UNTAGGED |= _kinds("Tril Triu Zero FakeQuantizePerTensorAffineCachemaskTensorQparams")
+_UNTAGGED |= _kinds("Hardsigmoid Hardswish Hardtanh LeakyRelu LogSigmoid Mish MaskedFill NativeDropout")
+_UNTAGGED |= _kinds("NegView Polar PreluKernel RreluWithNoise RreluWithNoiseFunctional Rsub Softplus")
+_UNTAGGED |= _kinds("Threshold ToCopy Tril Triu Zero FakeQuantizePerTensorAffineCachemaskTensorQparams")
 
 
 def kind_of(node: Node) -> str:
@@ -231,6 +218,6 @@ def info_of(node: Node) -> NodeInfo | None:
 def is_elementwise(node: Node) -> bool:
     if (kind := kind_of(node)) in LOSSES:
         return saved(node, "reduction") == 0
-    return (
-        is_pointwise(kind) if kind != CUSTOM else (info := info_of(node)) is not None and info.is_elementwise
-    )
+    if kind == CUSTOM:
+        return (info := info_of(node)) is not None and info.is_elementwise
+    return is_pointwise(kind)
