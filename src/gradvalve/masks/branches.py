@@ -1,4 +1,4 @@
-"""A `where` that is handed the two functions, and so needs no mask tracking."""
+"""`branch`: a `where` that is given the two functions, and so needs no mask tracking if they are element-wise."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,11 +39,11 @@ def branch(
             "branch takes two functions, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x). "
             "For tensors that are already computed, use gv.where."
         )
-    if not any(isinstance(operand, Tensor) for operand in operands):
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not tensors:
         raise TypeError(
             "Pass branch the tensors as operands, as in gv.branch(x > 0, torch.sqrt, lambda x: x, x)."
         )
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     chosen = torch.broadcast_tensors(condition, *tensors)[0]
     if is_traced(chosen):
         return _evaluate(condition, chosen, (if_true, if_false), operands, in_graph=True)
@@ -52,7 +52,7 @@ def branch(
 
 @skipped_by_dynamo
 def _eagerly(condition: Tensor, chosen: Tensor, functions: tuple[Callable, ...], operands: tuple) -> Tensor:
-    """After a graph break Dynamo would compile the pieces of this one by one."""
+    """Hidden from Dynamo, which after a graph break would compile each function that this calls on its own."""
     features.GRAPHS.require()
     return _evaluate(condition, chosen, functions, operands, in_graph=False)
 
@@ -63,9 +63,7 @@ def _evaluate(
     is_transformed = in_graph or transforms_active()
     prepared, positions, is_widened = _broadcast(chosen, operands, widens=is_transformed)
     tensors = [prepared[i] for i in positions]
-    forked = (
-        _fork(chosen, tensors) if in_graph and tensors else forks.fork(chosen, tensors, copies=is_transformed)
-    )
+    forked = _fork(chosen, tensors) if in_graph and tensors else forks.fork(chosen, tensors, is_transformed)
     values = []
     for side, function in enumerate(functions):
         for n, i in enumerate(positions):
@@ -80,7 +78,7 @@ def _evaluate(
         result = _classify(result, first, second, forked, condition, given) if forked else result
     elif forks.classify([first, second], forked, condition, given):
         track_masks(result)
-    if is_widened:
+    if is_widened:  # Run both again on the original operands, only to learn the dtype of the result.
         return result.to(torch.where(chosen, functions[0](*operands), functions[1](*operands)).dtype)
     return result
 
@@ -104,32 +102,30 @@ def _classify(
     return result.clone()
 
 
-def _broadcast(
-    chosen: Tensor, operands: tuple[Any, ...], *, widens: bool
-) -> tuple[list[Any], list[int], bool]:
-    """The operands, the positions of those to fork, and whether one of them has got a wider dtype.
+def _broadcast(chosen: Tensor, operands: tuple, *, widens: bool) -> tuple[list[Any], list[int], bool]:
+    """The broadcast operands, the positions of those to fork, and whether one was cast to a wider dtype.
 
-    One that would change type stays as it is, like a captured weight, unless `widens`.
+    One whose precision broadcasting would change is cast if `widens`, and else is left like a captured weight.
     """
     prepared, positions, is_widened = list(operands), [], False
     for i, operand in enumerate(operands):
-        if _would_change_type(operand, chosen, operands):
+        needs_expanding = isinstance(operand, Tensor) and operand.shape != chosen.shape
+        if needs_expanding and _would_change_precision(operand, operands):
             if not (widens and is_differentiable(operand) and (operand.requires_grad or transforms_active())):
                 continue
             for other in operands:
                 if isinstance(other, Tensor) and other.is_floating_point():
                     operand = operand.to(torch.promote_types(operand.dtype, other.dtype))
             is_widened = True
-        prepared[i] = _expanded(operand, chosen)
+        if needs_expanding:  # PyTorch lets only a 0-d operand be on another device.
+            prepared[i] = (operand if operand.ndim else operand.to(chosen.device)).expand(chosen.shape)
         if is_differentiable(operand):
             positions.append(i)
     return prepared, positions, is_widened
 
 
-def _would_change_type(operand: Any, chosen: Tensor, operands: tuple[Any, ...]) -> bool:
-    """Expanded, a 0-d tensor would widen what it meets, and a narrow one would round each term of its gradient."""
-    if not isinstance(operand, Tensor) or operand.shape == chosen.shape:
-        return False
+def _would_change_precision(operand: Tensor, operands: tuple) -> bool:
+    """Expanded, a 0-d tensor would promote other operands, and a narrow one would round its gradient's terms."""
     others = [other.dtype for other in operands if is_differentiable(other) and other.dtype != operand.dtype]
     if operand.ndim == 0:
         return bool(others)
@@ -145,10 +141,3 @@ def _checked(value: Any, chosen: Tensor) -> Any:
     if not fits:
         raise forks.wrong_shape(value, chosen.shape)
     return value
-
-
-def _expanded(operand: Any, chosen: Tensor) -> Any:
-    if not isinstance(operand, Tensor) or operand.shape == chosen.shape:
-        return operand
-    # Only as a 0-d tensor may it lie on another device.
-    return (operand if operand.ndim else operand.to(chosen.device)).expand(chosen.shape)

@@ -13,19 +13,19 @@ from torch import Tensor
 from gradvalve._torch.nodes import ELEMENTWISE, Node, hold_sources
 from gradvalve._torch.operators import make_apply
 from gradvalve._torch.tensors import is_functionalizing, transform_levels, transforms_active
-from gradvalve.masks.mixing import Edge, FunctionGraph, Mixing
+from gradvalve.masks.mixing import Edge, FunctionGraph, Mixing, Shape
 from gradvalve.trees import describe
 
 
 class _Sides:
-    """What is known of the two functions. It stays UNKNOWN if a graph break comes between fork and result."""
+    """Whether each function mixes. It stays UNKNOWN if a graph break comes between fork and result."""
 
     def __init__(self) -> None:
         self.mixing = [Mixing.UNKNOWN, Mixing.UNKNOWN]
 
 
 class Fork(torch.autograd.Function):
-    """An operand, twice: as views, or as copies for a tracer or a transform."""
+    """Returns an operand once for each function: as views, or as copies when traced or under torch.func."""
 
     generate_vmap_rule = True
 
@@ -51,14 +51,11 @@ class Fork(torch.autograd.Function):
         (chosen,) = ctx.saved_tensors
         first, second = ctx.sides.mixing
         if first is second is Mixing.NONE:
-            total = torch.where(
-                chosen, 0 if if_true is None else if_true, 0 if if_false is None else if_false
-            )
-        else:
-            parts = (if_true, chosen, first), (if_false, ~chosen, second)
-            total, *rest = (_kept(gradient, own, how) for gradient, own, how in parts if gradient is not None)
-            total = sum(rest, total)
-        return None, total, None, None
+            terms: list[Any] = [0 if gradient is None else gradient for gradient in (if_true, if_false)]
+            return None, torch.where(chosen, terms[0], terms[1]), None, None
+        parts = (if_true, chosen, first), (if_false, ~chosen, second)
+        total, *rest = (_share(gradient, own, how) for gradient, own, how in parts if gradient is not None)
+        return None, sum(rest, total), None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *others: None) -> tuple[Tensor, Tensor]:
@@ -70,15 +67,16 @@ class Fork(torch.autograd.Function):
 _apply_fork = make_apply(Fork)
 
 
-def _kept(gradient: Tensor, own: Tensor, how: Mixing) -> Tensor:
+def _share(gradient: Tensor, own: Tensor, how: Mixing) -> Tensor:
+    """What one function adds to the merged gradient. `own` is True at the elements that chose it."""
     # Anything but 0 or NaN on the other side's elements shows that the function mixes.
     if how is Mixing.UNKNOWN:
         own = own | (~own & ~gradient.isnan() & (gradient != 0)).any()
     return gradient if how is Mixing.ACROSS_SIDES else torch.where(own, gradient, 0)
 
 
-def fork(chosen: Tensor, operands: list[Tensor], *, copies: bool) -> list[Tensor]:
-    """Each operand for the first function, then for the second, then the next operand."""
+def fork(chosen: Tensor, operands: list[Tensor], copies: bool) -> list[Tensor]:
+    """Two tensors for each operand, in one flat list: the first function's, then the second's."""
     if _always_selects():
         return [side for operand in operands for side in _fork_by_where(chosen, operand)]
     sides = _Sides()
@@ -86,6 +84,7 @@ def fork(chosen: Tensor, operands: list[Tensor], *, copies: bool) -> list[Tensor
 
 
 def _always_selects() -> bool:
+    """torch.func.functionalize cannot run a custom Function, so there the fork is made of `where`."""
     return transforms_active() and is_functionalizing()
 
 
@@ -98,11 +97,11 @@ def _fork_by_where(chosen: Tensor, operand: Tensor) -> tuple[Tensor, Tensor]:
 def classify(
     values: list[Tensor | None], forks: list[Tensor], condition: Tensor, operands: list[Tensor]
 ) -> bool:
-    """Tells the forks what their functions turned out to be, and returns whether the result needs masks.
+    """Tells the forks whether their functions mix elements, and returns whether the result needs mask tracking.
 
     `operands` are the tensors as the user gave them, those that were forked first.
     """
-    sources: dict[Node, int] = {}
+    sources: dict[Node, int] = {}  # Each fork's node, with the position of its operand.
     sides, always_selects = _Sides(), _always_selects()
     for position, forked in enumerate(forks):
         for node, _ in _edges_of(forked):
@@ -120,8 +119,10 @@ def classify(
             graph = FunctionGraph(edge, sources)
             if not graph.is_elementwise:
                 varying = [dim for dim in range(-condition.ndim, 0) if condition.shape[dim] != 1]
-                _refuse_mixed_copies(graph, sources, operands, shape, varying)
-                _refuse_reduced(value, shape, varying)
+                _check_broadcast(graph, operands, shape, varying)
+                is_aligned = value.ndim == len(shape) and all(value.shape[d] == shape[d] for d in varying)
+                if not is_aligned and value.numel() < shape.numel():
+                    raise wrong_shape(value, shape)
                 sides.mixing[side] = max(sides.mixing[side], graph.mixing(len(shape), varying))
             needs_masks |= bool(sides.mixing[side]) or graph.captures_weights
     if always_selects and any(sides.mixing):
@@ -138,30 +139,18 @@ def _edges_of(tensor: Tensor) -> list[Edge]:
     return [(level.grad_fn, level.output_nr) for level in levels if level.grad_fn is not None]
 
 
-def _refuse_mixed_copies(
-    graph: FunctionGraph,
-    sources: dict[Node, int],
-    operands: list[Tensor],
-    shape: torch.Size,
-    varying: list[int],
-) -> None:
-    """A function that sums a shared weight, say, would get another value than its author meant."""
+def _check_broadcast(graph: FunctionGraph, operands: list[Tensor], shape: Shape, varying: list[int]) -> None:
+    """Refuses a function that mixes the copies of a broadcast operand, as `weight.sum()` would."""
     for dim in range(-len(shape), 0):
         is_whole = [shape[dim] == (x.shape[dim] if x.ndim >= -dim else 1) for x in operands]
-        expanded = [node for node, position in sources.items() if not is_whole[position]]
-        has_data = any(whole and i not in sources.values() for i, whole in enumerate(is_whole))
+        expanded = [node for node, position in graph.sources.items() if not is_whole[position]]
+        has_data = any(whole and i not in graph.sources.values() for i, whole in enumerate(is_whole))
         if expanded and (name := graph.mixes_copies(expanded, [dim, *varying], may_meet_data=has_data)):
             raise ValueError(
                 f"A function given to branch applies {name} to an operand that branch has broadcast to "
                 f"{list(shape)}, so the result would not be the one for that operand. Let the function capture "
                 "it instead, or pass it as operand.expand(shape) if that is what you mean."
             )
-
-
-def _refuse_reduced(value: Tensor, shape: torch.Size, varying: list[int]) -> None:
-    has_one_per_condition = value.ndim == len(shape) and all(value.shape[d] == shape[d] for d in varying)
-    if not has_one_per_condition and value.numel() < shape.numel():
-        raise wrong_shape(value, shape)
 
 
 def wrong_shape(value: Any, shape: torch.Size) -> ValueError:

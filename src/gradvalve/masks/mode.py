@@ -1,49 +1,33 @@
 """Carries masks through the ATen operations of one autograd node, and repairs the NaNs that 0 × inf makes."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import (
-    NodeMode,
-    Operator,
-    Signature,
-    lazy_conjugates,
-    pop_node_mode,
-    running_node,
-    saving_hooks,
-)
+from gradvalve._torch import backward
+from gradvalve._torch.backward import NodeMode, Operator, Signature
 from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.nodes import Node
 from gradvalve._torch.tensors import is_dispatch_subclass, is_fake, version
-from gradvalve.masks.call import (
-    AtenCall,
-    MaskRule,
-    UnsupportedError,
-    as_list,
-    is_floating,
-    is_variable,
-    label_alias,
-    label_computed,
-)
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list
 from gradvalve.masks.nodes import NodeContext
 from gradvalve.masks.ops import rule_for
-from gradvalve.masks.ops.collectives import exchange, is_collective
+from gradvalve.masks.ops.collectives import can_carry_mask, run_with_mask
 from gradvalve.masks.store import MaskInfo, MaskStore
-from gradvalve.masks.usage import NOWHERE, Used, is_finite, keep, simplify
+from gradvalve.masks.usage import NOWHERE, Used, has_nonfinite, is_floating, keep, simplify
 
 _ZEROS = MaskInfo(NOWHERE, NOWHERE, is_gradient=False)
-_SHAPED_LIKE = {"empty_like", "ones_like", "rand_like", "randn_like"}
-_SHAPED_LIKE |= {"new_empty", "new_empty_strided", "new_ones"}
+# These read only the shape of their operand, and so do not inherit its mask.
+_ALLOCATING = {"empty_like", "ones_like", "rand_like", "randn_like"}
+_ALLOCATING |= {"new_empty", "new_empty_strided", "new_ones"}
 # The store finds the masks of these views by their strides.
 _ALIASES = {"t", "transpose", "permute", "view", "_reshape_alias", "squeeze", "unsqueeze", "expand"}
 _ALIASES |= {"detach", "alias", "_conj", "_neg_view"}
-# Each with the position of its fill value.
+# Factories of constant tensors, each with the position of its fill value, or None if that is always 0.
 _FILLED = {"zeros": None, "zeros_like": None, "new_zeros": None, "scalar_tensor": 0}
 _FILLED |= {"full": 1, "full_like": 1, "new_full": 2}
 
@@ -55,93 +39,94 @@ def _look_up(operator: Operator) -> tuple[Signature, MaskRule | None]:
 
 
 class MaskPass(Protocol):
-    """The backward pass that a mode works for."""
+    """What a mode needs of its `BackwardPass`, which it cannot import without a cycle."""
 
     store: MaskStore
     losses: list[Tensor]
 
     def warn(self, lost_at: str) -> None: ...
 
-    def descend(self, node: Node) -> "MaskMode": ...
+    def nested_mode(self, node: Node) -> "MaskMode": ...
 
 
 class MaskMode(NodeMode):
-    """The dispatch mode of one autograd node. Inside a custom Function, a nested pass's nodes get their own."""
+    """The dispatch mode of one autograd node. If a custom Function runs a nested pass, each of its nodes gets one."""
 
     def __init__(self, node: Node, owner: MaskPass) -> None:
         self.context = NodeContext(node, owner.losses)
         self.owner, self.store = owner, owner.store
         self.has_masks = False
         self._records_graph = torch.is_grad_enabled()
-        self._saving_hooks = saving_hooks() if self._records_graph else None
+        self._saving_hooks = backward.saving_hooks() if self._records_graph else None
         self._inner: MaskMode | None = None
 
     @skipped_by_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         mode = self
-        if self.context.is_custom and (node := running_node()) is not self.context.node and node is not None:
+        if self.context.is_custom and (node := backward.running_node()) not in (self.context.node, None):
             if self._inner is None or self._inner.context.node is not node:
-                self._inner = self.owner.descend(node)
+                self._inner = self.owner.nested_mode(node)
             mode = self._inner
         operands = _tensors((*args, *kwargs.values()) if kwargs else args)
         if types and any(map(is_dispatch_subclass, operands)):
             if any(map(is_fake, operands)):
                 return operator(*args, **kwargs or {})
             # The subclass's operations on its inner tensors come back here, and those never require grad.
-            mode.context.sees_constants = False
+            mode.context.can_tell_constants = False
             return NotImplemented
         for operand in operands:
             if operand.dtype.is_complex:
-                with lazy_conjugates():
-                    return mode._trace(operator, args, kwargs or {}, operands)
-        return mode._trace(operator, args, kwargs or {}, operands)
+                with backward.lazy_conjugates():
+                    return mode._dispatch(operator, args, kwargs or {}, operands)
+        return mode._dispatch(operator, args, kwargs or {}, operands)
 
-    def _trace(self, operator: Operator, args: tuple, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+    def _dispatch(self, operator: Operator, args: tuple, kwargs: dict, operands: list[Tensor]) -> Any:
         signature, rule = _look_up(operator)
-        name = signature.name
+        name, context = signature.name, self.context
         if name in _ALIASES and not signature.written:
             result = operator(*args, **kwargs)
             if operands:
-                label_alias(result, operands[0], self.context)
+                context.label_alias(result, operands[0])
             return result
-        if name in _FILLED or name in _SHAPED_LIKE or name == "lift_fresh":
+        if name in _FILLED or name in _ALLOCATING or name == "lift_fresh":
             result = operator(*args, **kwargs)
             if not signature.written and _is_all_zeros(name, args, result):
-                self.store.note(result, _ZEROS, version(result))
+                self.store.write(result, _ZEROS, version(result))
             return result
         infos = {id(operand): info for operand in operands if (info := self.store.read(operand))}
         is_gradient = any(info.is_gradient for info in infos.values())
-        if is_gradient and self.context.is_custom and rule and rule.multiplies:
-            # A user's Function may have written to its gradient through `.data`, NumPy or C.
+        if is_gradient and context.is_custom and rule and rule.multiplies:
+            # A custom Function may have written to its gradient through `.data`, NumPy or C.
             infos = {id(x): self.store.verified(x, infos[id(x)]) for x in operands if id(x) in infos}
         if not is_gradient and self._is_recomputing():
             return operator(*args, **kwargs)
-        if self.context.observes and not is_gradient:
-            self.context.observe(name, args)
-        call = AtenCall(signature, args, kwargs, infos, self.context)
-        if is_gradient and signature.namespace != "aten" and is_collective(signature):
-            with suppress(UnsupportedError):
-                result, used = exchange(call)
-                self.store.note(result, MaskInfo(used, used), version(result))
-                return result
-        if signature.namespace == "c10d":  # These write to their operands without saying so.
+        if context.observes and not is_gradient:
+            context.observe(name, args)
+        call = AtenCall(signature, args, kwargs, infos, context)
+        if is_gradient and signature.namespace != "aten" and can_carry_mask(call):
+            result, used = run_with_mask(call)
+            self.store.write(result, MaskInfo(used, used), version(result))
+            return result
+        if signature.namespace == "c10d":  # Their schemas do not say that they write to their operands.
             for operand in operands:
                 self.store.forget(operand)
         if infos or (name in ("mul", "div") and any(_is_constant_with_zeros(call, x) for x in operands)):
-            result = self._follow(operator, call, kwargs, rule, is_gradient)
+            result = self._apply(operator, call, kwargs, rule, is_gradient)
         else:
             result = operator(*args, **kwargs)
-        if infos or any(is_variable(operand, self.context) for operand in operands):
+        if infos or any(map(context.is_variable, operands)):
             for tensor in _tensors((result,)):
                 if not (is_gradient and is_floating(tensor)):
-                    label_computed(tensor, operands, self.context, is_gradient)
+                    context.label_computed(tensor, operands, is_gradient)
         return result
 
     def _is_recomputing(self) -> bool:
         """Whether a checkpoint is running its forward pass again."""
-        return saving_hooks() != self._saving_hooks if self._records_graph else torch.is_grad_enabled()
+        if self._records_graph:
+            return backward.saving_hooks() != self._saving_hooks
+        return torch.is_grad_enabled()
 
-    def _follow(self, operator: Operator, call: AtenCall, kwargs: dict, rule: Any, is_gradient: bool) -> Any:
+    def _apply(self, operator: Operator, call: AtenCall, kwargs: dict, rule: Any, is_gradient: bool) -> Any:
         """Finds the results' masks, runs the operation, repairs its results if need be, and stores the masks."""
         signature, args, infos = call.signature, call.args, call.infos.values()
         lost_at = next((info.lost_at for info in infos if info.lost_at), None)
@@ -160,6 +145,7 @@ class MaskMode(NodeMode):
             rule = used = strict = None
             if masked and is_gradient:
                 lost_at = lost_at or f"{operator} in {self.context.node.name()}"
+        # An in-place operation destroys the operand that `recompute` would need.
         if rule and rule.recompute and signature.written and not signature.outs:
             call.args = (args[0].clone(), *args[1:])
             if info := call.infos.get(id(args[0])):
@@ -171,30 +157,25 @@ class MaskMode(NodeMode):
         used, strict = _one_each(used, results), _one_each(strict, results)
         masked = masked or any(mask is not None for mask in used)
         self.has_masks |= masked
-        if (
-            is_gradient
-            and rule
-            and rule.multiplies
-            and (masked or rule.recompute)
-            and _has_nonfinite(results)
-        ):
+        can_repair = is_gradient and rule and rule.multiplies and (masked or rule.recompute)
+        if can_repair and has_nonfinite(results):
             call.strict = self.context.may_make_infinity()
             used = strict if call.strict else used
             try:
                 _repair(call, rule, results, used)
             except RuntimeError:
                 lost_at = lost_at or f"{operator} in {self.context.node.name()}"
-        if lost_at and is_gradient and not signature.is_view and _has_nonfinite(results):
+        if lost_at and is_gradient and not signature.is_view and has_nonfinite(results):
             self.owner.warn(lost_at)
         for result, mask, strict_mask in zip(results, used, strict, strict=True):
             if is_floating(result):
-                info = MaskInfo(mask, _shared(strict_mask, mask), is_gradient, lost_at)
+                info = MaskInfo(mask, _share_if_equal(strict_mask, mask), is_gradient, lost_at)
                 if signature.is_inplace_view:
-                    self.store.note(result, info, version(result) + 1)
+                    self.store.write(result, info, version(result) + 1)
                 elif signature.written:
-                    self.store.overwrite(result, info)
+                    self.store.write_in_place(result, info)
                 else:
-                    self.store.note(result, info, version(args[0] if signature.is_view else result))
+                    self.store.write(result, info, version(args[0] if signature.is_view else result))
         return returned
 
 
@@ -202,14 +183,14 @@ def _repair(call: AtenCall, rule: MaskRule, results: list[Any], used: list[Used]
     for result, mask in zip(results, used, strict=True):
         if is_floating(result):
             keep(result, mask, inplace=True)
-    if rule.recompute and _has_nonfinite(results):
+    if rule.recompute and has_nonfinite(results):
         for result, mask, again in zip(results, used, rule.recompute(call, results), strict=True):
             if is_floating(result) and again is not result:
                 keep(result.copy_(again), mask, inplace=True)
 
 
 def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:
-    if name in _SHAPED_LIKE or not is_floating(result):
+    if name in _ALLOCATING or not is_floating(result):
         return False
     if name == "lift_fresh":  # The number in `gradient[mask] = 0`.
         return result.ndim == 0 and not result.is_meta and bool(result == 0)
@@ -218,16 +199,10 @@ def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:
 
 
 def _is_constant_with_zeros(call: AtenCall, operand: Tensor) -> bool:
-    return (
-        is_floating(operand) and not is_variable(operand, call.context) and call.factor(operand) is not None
-    )
+    return is_floating(operand) and not call.context.is_variable(operand) and call.factor(operand) is not None
 
 
-def _has_nonfinite(results: list[Any]) -> bool:
-    return any(is_floating(x) and x.layout == torch.strided and not is_finite(x) for x in results)
-
-
-def _shared(strict: Used, used: Used) -> Used:
+def _share_if_equal(strict: Used, used: Used) -> Used:
     """`used` itself if the two are equal, so that later operations run their mask rule only once."""
     if strict is used or used is None:
         return used
@@ -259,31 +234,26 @@ class SuspendedMasks:
     """The masks of the gradients that a node was given. A missing gradient is used nowhere."""
 
     def __init__(self, store: MaskStore, given: Sequence[Tensor | None]) -> None:
-        self._ledger = store
-        infos = [
-            MaskInfo(NOWHERE, NOWHERE) if gradient is None else store.read(gradient) for gradient in given
-        ]
+        self._store = store
+        infos = [MaskInfo(NOWHERE, NOWHERE) if x is None else store.read(x) for x in given]
         self._infos = [info if info is not None and info.is_gradient else MaskInfo() for info in infos]
-
-    @property
-    def arriving(self) -> list[Used]:
-        return [info.strict for info in self._infos]
+        self.arriving = [info.strict for info in self._infos]
 
     def hand_on(self, results: Sequence[Tensor | None], follow: Callable[[list[Used]], list[Used]]) -> None:
-        """`follow` gives the masks of the results from those of the given gradients."""
+        """Stores the masks of the node's results, which `follow` computes from those of the given gradients."""
         used = strict = follow(self.arriving)
         if any(info.used is not info.strict for info in self._infos):
             used = follow([info.used for info in self._infos])
         lost_at = next((info.lost_at for info in self._infos if info.lost_at), None)
         for result, mask, strict_mask in zip(results, used, strict, strict=True):
             if result is not None:
-                self._ledger.note(result, MaskInfo(mask, strict_mask, lost_at=lost_at), version(result))
+                self._store.write(result, MaskInfo(mask, strict_mask, lost_at=lost_at), version(result))
 
 
-@contextlib.contextmanager
+@contextmanager
 def masks_suspended(given: Sequence[Tensor | None]) -> Iterator[SuspendedMasks | None]:
-    """For a kernel outside the dispatcher, which mask_rule masks itself. Gives None if the pass has no masks."""
-    mode = pop_node_mode()
+    """Switches the node's mode off, for a kernel that handles masks itself. Gives None if the node has no mode."""
+    mode = backward.pop_node_mode()
     try:
         yield SuspendedMasks(mode.store, given) if isinstance(mode, MaskMode) else None
     finally:

@@ -2,6 +2,7 @@
 
 The same operations make a mask in one node and a derivative in another: `amax` and `norm` both put zeros where a
 comparison holds, but only `amax` ignores those elements. So the kind of node decides.
+A *variable* is a value that depends on something that requires grad; only the zeros of a constant are masks.
 """
 
 import itertools
@@ -14,19 +15,20 @@ from torch import Tensor
 
 from gradvalve._torch import nodes
 from gradvalve._torch.nodes import Node, kind_of, saved
-from gradvalve._torch.tensors import transforms_active
-from gradvalve.masks.usage import Used, simplify
+from gradvalve._torch.tensors import storage_of, transforms_active
+from gradvalve.masks.usage import Used, is_floating, simplify
 
-# These count a tie as used, since it is no choice. A user's Function or an in-place operation may be a clamp.
+# In these, an input that ties with the bound is used. A custom Function or an in-place operation may be a clamp.
 _CLAMP_LIKE = nodes.CLAMPS | {nodes.CUSTOM, "CopySlices"}
 _SELECTING = _CLAMP_LIKE | nodes.EXTREMA | nodes.INDEXED_REDUCTIONS | nodes.NAN_DROPPERS
 _OBSERVED = (_SELECTING - nodes.NAN_DROPPERS) | {*nodes.LOG_SUMS, "Fmax", "Fmin", "Div"}
 _IN_LOG_SPACE = {*nodes.LOG_SUMS, "LogSoftmax"}
 # What may lie between a masking constant and its exponential, and how many such nodes are looked at.
-_BETWEEN = nodes.MOVES | {"Mul", "Div", "Neg", "Add", "Sub", "Addcmul", "MaskedFill", "Where", "LogSoftmax"}
-_BETWEEN |= {"CopySlices", "Repeat", "Flip", "Roll"}
+_BEFORE_EXP = nodes.MOVES | {"Mul", "Div", "Neg", "Add", "Sub", "Addcmul", "MaskedFill", "Where"}
+_BEFORE_EXP |= {"LogSoftmax", "CopySlices", "Repeat", "Flip", "Roll"}
 _LOOK_BACK = 16
 _KEEPING_ZEROS = nodes.MOVES | {"Mul", "NativeDropout", "MaskedFill", "NanToNum"}
+_LABEL = "_gradvalve_computed"  # An attribute of tensors: (run id, label in that run, label in later runs).
 _run_ids = itertools.count()
 
 
@@ -38,37 +40,35 @@ class NodeContext:
         self.run_id = next(_run_ids)
         self.kind = kind = kind_of(node)
         self.is_custom = kind in (nodes.CUSTOM, "CppFunction")
-        # What a user's Function saved never requires grad, and neither does anything under torch.func.
-        self.sees_constants = not self.is_custom and not transforms_active()
+        # What a custom Function saved never requires grad, and neither does anything under torch.func.
+        self.can_tell_constants = not self.is_custom and not transforms_active()
         self.selects = _selects(node, kind)  # Whether its comparisons of variables make masks.
-        self.observes = kind in _OBSERVED
-        # Whether a −inf input gets no weight. An exponential keeps only its result, where a zero may as well be an
-        # underflow, so there a constant must have been added.
+        self.observes = kind in _OBSERVED  # Whether `observe` has anything to record.
+        # Whether a −inf input gets no weight. An exponential saves only its result, where a zero may be an
+        # underflow, so it counts only if a constant was added to its input.
         self.cancels = kind in _IN_LOG_SPACE or (kind in nodes.EXPONENTIALS and _follows_constant(node))
         # The zeros of a masked softmax mask the other factor of a product, as attention's weights do its values.
-        self.has_masked_weights = kind in nodes.PRODUCTS and any(map(makes_masked_weights, _sources(node)))
-        self.undecided: list[Tensor] = []  # Where its comparisons met a tie or a NaN.
-        self.weighted: Used = None  # For a sum in log space, the inputs that are not −inf.
+        self.has_masked_weights = kind in nodes.PRODUCTS and any(map(is_masked_softmax, _sources(node)))
+        self.ties_or_nans: list[Tensor] = []  # Where its comparisons met a tie or a NaN.
+        self.uncancelled: Used = None  # For a sum in log space, the inputs that are not −inf.
         self._divisors: list[Tensor | float] = []
 
     def observe(self, name: str, args: tuple[Any, ...]) -> None:
-        """Fills in `undecided`, `weighted` or the divisors from an operation that the node is about to run."""
+        """Records `ties_or_nans`, `uncancelled` or the divisors from an operation that the node is about to run."""
         if self.kind in _SELECTING and name in ("eq", "ne", "lt", "le", "gt", "ge"):
             left, right = args
-            undecided = (
-                left == right if self.kind in nodes.NAN_DROPPERS else (left != left) | (right != right)
-            )
+            found = left == right if self.kind in nodes.NAN_DROPPERS else (left != left) | (right != right)
             if self.kind in _CLAMP_LIKE:
-                undecided = undecided | (left == right)
-            if undecided.any():
-                self.undecided.append(undecided)
+                found = found | (left == right)
+            if found.any():
+                self.ties_or_nans.append(found)
         elif self.kind in nodes.LOG_SUMS and name in ("exp", "exp2", "pow"):
-            self.weighted = simplify(args[-1] != nodes.LOG_SUMS[self.kind])
+            self.uncancelled = simplify(args[-1] != nodes.LOG_SUMS[self.kind])
         elif self.kind == "Div" and name == "div":
             self._divisors.append(args[1])
 
     def may_ignore_zero_weights(self) -> bool:
-        """Whether a masked softmax may drop a bad gradient that arrives at a weight of exactly 0.
+        """Whether a masked softmax may drop a non-finite gradient that arrives at a weight of exactly 0.
 
         The weight may have underflowed instead. If the loss is finite all the same, as with an entropy, the
         weight times its slope tends to 0; if not, as with a logarithm, dropping it would be wrong.
@@ -80,9 +80,44 @@ class NodeContext:
         """Whether a −inf in its result may come from finite inputs, and so not from a masking constant."""
         if self.kind == "Pow":
             return (exponent := nodes.constant_exponent(self.node)) is None or exponent.real <= 0
-        return self.kind not in nodes.FINITE_RESULT or any(
-            torch.as_tensor(x == 0).any() for x in self._divisors
-        )
+        divides_by_zero = (torch.as_tensor(x == 0).any() for x in self._divisors)
+        return self.kind not in nodes.FINITE_RESULT or any(divides_by_zero)
+
+    def is_variable(self, tensor: Tensor) -> bool:
+        if tensor.requires_grad or self.label(tensor):
+            return True
+        return not self.can_tell_constants and is_floating(tensor)
+
+    def is_masked_weights(self, tensor: Tensor) -> bool:
+        """Whether it is a masked softmax's result. Never in float16, where unmasked weights often underflow."""
+        if not self.has_masked_weights or tensor.dtype is torch.float16 or storage_of(tensor) is None:
+            return False
+        label = self.label(tensor)
+        return label == "masked weights" if label else is_masked_softmax(tensor.grad_fn)
+
+    def label(self, tensor: Tensor) -> str | None:
+        run_id, label, in_later_runs = getattr(tensor, _LABEL, (None, None, None))
+        return label if run_id == self.run_id else in_later_runs
+
+    def label_alias(self, result: Tensor, operand: Tensor) -> None:
+        if self.is_masked_weights(operand):
+            setattr(result, _LABEL, (self.run_id, "masked weights", None))
+        elif self.is_variable(operand):
+            self.label_computed(result, [operand])
+
+    def label_computed(self, result: Tensor, operands: list[Tensor], of_gradient: bool = False) -> None:
+        """Labels a tensor that the node computed from variables: it does not require grad, but is no constant.
+
+        The label is "of a gradient", "choice" (computed from a boolean mask alone) or "value".
+        """
+        if of_gradient or any(self.label(operand) == "of a gradient" for operand in operands):
+            label = "of a gradient"
+        else:
+            label = "choice" if len(operands) == 1 and operands[0].dtype == torch.bool else "value"
+        # Under create_graph a condition is saved, and the next pass must not take it for the user's mask:
+        # `norm` sets its slope to 0 where its result is 0, but the second derivative there is not 0.
+        is_lasting = result.dtype == torch.bool and (not self.selects or bool(self.ties_or_nans))
+        setattr(result, _LABEL, (self.run_id, label, "from an earlier pass" if is_lasting else None))
 
 
 def _selects(node: Node, kind: str) -> bool:
@@ -94,7 +129,7 @@ def _selects(node: Node, kind: str) -> bool:
 
 
 def only_aliases(node: Node, gradients: Sequence[Tensor | None]) -> bool:
-    """Whether the node's results will be views of all of its gradient, which share its mask."""
+    """Whether the node only reshapes or permutes its gradient, without a copy, so that the store finds its mask."""
     kind = kind_of(node)
     if kind in nodes.VIEWS:
         return gradients[0] is None or gradients[0].is_contiguous()
@@ -115,17 +150,16 @@ def _follows_constant(node: Node, *, or_fill: bool = False) -> bool:
     waiting = _sources(node)
     for source in itertools.islice(waiting, _LOOK_BACK):
         kind = kind_of(source)
-        if (or_fill and _is_fill(source, kind)) or any(
-            term is None for term, _ in source.next_functions[: nodes.ADDITIONS.get(kind, 0)]
-        ):
+        terms = source.next_functions[: nodes.ADDITIONS.get(kind, 0)]
+        if any(term is None for term, _ in terms) or (or_fill and _is_fill(source, kind)):
             return True
-        if kind in _BETWEEN:
+        if kind in _BEFORE_EXP:
             waiting += _sources(source)
     return False
 
 
-def makes_masked_weights(node: Node | None) -> bool:
-    """Whether its result is that of a masked softmax, moved about or scaled by constants such as dropout's."""
+def is_masked_softmax(node: Node | None) -> bool:
+    """Whether the node's result is a masked softmax's, perhaps rearranged, or scaled by constants such as dropout's."""
     for _ in range(_LOOK_BACK):
         if (kind := kind_of(node)) in nodes.SOFTMAXES:
             return _follows_constant(node, or_fill=True)

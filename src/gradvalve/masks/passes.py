@@ -1,6 +1,7 @@
 """Starts a `MaskMode` for each autograd node upstream of a *root*: a result of `where` or `respect_masks`.
 
-The graph is not walked beforehand. When a node is about to run, its pre-hook hooks the nodes that it feeds.
+The graph is not walked beforehand. When a node is about to run, its pre-hook hooks its *sources*: the nodes in
+its `next_functions`, to which it sends gradients.
 """
 
 import threading
@@ -25,8 +26,8 @@ from gradvalve.masks.usage import is_finite
 
 Gradients = Sequence[Tensor | None]
 
-_BEFORE, _AFTER, _ROOT = "gradvalve.before", "gradvalve.after", "gradvalve.root"
-_passes: "WeakValues[BackwardPass]" = WeakValues()  # By the engine's number for the pass.
+_HAS_PREHOOK, _HAS_POSTHOOK, _ROOT = "gradvalve.before", "gradvalve.after", "gradvalve.root"
+_passes: "WeakValues[BackwardPass]" = WeakValues()  # By graph task id.
 
 
 class _Root(NamedTuple):
@@ -50,16 +51,16 @@ def track_masks(tensor: Tensor, earlier: MaskStore | None = None, *, is_loss: bo
     """
     features.MASKS.require()
     if earlier is None:
-        user_hooks.note()
+        user_hooks.update_count()
     loss = tensor.detach() if is_loss and tensor.numel() == 1 and storage_of(tensor) is not None else None
     for level in transform_levels(tensor):
         node: Node = level.grad_fn
         if node is not None:
             hold_sources(node)
             node.metadata[_ROOT] = _Root(earlier, running_pass(), loss)
-            _hook_before(node)
+            _add_prehook(node)
     if earlier is None and (outer := running_node()) is not None:
-        # A reentrant checkpoint will run a pass of its own through the root, and hand on the result.
+        # `outer` is a reentrant checkpoint, which sends its sources the results of a pass through this root.
         BackwardPass.running().expect_sources(outer)
 
 
@@ -71,41 +72,45 @@ class BackwardPass:
         self.store: MaskStore = outer.store if outer else MaskStore()
         self.losses: list[Tensor] = outer.losses if outer else []
         self._warned: set[str] = outer._warned if outer else set()
-        self._adopted: set[MaskStore] = outer._adopted if outer else {self.store}
+        self._merged: set[MaskStore] = outer._merged if outer else {self.store}
         # The nodes that are still to run, each with the mode of the last node that sent it a gradient.
         self.expected: dict[Node, MaskMode | None] = {}
         self._runs: dict[Node, _NodeRun] = {}
         # Each thread's latest mode, kept alive: torch 2.9 crashes if Dynamo suspends one that only C++ holds.
-        self._latest: dict[int, MaskMode] = {}
+        self._latest_modes: dict[int, MaskMode] = {}
 
     @classmethod
     def running(cls, outer: "BackwardPass | None" = None) -> "BackwardPass":
-        this = _passes.get(running_pass())
-        if this is None:
-            _passes.set(running_pass(), this := cls(outer))
-            when_pass_ends(this._end)
-        return this
+        current = _passes.get(running_pass())
+        if current is None:
+            _passes.set(running_pass(), current := cls(outer))
+            when_pass_ends(current._end)
+        return current
 
     def _end(self) -> None:
         self.expected.clear()
-        self._latest.clear()
+        self._latest_modes.clear()
 
     def expect_sources(self, node: Node, sender: MaskMode | None = None) -> None:
         for source, _ in hold_sources(node):
             if source is not None and (self.is_nested or source.next_functions):
                 self.expected[source] = sender
-                _hook_before(source)
+                _add_prehook(source)
 
-    def descend(self, node: Node) -> MaskMode:
+    def nested_mode(self, node: Node) -> MaskMode:
         """The mode for the first node of a pass that one of this pass's nodes has started."""
         inner = BackwardPass.running(self)
         inner.expect_sources(node)
         return MaskMode(node, inner)
 
-    def adopt(self, earlier: MaskStore | None) -> None:
-        if earlier is not None and earlier not in self._adopted:
-            self._adopted.add(earlier)
-            self.store.adopt(earlier)
+    def start_root(self, node: Node, root: _Root) -> None:
+        if root.earlier is not None and root.earlier not in self._merged:
+            self._merged.add(root.earlier)
+            self.store.merge(root.earlier)
+        if root.loss is not None:
+            self.losses.append(root.loss)
+        # Its gradient may come from nodes without a mode, so a missing mask deserves no warning.
+        self.expected.pop(node, None)
 
     def enter(self, node: Node, gradients: Gradients) -> None:
         sender = self.expected.pop(node, None)
@@ -114,20 +119,19 @@ class BackwardPass:
         if needs_no_mode and node.next_functions[0][0] not in self.expected:
             self.expect_sources(node, sender)
             return
-        mode = self._latest[threading.get_ident()] = MaskMode(node, self)
+        mode = self._latest_modes[threading.get_ident()] = MaskMode(node, self)
         self.expect_sources(node, mode)
-        infos = [self._receive(gradient, sender) for gradient in _plain(gradients)]
+        infos = [self._receive(gradient, sender) for gradient in _inner_tensors(gradients)]
         mode.has_masks = any(info.used is not None for info in infos)
         if mode.has_masks and user_hooks.may_precede(node):
-            infos = list(map(self.store.verified, _plain(gradients), infos))
-        runs_without_mode = (
-            is_compiled_node(node) if mode.context.is_custom else whole_nodes.is_whole_node(node)
-        )
-        if runs_without_mode or mode.context.is_custom or torch.is_grad_enabled():
+            infos = list(map(self.store.verified, _inner_tensors(gradients), infos))
+        is_custom = mode.context.is_custom
+        runs_without_mode = is_compiled_node(node) if is_custom else whole_nodes.is_whole_node(node)
+        if runs_without_mode or is_custom or torch.is_grad_enabled():
             self._runs[node] = _NodeRun(mode, gradients, infos)
-            if _AFTER not in node.metadata:
-                node.metadata[_AFTER] = True
-                user_hooks.register_ours(node.register_hook, _after)
+            if _HAS_POSTHOOK not in node.metadata:
+                node.metadata[_HAS_POSTHOOK] = True
+                user_hooks.register_ours(node.register_hook, _posthook)
         if not runs_without_mode:
             mode.start()
 
@@ -166,54 +170,54 @@ class BackwardPass:
             info = info._replace(is_gradient=True)
         elif sender is not None and sender.has_masks and not sender.context.is_custom:
             name = sender.context.node.name()
-            info = MaskInfo(
-                lost_at=f"a tensor hook before {name}, or another use of that tensor outside the masks"
-            )
+            lost_at = f"a tensor hook before {name}, or another use of that tensor outside the masks"
+            info = MaskInfo(lost_at=lost_at)
         else:
             info = MaskInfo()
-        self.store.note(gradient, info, version(gradient))
+        self.store.write(gradient, info, version(gradient))
         return info
 
     def _leave_custom(self, node: Node, run: _NodeRun, results: Gradients) -> None:
-        """A Function may compute where the dispatcher cannot see, so its masks are checked."""
+        """A custom Function may bypass the dispatcher, so its masks are checked against its results."""
         lost_at = next((info.lost_at for info in run.infos if info.lost_at), None)
         if is_compiled_node(node):
             lost_at = "a region compiled by torch.compile (use gv.branch inside it, or run it eagerly)"
         elif any(info.used is not None for info in run.infos):
             lost_at = lost_at or node.name()
-        for result in _plain(results):
+        for result in _inner_tensors(results):
             info = self.store.read(result)
             if info is None or info is UNKNOWN or not info.is_gradient or is_compiled_node(node):
-                may_mask = not result.all()
-                info = MaskInfo(lost_at=lost_at or (node.name() if may_mask else None))
+                has_zeros = not result.all()  # They may be a mask that the Function applied.
+                info = MaskInfo(lost_at=lost_at or (node.name() if has_zeros else None))
             elif info.used is not None:
                 if not is_finite(result) and not result.masked_fill(info.used, 0).isfinite().all():
                     self.warn(node.name())
-                info = info.widened(result.detach() != 0)
-            self.store.note(result, info, version(result))
-            if info.lost_at and not is_finite(result):
-                self.warn(info.lost_at)
+                info = info.with_nonzeros_used(result)
+            self._store_result(result, info)
 
     def _leave_whole_node(self, node: Node, run: _NodeRun, results: Gradients) -> Gradients:
         (gradient,), (result,) = run.gradients, results
         if gradient is None or result is None or storage_of(result) is None or len(run.infos) != 1:
             return results
-        result, info = whole_nodes.follow(node, gradient, run.infos[0], result)
-        self.store.note(result, info, version(result))
-        if info.lost_at and not is_finite(result):
-            self.warn(info.lost_at)
+        result, info = whole_nodes.repair(node, gradient, run.infos[0], result)
+        self._store_result(result, info)
         return (result,)
 
+    def _store_result(self, result: Tensor, info: MaskInfo) -> None:
+        self.store.write(result, info, version(result))
+        if info.lost_at and not is_finite(result):
+            self.warn(info.lost_at)
 
-def _hook_before(node: Node) -> None:
-    # The hook stays for the life of the node, holds nothing, and does nothing in a pass that does not expect it.
-    if _BEFORE not in (metadata := node.metadata):
-        metadata[_BEFORE] = True
-        user_hooks.register_ours(node.register_prehook, _before)
+
+def _add_prehook(node: Node) -> None:
+    # The hook lives as long as the node, holds no reference, and does nothing in a pass that does not expect it.
+    if _HAS_PREHOOK not in (metadata := node.metadata):
+        metadata[_HAS_PREHOOK] = True
+        user_hooks.register_ours(node.register_prehook, _prehook)
 
 
 @skipped_by_dynamo
-def _before(gradients: Gradients) -> None:
+def _prehook(gradients: Gradients) -> None:
     node = running_node()
     if node is None:
         warnings.warn(
@@ -224,28 +228,25 @@ def _before(gradients: Gradients) -> None:
         )
         return
     root = node.metadata.get(_ROOT)
-    this = _passes.get(running_pass())
-    if root is None and (this is None or node not in this.expected):
+    current = _passes.get(running_pass())
+    if root is None and (current is None or node not in current.expected):
         return
     inherited = pop_node_mode()
-    if this is None:
+    if current is None:
         outer: Any = inherited.owner if isinstance(inherited, MaskMode) else _passes.get(root.made_in_pass)
-        this = BackwardPass.running(outer)
+        current = BackwardPass.running(outer)
     if root is not None:
-        this.adopt(root.earlier)
-        if root.loss is not None:
-            this.losses.append(root.loss)
-        this.expected.pop(node, None)  # A root's gradient comes from outside the masks, and has none.
-    this.enter(node, gradients)
+        current.start_root(node, root)
+    current.enter(node, gradients)
 
 
 @skipped_by_dynamo
-def _after(results: Gradients, _: Gradients) -> Gradients | None:
-    this = _passes.get(running_pass())
-    return this.leave(running_node(), results) if this else None
+def _posthook(results: Gradients, _: Gradients) -> Gradients | None:
+    current = _passes.get(running_pass())
+    return current.leave(running_node(), results) if current else None
 
 
-def _plain(gradients: Gradients) -> Iterator[Tensor]:
+def _inner_tensors(gradients: Gradients) -> Iterator[Tensor]:
     for gradient in gradients:
         if gradient is not None:
             yield from (plain for plain in plain_tensors(gradient) if storage_of(plain) is not None)

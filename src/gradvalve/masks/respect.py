@@ -47,23 +47,17 @@ def respect_masks(tree: Tree) -> Tree:
             f"respect_masks takes a floating tensor or a tree of them, but got {describe(tree)}. "
             "Write gv.respect_masks(loss).backward()."
         )
-    return rebuild(
-        [_tracked(leaf.clone(), is_loss=True) if is_differentiable(leaf) else leaf for leaf in leaves]
-    )
-
-
-def _warn_of_export() -> None:
-    warnings.warn(
-        "gradvalve cannot follow masks in an exported or traced program: its gradients are PyTorch's own. "
-        "To train it, wrap its loss in gv.respect_masks.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
+    return rebuild([_tracked(x.clone(), is_loss=True) if is_differentiable(x) else x for x in leaves])
 
 
 def _tracked(tensor: Any, *, is_loss: bool = False) -> Any:
     if is_exporting() or is_jit_tracing():
-        _warn_of_export()
+        warnings.warn(
+            "gradvalve cannot follow masks in an exported or traced program: its gradients are PyTorch's own. "
+            "To train it, wrap its loss in gv.respect_masks.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     elif torch.compiler.is_compiling():
         reason = "gv.where and gv.respect_masks work in eager mode: use gv.branch inside a compiled region"
         graph_break(reason)

@@ -1,4 +1,4 @@
-"""Stores the usage mask of each tensor of a backward pass, for as long as the tensor's memory lives."""
+"""Stores the usage mask of each tensor of a backward pass, for as long as the tensor's storage lives."""
 
 import weakref
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class MaskInfo(NamedTuple):
 
     `used` leaves out the elements that a −inf cancelled in log space. `strict` keeps them, in case a node further
     upstream turns out to have computed that −inf from a variable. If there are none, the two are the same object.
+    `is_gradient` is False for a tensor that no gradient went into, such as a buffer of zeros.
     `lost_at` names the operation through which the mask could not be followed, for the warning.
     """
 
@@ -25,11 +26,11 @@ class MaskInfo(NamedTuple):
     is_gradient: bool = True
     lost_at: str | None = None
 
-    def widened(self, also: Tensor) -> "MaskInfo":
-        used = simplify(either(self.used, also))
-        return self._replace(
-            used=used, strict=used if self.strict is self.used else either(self.strict, also)
-        )
+    def with_nonzeros_used(self, tensor: Tensor) -> "MaskInfo":
+        nonzero = tensor.detach() != 0
+        used = simplify(either(self.used, nonzero))
+        strict = used if self.strict is self.used else either(self.strict, nonzero)
+        return self._replace(used=used, strict=strict)
 
 
 # For a tensor whose storage has held a gradient, and has since been written to outside a `MaskMode`.
@@ -44,25 +45,25 @@ class _Entry(NamedTuple):
 
 
 # The entries of one storage. Once a view has been written to, a flat mask of the whole storage is under None.
-_Memory = dict[tuple[torch.dtype, Footprint] | None, _Entry]
+_Entries = dict[tuple[torch.dtype, Footprint] | None, _Entry]
 
 
 class MaskStore:
-    """Entries are keyed by storage and strides, so aliases share them. One is void once the version changes."""
+    """Entries are keyed by storage and strides, so aliases share them. One expires when the version changes."""
 
     def __init__(self) -> None:
-        self._memories: WeakIdDict[_Memory] = WeakIdDict(weakref.ref)  # By storage.
+        self._by_storage: WeakIdDict[_Entries] = WeakIdDict(weakref.ref)
 
     def read(self, tensor: Tensor) -> MaskInfo | None:
         storage = storage_of(tensor)
-        memory = None if storage is None else self._memories.get(storage)
-        if memory is None:
+        entries = None if storage is None else self._by_storage.get(storage)
+        if entries is None:
             return None
         view = view_of(tensor)
-        entry = memory.get((tensor.dtype, footprint(view)))
+        entry = entries.get((tensor.dtype, footprint(view)))
         if entry is None or not _is_current(entry, tensor):
-            whole = _whole(memory, tensor)
-            return UNKNOWN if whole is None else _read_from(whole, view)
+            flat = _flat_info(entries, tensor)
+            return UNKNOWN if flat is None else _read_from(flat, view)
         info = entry.info
         if info.used is None or entry.view == view:
             return info
@@ -72,64 +73,62 @@ class MaskStore:
         strict = None if info.strict is None else translate(info.strict, entry.view, view)
         return MaskInfo(used, strict, info.is_gradient, info.lost_at)
 
-    def note(self, tensor: Tensor, info: MaskInfo, at_version: int) -> None:
+    def write(self, tensor: Tensor, info: MaskInfo, at_version: int) -> None:
         if (storage := storage_of(tensor)) is not None:
             view = view_of(tensor)
-            entry = _Entry(
-                info if info.used is None else _fitted(info, tensor), view, tensor.dtype, at_version
-            )
-            self._memories.setdefault(storage, {})[tensor.dtype, footprint(view)] = entry
+            info = info if info.used is None else _fitted(info, tensor)
+            entry = _Entry(info, view, tensor.dtype, at_version)
+            self._by_storage.setdefault(storage, {})[tensor.dtype, footprint(view)] = entry
 
-    def overwrite(self, tensor: Tensor, info: MaskInfo) -> None:
-        """Notes an in-place write. PyTorch raises the version only after the mode has returned."""
+    def write_in_place(self, tensor: Tensor, info: MaskInfo) -> None:
+        """For the target of an in-place operation. PyTorch increments the version only after the mode has returned."""
         if (storage := storage_of(tensor)) is None:
             return
-        memory, view = self._memories.setdefault(storage, {}), view_of(tensor)
+        entries, view = self._by_storage.setdefault(storage, {}), view_of(tensor)
         if tensor.nbytes == storage.nbytes():
-            memory.clear()
-            self.note(tensor, info, version(tensor) + 1)
+            entries.clear()
+            self.write(tensor, info, version(tensor) + 1)
             return
-        whole = _whole(memory, tensor)
-        if whole is None:
-            flat = tensor.new_ones(storage.nbytes() // tensor.itemsize, dtype=torch.bool)
-            whole = MaskInfo(flat, flat, is_gradient=False)
-            for key, entry in memory.items():
+        flat = _flat_info(entries, tensor)
+        if flat is None:
+            ones = tensor.new_ones(storage.nbytes() // tensor.itemsize, dtype=torch.bool)
+            flat = MaskInfo(ones, ones, is_gradient=False)
+            for key, entry in entries.items():
                 if key is not None and _is_current(entry, tensor):
-                    whole = _write_into(whole, entry.view, entry.info)
-        memory.clear()
-        memory[None] = _Entry(_write_into(whole, view, info), view, tensor.dtype, version(tensor) + 1)
+                    flat = _write_into(flat, entry.view, entry.info)
+        entries.clear()
+        entries[None] = _Entry(_write_into(flat, view, info), view, tensor.dtype, version(tensor) + 1)
 
     def verified(self, tensor: Tensor, info: MaskInfo) -> MaskInfo:
         """The info, with each nonzero element counted as used: a write through `.data` leaves no other trace."""
         if not info.is_gradient or info.used is None or is_zero_where_unused(tensor, info.used):
             return info
-        info = info.widened(tensor.detach() != 0)
+        info = info.with_nonzeros_used(tensor)
         self.forget(tensor)
-        self.note(tensor, info, version(tensor))
+        self.write(tensor, info, version(tensor))
         return info
 
     def forget(self, tensor: Tensor) -> None:
-        """Counts the whole of the tensor's storage as used."""
-        if (storage := storage_of(tensor)) is not None and (memory := self._memories.get(storage)):
-            memory.clear()
+        """Counts all of the tensor's storage as used."""
+        if (storage := storage_of(tensor)) is not None and (entries := self._by_storage.get(storage)):
+            entries.clear()
 
-    def adopt(self, other: "MaskStore") -> None:
-        for storage, memory in other._memories.items():
-            self._memories.setdefault(storage, memory)
+    def merge(self, other: "MaskStore") -> None:
+        for storage, entries in other._by_storage.items():
+            self._by_storage.setdefault(storage, entries)
 
 
 def _is_current(entry: _Entry, tensor: Tensor) -> bool:
     return entry.dtype == tensor.dtype and entry.version == version(tensor)
 
 
-def _whole(memory: _Memory, tensor: Tensor) -> MaskInfo | None:
+def _flat_info(entries: _Entries, tensor: Tensor) -> MaskInfo | None:
     """The flat mask of the tensor's whole storage, if there is one and it is current."""
-    entry = memory.get(None)
+    entry = entries.get(None)
     if entry is None or entry.info.used is None or not _is_current(entry, tensor):
         return None
-    return (
-        entry.info if len(entry.info.used) == tensor.untyped_storage().nbytes() // tensor.itemsize else None
-    )
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return entry.info if len(entry.info.used) == size else None
 
 
 def _fitted(info: MaskInfo, tensor: Tensor) -> MaskInfo:
@@ -140,21 +139,21 @@ def _fitted(info: MaskInfo, tensor: Tensor) -> MaskInfo:
     return info if used is info.used and strict is info.strict else info._replace(used=used, strict=strict)
 
 
-def _read_from(whole: MaskInfo, view: View) -> MaskInfo:
-    assert whole.used is not None and whole.strict is not None
-    used = simplify(whole.used.as_strided(*view).clone())
-    strict = used if whole.strict is whole.used else simplify(whole.strict.as_strided(*view).clone())
-    return whole._replace(used=used, strict=strict)
+def _read_from(flat: MaskInfo, view: View) -> MaskInfo:
+    assert flat.used is not None and flat.strict is not None
+    used = simplify(flat.used.as_strided(*view).clone())
+    strict = used if flat.strict is flat.used else simplify(flat.strict.as_strided(*view).clone())
+    return flat._replace(used=used, strict=strict)
 
 
-def _write_into(whole: MaskInfo, view: View, info: MaskInfo) -> MaskInfo:
+def _write_into(flat: MaskInfo, view: View, info: MaskInfo) -> MaskInfo:
     """The flat mask of a storage, with one view's mask written into it."""
     shape, strides, offset = view
     shape = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
-    assert whole.used is not None and whole.strict is not None
-    splits = whole.strict is whole.used and info.strict is not info.used
-    strict = whole.used.clone() if splits else whole.strict
-    for flat, used in ((whole.used, info.used), (strict, info.strict)):
-        target = flat.as_strided(shape, strides, offset)
+    assert flat.used is not None and flat.strict is not None
+    splits = flat.strict is flat.used and info.strict is not info.used
+    strict = flat.used.clone() if splits else flat.strict
+    for mask, used in ((flat.used, info.used), (strict, info.strict)):
+        target = mask.as_strided(shape, strides, offset)
         target.fill_(True) if used is None else target.copy_(used)
-    return MaskInfo(whole.used, strict, whole.is_gradient or info.is_gradient, whole.lost_at or info.lost_at)
+    return MaskInfo(flat.used, strict, flat.is_gradient or info.is_gradient, flat.lost_at or info.lost_at)

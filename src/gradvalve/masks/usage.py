@@ -1,4 +1,4 @@
-"""The algebra of usage masks.
+"""Operations on usage masks, and on the tensors that they belong to.
 
 A usage mask belongs to a tensor of the backward pass, and is False where that tensor is zero by construction
 and not by accident. It broadcasts to the tensor's shape and is kept as small as it can be: a mask of
@@ -7,6 +7,7 @@ padded tokens has one element per token. None stands for a mask that is True eve
 
 import cmath
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,11 +47,6 @@ def fit(used: Used, tensor: Tensor) -> Used:
     return used.to(tensor.device).reshape((1,) * (tensor.ndim - used.ndim) + used.shape)
 
 
-def broadcasts_to(used: Tensor, tensor: Tensor) -> bool:
-    pairs = zip(reversed(used.shape), reversed(tensor.shape), strict=False)
-    return used.ndim <= tensor.ndim and all(size in (1, full) for size, full in pairs)
-
-
 def shrink(used: Tensor) -> Tensor:
     """Undoes `expand`."""
     strides = used.stride()
@@ -61,6 +57,7 @@ def shrink(used: Tensor) -> Tensor:
 
 
 def simplify(used: Used) -> Used:
+    """None in place of a mask that is True everywhere."""
     if used is None or (used.all() if used.numel() < _LARGE else used.view(torch.uint8).min()):
         return None
     return used
@@ -90,8 +87,16 @@ def indicator(used: Used, tensor: Tensor, dtype: torch.dtype | None = None) -> T
     return result.fill_(1) if used is None else result.copy_(used)
 
 
+def is_floating(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
+
+
+def has_nonfinite(results: list[Any]) -> bool:
+    return any(is_floating(x) and x.layout == torch.strided and not is_finite(x) for x in results)
+
+
 def is_finite(tensor: Tensor) -> bool:
-    """One fast pass, and a second only to tell an overflowing sum from a bad element."""
+    """One fast pass, and a second only to tell an overflowing sum from a NaN or inf."""
     if tensor.dtype.itemsize > 2 and cmath.isfinite(tensor.sum().item()):
         return True
     if tensor.is_complex() or tensor.numel() == 0:
@@ -112,6 +117,6 @@ def keep(tensor: Tensor, used: Used, *, inplace: bool = False) -> Tensor:
         return tensor
     if tensor.is_complex() or tensor.is_neg():
         return (tensor if inplace else tensor.clone()).masked_fill_(~used.to(tensor.device), 0)
-    # Multiplying the bits is vectorised, where masked_fill and where are not.
+    # As integers, NaN × 0 is 0. The product is vectorised, unlike masked_fill and where.
     bits = tensor.view(_SAME_WIDTH[tensor.dtype.itemsize])
     return torch.mul(bits, used.to(bits.dtype), out=bits if inplace else None).view(tensor.dtype)

@@ -1,8 +1,8 @@
 """Tells whether a hook of the user's may have run on a gradient.
 
-A hook can write through `.data` or NumPy, which changes no version counter, so a mask may outlive the zeros that it
-stands for. Checking that costs a pass over the gradient, so it is done only where there may be a hook. A node does
-not show its hooks, but PyTorch counts all that Python registers, and a node can only be hooked after it was made.
+A hook can write through `.data` or NumPy, which changes no version counter, so an element marked unused may no longer
+be zero. Checking that costs a pass over the gradient, so it is done only where there may be a hook. A node does not
+show its hooks, but PyTorch counts all that Python registers, and a node can only be hooked after it was made.
 """
 
 import threading
@@ -14,10 +14,10 @@ from gradvalve._torch.nodes import Node, next_node_number, number_of
 
 
 class _Count:
-    ours = 0  # Hooks that the masks themselves have registered.
-    others = 0  # All the rest, when `note` last looked.
-    newest_node = 0  # The number of the next node, when `note` last found more of those.
-    thread: int | None = None  # Whose numbers those are.
+    ours = 0  # Hooks that this package has registered.
+    others = 0  # All the rest, when `update_count` last looked.
+    newest_node = 0  # The number of the next node, when `update_count` last found more of those.
+    thread: int | None = None  # The thread that last called `update_count`.
     has_many_threads = False
 
 
@@ -26,8 +26,8 @@ def register_ours(register: Callable[[Any], object], hook: Callable[..., Any]) -
     _Count.ours += 1
 
 
-def note() -> None:
-    """AtenCall it in the forward pass, whose thread numbers the nodes."""
+def update_count() -> None:
+    """Call it in the forward pass: each thread numbers its nodes separately."""
     _Count.has_many_threads |= _Count.thread not in (None, threading.get_ident())
     _Count.thread = threading.get_ident()
     if (others := hooks_registered() - _Count.ours) != _Count.others:

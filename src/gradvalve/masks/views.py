@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-View = tuple[Sequence[int], Sequence[int], Any]
-Footprint = tuple[tuple[tuple[int, int], ...], int]
+View = tuple[Sequence[int], Sequence[int], Any]  # Shape, strides and storage offset.
+Footprint = tuple[tuple[tuple[int, int], ...], int]  # The (size, stride) of each merged run, and the offset.
 
 
 def view_of(tensor: Tensor) -> View:
@@ -29,11 +29,10 @@ def footprint(view: View) -> Footprint:
 
 def translate(used: Tensor, old: View, new: View) -> Tensor:
     """The mask as seen through `new`. It grows only in the dimensions that are merged or split."""
-    full_shape, shape, strides = _plan(used.shape, used.stride(), old, new)
-    if full_shape is None:
-        return used.as_strided(shape, strides)
-    grown = used.new_empty_strided(*full_shape).copy_(used)
-    return grown.as_strided(shape, strides)
+    layout, shape, strides = _plan(used.shape, used.stride(), old, new)
+    if layout is not None:
+        used = used.new_empty_strided(*layout).copy_(used)
+    return used.as_strided(shape, strides)
 
 
 @lru_cache(maxsize=1024)

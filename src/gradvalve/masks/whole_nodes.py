@@ -28,17 +28,15 @@ def is_whole_node(node: Node) -> bool:
     return kind_of(node) in _FORWARD
 
 
-def follow(node: Node, gradient: Tensor, info: MaskInfo, result: Tensor) -> tuple[Tensor, MaskInfo]:
+def repair(node: Node, gradient: Tensor, info: MaskInfo, result: Tensor) -> tuple[Tensor, MaskInfo]:
     """The gradient of the node's input, repaired, and its info."""
-    used = _feeding(node, info.used, result)
-    strict = used if info.strict is info.used else _feeding(node, info.strict, result)
+    used = _used_inputs(node, info.used, result)
+    strict = used if info.strict is info.used else _used_inputs(node, info.strict, result)
     kind = kind_of(node)
     in_log_space = kind == "Logcumsumexp"
     info = info._replace(used=used, strict=strict)
     has_nonfinite = not is_finite(result)
-    needs_input = (
-        (has_nonfinite or not result.all()) if in_log_space else (has_nonfinite and used is not None)
-    )
+    needs_input = (has_nonfinite or not result.all()) if in_log_space else has_nonfinite and used is not None
     if not needs_input:
         return result, info
     try:
@@ -66,15 +64,14 @@ def follow(node: Node, gradient: Tensor, info: MaskInfo, result: Tensor) -> tupl
     return again.to(result.dtype), info._replace(used=used)
 
 
-def _feeding(node: Node, used: Used, result: Tensor) -> Used:
-    """The inputs that the used outputs are made of."""
-    dim = saved_dim(node)
-    if kind_of(node) == "LinalgDet":
+def _used_inputs(node: Node, used: Used, result: Tensor) -> Used:
+    kind, dim = kind_of(node), saved_dim(node)
+    if kind == "LinalgDet":
         return None if used is None else used[..., None, None]
-    if kind_of(node) == "LinalgMatrixExp":
+    if kind == "LinalgMatrixExp":
         return along(used, [-2, -1])
     if used is None or dim is None or result.ndim == 0:
         return fit(used, result)
-    if kind_of(node) != "Prod":
+    if kind != "Prod":
         return up_to_last(used, dim)
     return used if used.ndim == result.ndim else used.unsqueeze(dim)

@@ -7,24 +7,22 @@ zero arrives as the mask of the result, and every rank issues just the collectiv
 import torch
 from torch import Tensor
 
-from gradvalve._torch.backward import Signature
 from gradvalve._torch.parallel import wait_for_collective
-from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError
+from gradvalve.masks.call import AtenCall, MaskRule
 from gradvalve.masks.usage import Used, simplify
 
 _NAMES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
 
 
-def is_collective(signature: Signature) -> bool:
-    return signature.namespace == "_c10d_functional" and signature.name in _NAMES and not signature.written
+def can_carry_mask(call: AtenCall) -> bool:
+    if call.signature.namespace != "_c10d_functional" or call.name not in _NAMES or call.signature.written:
+        return False
+    return call[0].is_floating_point() and call["reduce_op"] in (None, "sum", "avg")
 
 
-def exchange(call: AtenCall) -> tuple[Tensor, Used]:
-    """The result of the collective and its mask."""
-    if not call[0].is_floating_point() or call["reduce_op"] not in (None, "sum", "avg"):
-        raise UnsupportedError
+def run_with_mask(call: AtenCall) -> tuple[Tensor, Used]:
     call.strict = True
-    sent, used = call[0] + 0.0, call.term(call[0])
+    sent, used = call[0] + 0.0, call.term(call[0])  # The sum is a copy, in which each −0 is +0.
     if used is not None:
         sent.masked_fill_(~used, -0.0)
     result = wait_for_collective(call.rerun({call.signature.names[0]: sent}))

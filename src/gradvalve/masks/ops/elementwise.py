@@ -35,7 +35,7 @@ def _product(call: AtenCall) -> Used:
         return used
     if call.context.kind in ("Exp", "Exp2") and isinstance(call[1], Tensor):
         return both(used, simplify(call[1] != 0))
-    return both(used, call.context.weighted)
+    return both(used, call.context.uncancelled)
 
 
 @mask_rule("div", multiplies=True)
@@ -43,7 +43,7 @@ def _quotient(call: AtenCall) -> Used:
     used, divisor = call.factor(call[0]), call[1]
     if isinstance(divisor, Tensor) and divisor.is_floating_point() and call.is_fixed(divisor):
         used = both(used, simplify(~shrink(divisor).isinf()))
-    return both(used, call.context.weighted) if call.cancels and call.carries_gradient(call[0]) else used
+    return both(used, call.context.uncancelled) if call.cancels and call.carries_gradient(call[0]) else used
 
 
 def _recompute_fused_product(call: AtenCall, results: list[Tensor]) -> list[Tensor]:
@@ -73,10 +73,9 @@ def _masked_fill(call: AtenCall) -> Used:
 @mask_rule("clamp clamp_min clamp_max")
 def _clamp(call: AtenCall) -> Used:
     low, high = call["min"], call["max"]
-    around_zero = (low is None or torch.as_tensor(low <= 0).all()) and (
-        high is None or torch.as_tensor(high >= 0).all()
-    )
-    return call.term(call[0]) if around_zero else None
+    if low is not None and not torch.as_tensor(low <= 0).all():
+        return None
+    return call.term(call[0]) if high is None or torch.as_tensor(high >= 0).all() else None
 
 
 @mask_rule("xlogy special_xlog1py", multiplies=True)
@@ -90,7 +89,7 @@ def _derivative(call: AtenCall) -> Used:
     return both(call.term(call[0]), None if weight is None else call.factor(weight))
 
 
-# Where each activation is flat. A tie is not.
+# Where each activation is flat. An input exactly at the boundary counts as used.
 _FLAT = {
     "threshold_backward": lambda x, call: x < call[2],
     "hardtanh_backward": lambda x, call: (x < call[2]) | (x > call[3]),
@@ -104,7 +103,7 @@ _FLAT = {
 @mask_rule(" ".join(_FLAT), multiplies=True)
 def _partly_flat(call: AtenCall) -> Used:
     if call.name == "threshold_backward" and call[2] == 0 and call.context.kind in ("Relu", "CopySlices"):
-        # relu keeps only its result, in which a tie cannot be seen.
+        # relu saves only its result, in which an input of 0 looks like a negative one.
         return both(call.term(call[0]), call[1].bool())
     return both(call.term(call[0]), ~_FLAT[call.name](call[1], call))
 

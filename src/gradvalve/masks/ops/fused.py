@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, is_floating
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list
 from gradvalve.masks.ops.movement import probe
-from gradvalve.masks.usage import Used, is_finite, keep, simplify
+from gradvalve.masks.usage import Used, has_nonfinite, is_finite, is_floating, keep, simplify
 
-# These hold values of the forward pass in a buffer of bytes, which cannot be cleaned.
+# These hold values of the forward pass in a buffer of bytes, in which a NaN cannot be replaced.
 _BYTE_BUFFERS = ("workspace", "reserve")
 _FILLS = (0.5, 1.75)
 
@@ -27,7 +27,7 @@ def _split(call: AtenCall) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 def _filled(values: Tensor, fill: float, *, keep_infinities: int) -> Tensor:
-    """Replaces NaN, then +inf, then −inf as `keep_infinities` goes from 2 to 0."""
+    """Replaces each NaN with `fill`; also +inf if `keep_infinities` is 1, and both infinities if it is 0."""
     if is_finite(values):
         return values
     high = torch.inf if keep_infinities > 1 else fill
@@ -43,15 +43,15 @@ def _masks(call: AtenCall) -> list[Used]:
 
 
 def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
-    """Fills the bad saved values in two ways. A result that is the same for both does not depend on them.
+    """Fills the non-finite saved values in two ways. A result that is the same for both does not depend on them.
 
     A −inf may be there on purpose, so the infinities are filled only if filling the NaNs is not enough.
     """
     gradients, values = _split(call)
     if all(call.term(x) is None for x in gradients.values()):
         return results
-    # An accidental zero in the gradient must not hide that a bad value is used, and nor must rounding.
-    generic = {name: keep(_random_like(x), call.term(x)) for name, x in gradients.items()}
+    # Random gradients in float64, so that neither an accidental zero nor rounding hides a dependence.
+    randomised = {name: keep(_random_like(x), call.term(x)) for name, x in gradients.items()}
     results, tried = list(results), values
     for keep_infinities in (2, 1, 0):
         fillings = [
@@ -61,12 +61,12 @@ def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
         if all(torch.equal(fillings[0][name], x) or x is fillings[0][name] for name, x in tried.items()):
             continue
         tried = fillings[0]
-        trials = [_rerun_in_float64(call, generic | filling) for filling in fillings]
+        trials = [_rerun_in_float64(call, randomised | filling) for filling in fillings]
         for i, (again, first, second) in enumerate(zip(as_list(call.rerun(tried)), *trials, strict=True)):
             if is_floating(results[i]):
                 independent = (first == second) & first.isfinite() & ~results[i].isfinite()
                 results[i] = torch.where(independent, again, results[i])
-        if all(is_finite(result) for result in results if is_floating(result)):
+        if not has_nonfinite(results):
             break
     return results
 

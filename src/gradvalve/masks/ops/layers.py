@@ -7,21 +7,10 @@ from typing import Any
 
 import torch
 
-from gradvalve.masks.call import AtenCall, is_floating, mask_rule
+from gradvalve.masks import usage
+from gradvalve.masks.call import AtenCall, mask_rule
 from gradvalve.masks.ops import fused
-from gradvalve.masks.usage import (
-    NOWHERE,
-    Used,
-    along,
-    both,
-    either,
-    fit,
-    is_finite,
-    keep,
-    shrink,
-    simplify,
-    up_to_last,
-)
+from gradvalve.masks.usage import Used, along, both, either, fit, has_nonfinite, keep, shrink, simplify
 
 
 def _recompute_softmax(call: AtenCall, results: list[Any]) -> list[Any]:
@@ -54,11 +43,11 @@ def _recompute_layer_norm(call: AtenCall, results: list[Any]) -> list[Any]:
     rows = along(call.term(call[0]), _normalised_dims(call))
     if rows is not None:
         names = [name for name in ("input", "mean", "rstd") if call[name] is not None]
-        # Keeping the first result spares the kernel most of its work.
-        wanted = [not is_finite(result) if result is not None else False for result in results]
+        # Ask only for the non-finite results: the input's gradient is most of the kernel's work.
+        wanted = [has_nonfinite([result]) for result in results]
         again = call.rerun({name: keep(call[name], rows) for name in names} | {"output_mask": wanted})
         results = [new if redone else old for old, new, redone in zip(results, again, wanted, strict=True)]
-    return _recompute_the_rest(call, results)
+    return _recompute_if_nonfinite(call, results)
 
 
 @mask_rule("native_layer_norm_backward _fused_rms_norm_backward", recompute=_recompute_layer_norm)
@@ -81,14 +70,14 @@ def _batch_norm(call: AtenCall) -> list[Used]:
 def _recompute_distances(call: AtenCall, results: list[Any]) -> list[Any]:
     used = call.term(call[0])
     if call.name == "_pdist_backward":
-        return [call.rerun({"self": keep(call[1], _points(call)), "pdist": keep(call["pdist"], used)})]
+        return [call.rerun({"self": keep(call[1], _distances(call)), "pdist": keep(call["pdist"], used)})]
     others = along(used, [-2])
-    cleared = {"x1": keep(call["x1"], _points(call)), "cdist": keep(call["cdist"], used).contiguous()}
+    cleared = {"x1": keep(call["x1"], _distances(call)), "cdist": keep(call["cdist"], used).contiguous()}
     return [call.rerun(cleared | {"x2": keep(call["x2"], None if others is None else others.mT)})]
 
 
 @mask_rule("_cdist_backward _pdist_backward", recompute=_recompute_distances)
-def _points(call: AtenCall) -> Used:
+def _distances(call: AtenCall) -> Used:
     """These kernels give zero at a distance of zero, which is a choice of subgradient and not a mask."""
     used, points = call.term(call[0]), call[1]
     if used is None or call.name == "_cdist_backward":
@@ -101,9 +90,7 @@ def _attention_rows(call: AtenCall) -> tuple[Used, Used]:
     """The used queries and the keys that they attend to, each as (batch, head, position, 1)."""
     query, key, bias = call["query"], call["key"], call["attn_mask"]
     queries = along(call.term(call[0]), [-1])
-    allowed = None
-    if bias is not None and call.is_fixed(bias):
-        allowed = simplify(shrink(bias) != -torch.inf)
+    allowed = simplify(shrink(bias) != -torch.inf) if bias is not None and call.is_fixed(bias) else None
     if call["is_causal"]:
         shape = query.shape[-2], key.shape[-2]
         allowed = both(allowed, torch.ones(shape, dtype=torch.bool, device=key.device).tril_())
@@ -120,11 +107,11 @@ def _recompute_attention(call: AtenCall, results: list[Any]) -> list[Any]:
     cleared = {name: keep(call[name], queries) for name in ("query", "out")}
     cleared |= {name: keep(call[name], keys) for name in ("key", "value")}
     if queries is not None:
-        # An infinite normaliser gives the row no weights at all, whatever its scores.
+        # With an infinite logsumexp all the row's weights are 0, whatever its scores.
         cleared["logsumexp"] = call["logsumexp"].masked_fill(~queries.squeeze(-1), torch.inf)
         if call["attn_mask"] is not None and call["attn_mask"].isnan().any():
             cleared["attn_mask"] = keep(call["attn_mask"].expand(*call["query"].shape[:-1], -1), queries)
-    return _recompute_the_rest(call, list(call.rerun(cleared)))
+    return _recompute_if_nonfinite(call, list(call.rerun(cleared)))
 
 
 @mask_rule("_scaled_dot_product_flash_attention_for_cpu_backward", recompute=_recompute_attention)
@@ -140,24 +127,21 @@ def _lstm_steps(call: AtenCall) -> Used:
         if call[name] is not None:
             final = along(call.term(call[name]), [-1])
             steps = either(steps, None if final is None else final.reshape(1, -1, 1))
-    if steps is None or steps is NOWHERE:
+    if steps is None or steps is usage.NOWHERE:
         return fit(steps, call["input"])
     if not call["reverse"]:
-        return up_to_last(steps, 0)
-    backwards = up_to_last(steps.flip(0), 0)
+        return usage.up_to_last(steps, 0)
+    backwards = usage.up_to_last(steps.flip(0), 0)
     return None if backwards is None else backwards.flip(0)
 
 
 def _recompute_lstm(call: AtenCall, results: list[Any]) -> list[Any]:
     """oneDNN keeps its gates in a buffer of its own layout, so the forward pass is run again as well."""
-    steps = _lstm_steps(call)
+    steps, *_, states = _lstm(call)
     if steps is None:
         return results
-    sequences = along(steps, [0])
-    cleared = {"input": keep(call["input"], steps)}
-    cleared |= {
-        name: keep(call[name], None if sequences is None else sequences[0]) for name in ("hx_", "cx_tmp")
-    }
+    cleared = {name: keep(call[name], states) for name in ("hx_", "cx_tmp")}
+    cleared["input"] = keep(call["input"], steps)
     weights = [call[f"weight{i}"] for i in range(1, 5)]
     options = "reverse batch_sizes mode hidden_size num_layers has_biases bidirectional batch_first train"
     with torch.enable_grad():  # Without it no buffer is made.
@@ -175,6 +159,5 @@ def _lstm(call: AtenCall) -> list[Used]:
     return [steps, None, None, None, None, states, states]
 
 
-def _recompute_the_rest(call: AtenCall, results: list[Any]) -> list[Any]:
-    nonfinite = any(is_floating(result) and not is_finite(result) for result in results)
-    return fused.recompute(call, results) if nonfinite else results
+def _recompute_if_nonfinite(call: AtenCall, results: list[Any]) -> list[Any]:
+    return fused.recompute(call, results) if has_nonfinite(results) else results

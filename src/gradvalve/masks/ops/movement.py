@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, is_floating, mask_rule
-from gradvalve.masks.usage import NOWHERE, Used, along, both, shrink, simplify
+from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, mask_rule
+from gradvalve.masks.usage import NOWHERE, Used, along, both, is_floating, shrink, simplify
 from gradvalve.masks.views import translate, view_of
 
 
@@ -16,14 +16,13 @@ def _view(call: AtenCall) -> Used | list[Used]:
         return None if used is None else used.reshape(())
     if call.signature.functional is None:
         raise UnsupportedError
-    return [
-        shrink(view) for view in as_list(call.rerun({call.signature.names[0]: used.expand(call[0].shape)}))
-    ]
+    views = call.rerun({call.signature.names[0]: used.expand(call[0].shape)})
+    return [shrink(view) for view in as_list(views)]
 
 
 @mask_rule("_unsafe_view")
 def _unsafe_view(call: AtenCall) -> Used:
-    """An alias with a write counter of its own, so the store cannot find its mask by its strides."""
+    """An alias with its own version counter, so the store cannot find its mask by its strides."""
     used = call.term(call[0])
     return None if used is None else translate(used, view_of(call[0]), view_of(call[0].view(call[1])))
 
@@ -31,9 +30,7 @@ def _unsafe_view(call: AtenCall) -> Used:
 @mask_rule("as_strided")
 def _as_strided(call: AtenCall) -> Used:
     source, used = call[0], call.term(call[0])
-    if used is None or any(
-        size > 1 and not step for size, step in zip(used.shape, source.stride(), strict=True)
-    ):
+    if used is None or any(size > 1 and source.stride(dim) == 0 for dim, size in enumerate(used.shape)):
         return None
     memory = used.new_ones(source.untyped_storage().nbytes() // source.element_size())
     own = memory.as_strided(source.shape, source.stride(), source.storage_offset())
@@ -64,7 +61,7 @@ def _reduction(call: AtenCall) -> Used:
 
 @mask_rule("amax amin max min aminmax linalg_vector_norm norm var std")
 def _statistic(call: AtenCall) -> Used:
-    """These have no mask. When ClipNorm, say, scales a gradient by one, the product keeps the gradient's."""
+    """Always used, so no mask is lost: a gradient that ClipNorm divides by its norm keeps its own mask."""
     return None
 
 
@@ -79,9 +76,8 @@ def _joined(call: AtenCall) -> Used:
     if all(used is None for used in masks):
         return None
     if call.name == "cat":  # It ignores empty vectors, whatever the shape of the others.
-        parts, masks = zip(
-            *((x, used) for x, used in zip(parts, masks, strict=True) if x.numel()), strict=True
-        )
+        masks = [used for part, used in zip(parts, masks, strict=True) if part.numel()]
+        parts = [part for part in parts if part.numel()]
     shape = list(map(max, zip(*(used.shape for used in masks if used is not None), strict=True)))
     pieces = []
     for part, used in zip(parts, masks, strict=True):
@@ -92,7 +88,7 @@ def _joined(call: AtenCall) -> Used:
 
 
 @mask_rule("select_backward slice_backward")
-def _placed(call: AtenCall) -> Used:
+def _slice_backward(call: AtenCall) -> Used:
     gradient, used = call[0], call.term(call[0])
     used = gradient.new_ones((1,) * gradient.ndim, dtype=torch.bool) if used is None else used
     dim, sizes = call["dim"] % len(call["input_sizes"]), list(used.shape)
@@ -120,12 +116,10 @@ def _negative_log_likelihood(call: AtenCall) -> Used:
 
 
 @mask_rule("flip roll rot90 repeat tril triu trace cumsum diag_embed constant_pad_nd block_diag")
-@mask_rule(
-    "index _unsafe_index index_select gather take masked_select embedding unfold_backward im2col col2im"
-)
+@mask_rule("index _unsafe_index index_select gather take masked_select embedding im2col col2im")
 @mask_rule("index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill put masked_scatter")
 @mask_rule("scatter scatter_add slice_scatter select_scatter diagonal_scatter as_strided_scatter")
-@mask_rule("diagonal_backward masked_scatter_backward embedding_dense_backward")
+@mask_rule("unfold_backward diagonal_backward masked_scatter_backward embedding_dense_backward")
 @mask_rule("pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d max_unpool3d")
 @mask_rule("_unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split unsafe_split_with_sizes")
 @mask_rule("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
@@ -141,7 +135,7 @@ def _probed(call: AtenCall) -> Used | list[Used]:
     for name in call.signature.names:
         operand = call[name]
         for item in as_list(operand):
-            if isinstance(item, Tensor) and not is_floating(item) and not call.is_decided(item):
+            if isinstance(item, Tensor) and not is_floating(item) and not call.is_fixed_index(item):
                 raise UnsupportedError
         if name in call.signature.outs or (name == "self" and "backward" in call.name):
             continue

@@ -29,7 +29,7 @@ def _recompute_matrix_product(call: AtenCall, results: list[Tensor]) -> list[Ten
     left, right = _as_matrices(call)
     if (left is None and right is None) or any(call[name].layout != torch.strided for name in names):
         return results
-    # Usually whole rows are unused, and it is enough to clear what they meet in the other factor.
+    # Usually whole rows are unused, and it is enough to zero what they multiply in the other factor.
     cleared = {}
     for name, other, dim in ((names[0], right, -1), (names[1], left, -2)):
         if (met := along(other, [dim])) is not None:
@@ -38,7 +38,7 @@ def _recompute_matrix_product(call: AtenCall, results: list[Tensor]) -> list[Ten
     if is_finite(again):
         return [again]
     added = {"self": torch.zeros_like(call[0]), "alpha": 1} if call.name in _ADDING else {}
-    return term_by_term(call, names, [again], lambda factors: call.rerun(added | factors))
+    return _term_by_term(call, names, [again], lambda factors: call.rerun(added | factors))
 
 
 @mask_rule("mm bmm mv dot vdot addmm addmv baddbmm", recompute=_recompute_matrix_product)
@@ -57,13 +57,11 @@ def _matrix_product(call: AtenCall) -> Used:
     return either(call.term(call[0]), used) if call.name in _ADDING else used
 
 
-def term_by_term(
-    call: AtenCall, names: list[str], results: list[Any], count: Callable[[dict], Any]
-) -> list[Any]:
-    """Redoes sums of products of the operands `names` without the terms that have an unused factor.
+def _term_by_term(call: AtenCall, names: list[str], results: list[Any], count: Callable) -> list[Any]:
+    """Recomputes sums of products of the operands `names` without the terms that have an unused factor.
 
-    Bad elements are cleared, and a result stays non-finite if one of its other terms had one. `count` runs the
-    bare products, on indicators, to find those results.
+    Non-finite elements are set to zero, but a result stays non-finite if one of its used terms had such an element.
+    `count` runs the products without any added term, on tensors of zeros and ones, to find those results.
     """
     operands = {name: call[name] for name in names}
     used = {name: indicator(call.factor(operand), operand) for name, operand in operands.items()}
@@ -73,7 +71,7 @@ def term_by_term(
         met = as_list(count(used | {name: indicator(~good, good, operands[name].dtype)}))
         for i, result in enumerate(results):
             if result is not None and met[i] is not None:
-                # Some kernels count by Fourier transform, and not exactly.
+                # A convolution by FFT gives the counts with rounding errors.
                 repaired[i] = torch.where(met[i].abs() > 0.5, result, repaired[i])
     return repaired
 
@@ -81,7 +79,7 @@ def term_by_term(
 def _recompute_multilinear(call: AtenCall, results: list[Tensor]) -> list[Tensor]:
     bias = {"bias": None} if call.name == "convolution" else {}
     names = [name for name in call.floating() if name not in bias]
-    return term_by_term(call, names, results, lambda factors: call.rerun(factors | bias))
+    return _term_by_term(call, names, results, lambda factors: call.rerun(factors | bias))
 
 
 @mask_rule("_trilinear convolution", recompute=_recompute_multilinear)
@@ -98,9 +96,9 @@ def _recompute_convolution(call: AtenCall, results: list[Any]) -> list[Any]:
     results = list(results)
     for position, other in enumerate(("weight", "input")):
         if results[position] is not None and not is_finite(results[position]):
-            alone = call.changed({"output_mask": [position == 0, position == 1, False]})
+            alone = call.replaced({"output_mask": [position == 0, position == 1, False]})
             nonfinite = [result if i == position else None for i, result in enumerate(results)]
-            results[position] = term_by_term(alone, ["grad_output", other], nonfinite, alone.rerun)[position]
+            results[position] = _term_by_term(alone, ["grad_output", other], nonfinite, alone.rerun)[position]
     return results
 
 
@@ -119,7 +117,7 @@ def _convolution(call: AtenCall) -> list[Used]:
             used = along(used, [1])
             batch = slice(1 if used is None else used.shape[0])
             gradient, source, weight = gradient[batch, :1], source[batch, :1], weight[:1, :1]
-            call = call.changed({"groups": 1})
+            call = call.replaced({"groups": 1})
         ones = {"grad_output": indicator(used, gradient), "weight": indicator(taps, weight), "input": source}
         masks[0] = simplify(call.rerun(ones | {"output_mask": [True, False, False]})[0].abs() > 0.5)
     return masks
@@ -145,15 +143,11 @@ def _cross(call: AtenCall) -> Used:
     return either(*(mask for _, mask in _cross_terms(call)))
 
 
-@mask_rule(
-    "linalg_solve_triangular linalg_lu_solve _linalg_solve_ex cholesky_solve triangular_solve",
-    multiplies=True,
-)
+@mask_rule("linalg_solve_triangular linalg_lu_solve _linalg_solve_ex", multiplies=True)
+@mask_rule("cholesky_solve triangular_solve", multiplies=True)
 def _solve(call: AtenCall) -> Used | list[Used]:
-    right_side = call["B"] if "B" in call.signature.names else call[0]
-    is_vector = call.name == "_linalg_solve_ex" and (
-        right_side.ndim == 1 or right_side.shape == call[0].shape[:-1]
-    )
-    used = along(call.term(right_side), [-1 if is_vector or call["left"] is False else -2])
-    extra = {"_linalg_solve_ex": 3, "triangular_solve": 1}.get(call.name, 0)
+    rhs = call["B"] if "B" in call.signature.names else call[0]
+    is_vector = call.name == "_linalg_solve_ex" and (rhs.ndim == 1 or rhs.shape == call[0].shape[:-1])
+    used = along(call.term(rhs), [-1 if is_vector or call["left"] is False else -2])
+    extra = {"_linalg_solve_ex": 3, "triangular_solve": 1}.get(call.name, 0)  # Results besides the solution.
     return [used, *[None] * extra]
