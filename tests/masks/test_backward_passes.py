@@ -390,3 +390,11 @@ def test_fullgraph_and_export_say_what_to_do():
     x = roots()
     gv.respect_masks(exported(x).sum()).backward()
     assert x.grad.tolist() == [1, 0.25]
+
+
+def test_a_product_in_a_checkpoint_that_is_not_reentrant_says_that_it_cannot_be_repaired():
+    x = torch.tensor([[1.0, 2.0], [torch.nan, 1.0]], requires_grad=True)
+    loss = checkpoint(lambda x: x.prod(1), x, use_reentrant=False)[0]
+    with pytest.warns(RuntimeWarning, match="in a checkpoint that is not reentrant"):
+        gv.respect_masks(loss).backward()
+    assert x.grad[0].tolist() == [2.0, 1.0] and x.grad[1].isnan().any()
