@@ -119,6 +119,56 @@ def test_a_nan_that_the_script_handles_is_a_note(tmp_path):
     assert "in 1 backward pass of 10, and the script kept it from the weights" in report.notes[0]
 
 
+def test_the_fix_for_a_clip_on_scaled_gradients():
+    weight, scaler = nn.Parameter(torch.ones(2)), torch.amp.GradScaler("cpu")
+    with gv.doctor() as report:
+        scaler.scale(weight.sum()).backward()
+        clip_grad_norm_([weight], 1.0)
+        scaler.step(torch.optim.SGD([weight], 0.1))
+    assert report.findings[0].fix.startswith("Call scaler.unscale_(optimizer) before it")
+
+
+def test_a_hook_that_updates_its_parameter_is_not_blamed_for_a_nan_gradient():
+    def descend(weight):
+        weight.data -= 0.1 * weight.grad
+
+    weight = nn.Parameter(torch.tensor([0.0, 1.0]))
+    with gv.doctor() as report:
+        weight.register_post_accumulate_grad_hook(descend)
+        weight.sqrt()[1].backward()
+    (finding,) = report.findings
+    assert finding.message.startswith("sqrt has no finite slope")
+
+
+def test_reading_the_report_early_does_not_change_it():
+    weight = nn.Parameter(torch.ones(1))
+    with gv.doctor() as report:
+        assert (-weight).log().isnan()
+        assert [finding.kind for finding in report.findings] == ["nonfinite-loss"]
+        weight.log().backward()
+    assert report.clean
+
+
+def test_a_pass_that_raises_leaves_no_tensor_behind():
+    def count_masks():
+        gc.collect()
+        return sum(type(x) is torch.Tensor and x.shape == (14,) for x in gc.get_objects())
+
+    weight, before = nn.Parameter(torch.ones(7)), count_masks()
+    with gv.doctor():
+        joined = torch.cat([weight, weight])
+        joined.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            joined.relu().sum().backward()
+        del joined
+        assert count_masks() == before
+
+
+def test_the_update_chart_ends_with_the_last_finite_step(tmp_path):
+    report = examine(tmp_path, SCRIPTS["a learning rate that diverges"])
+    assert all(row[-1] is not None for row in report._session.charts().updates[0].values())
+
+
 def test_the_charts_hold_the_true_numbers():
     layer, x = nn.Linear(3, 2, bias=False), torch.randn(5, 3)
     optimizer, rule = torch.optim.SGD(layer.parameters(), 0.1), gv.ClipValue(1e9)

@@ -100,7 +100,8 @@ class History:
             place = "Chain" if key.startswith("chain/") else f"attach({re.split('[./]', key)[0]}=…)"
             self._count_rule(rule, event.line, f"{rule!r} in {place}", key)
         changes = ((w, change, measure.norm(old)) for w, (old, _, change) in event.changes.items())
-        self._updates.add(self._run.step, {w: change / size for w, change, size in changes if size})
+        if event.changes:
+            self._updates.add(self._run.step, {w: change / size for w, change, size in changes if size})
 
     def _profile_recurrences(self, graph: Graph) -> None:
         """A recurrence is a call whose runs share a weight and feed each other."""

@@ -85,7 +85,7 @@ class GradClipped(NamedTuple):
 
 
 class Unscaled(NamedTuple):
-    """A GradScaler is about to divide the gradients of these weights by `Run.scale`."""
+    """A GradScaler is about to divide the gradients of these weights by `Run.scale`. It may come twice for one step."""
 
     weights: list[Weight]
 

@@ -58,6 +58,7 @@ class _TensorHook:
     def __init__(self, watch: Watch, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._watch, self._function, self._line = watch, function, watch.sites.user_line()
+        self._calls_a_clip, self._is_clip = calls_a_clip(function), sounds_like_a_clip(function)
 
     def __call__(self, gradient: Any) -> Any:
         watch, graph = self._watch, self._watch.graph
@@ -67,12 +68,12 @@ class _TensorHook:
             return None
         before = watch.guarded(measure.norm, gradient)
         result = self._function(gradient)
-        is_another = isinstance(result, Tensor) and result is not gradient
-        after = watch.guarded(measure.norm, result if is_another else gradient)
-        vertex = graph.by_node.get(running_node())
-        # One that returns nothing new is a logger, unless it calls a clip.
-        is_clip = (sounds_like_a_clip if is_another else calls_a_clip)(self._function)
-        graph.hook_runs.append(HookRun(self._function, self._line, vertex, before, after, is_clip))
+        is_new = isinstance(result, Tensor) and result is not gradient
+        # A hook that returns nothing new and calls no clip only logs, or updates its parameter.
+        if is_new or self._calls_a_clip:
+            after = watch.guarded(measure.norm, result if is_new else gradient)
+            vertex = graph.by_node.get(running_node())
+            graph.hook_runs.append(HookRun(self._function, self._line, vertex, before, after, self._is_clip))
         return result
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradvalve._torch.tensors import base_of
+from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.graph import Graph, origins
 from gradvalve.diagnosis.capture.sites import Sites, Stack
@@ -108,7 +108,8 @@ class Lineages:
 
     def of(self, tensor: Tensor) -> Lineage:
         lineage = self._lineages.get(tensor) or _NOTHING
-        if tensor.requires_grad and tensor.is_leaf and base_of(tensor) is None and not is_lazy(tensor):
+        # Views are ruled out first: `is_leaf` raises for one that was made and written to under no_grad.
+        if tensor.requires_grad and base_of(tensor) is None and tensor.is_leaf and not is_lazy(tensor):
             bit = self._bits.setdefault(self._weights.of(tensor), 1 << len(self._bits))
             return _linked(bit, lineage.cuts)
         return lineage
@@ -122,7 +123,7 @@ class Lineages:
         if not linked and not cuts:
             return
         for output in outputs:
-            if output.requires_grad and not output.is_leaf:
+            if node_of(output) is not None:
                 lineage = _linked(linked, cuts)
             elif name == "copy" and isinstance(output, torch.nn.Parameter):
                 continue  # WeightRegistry are being loaded.

@@ -131,14 +131,15 @@ class StepWatcher:
 
     @contextlib.contextmanager
     def watch_scalers(self) -> Iterator[None]:
-        watch, run, unscaled = self._watch, self._run, set()
+        watch, run = self._watch, self._run
+        unscaled: set[int] = set()  # The ids of the optimizers that are between `unscale_` and `step`.
         originals = {name: getattr(GradScaler, name) for name in ("scale", "get_scale", "unscale_", "step")}
 
         def emit(kind: Callable[[list[Weight]], object], optimizer: Optimizer) -> None:
             watch.guarded(lambda: watch.emit(kind(run.weights.of_optimizer(optimizer))))
 
         def note_unscaling(scaler: GradScaler, optimizer: Optimizer) -> None:
-            if scaler.is_enabled() and run.scale is not None and id(optimizer) not in unscaled:
+            if scaler.is_enabled() and run.scale is not None:
                 unscaled.add(id(optimizer))
                 emit(Unscaled, optimizer)
 
@@ -146,7 +147,6 @@ class StepWatcher:
             result = originals["scale"](scaler, outputs)
             if scaler.is_enabled():
                 run.scale, run.knows_scale = originals["get_scale"](scaler), False
-                unscaled.clear()
             return result
 
         def get_scale(scaler: GradScaler) -> float:
@@ -159,9 +159,11 @@ class StepWatcher:
                 originals["unscale_"](scaler, optimizer)
 
         def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            note_unscaling(scaler, optimizer)  # A fused optimizer unscales by itself.
+            if id(optimizer) not in unscaled:  # A fused optimizer unscales without a call of `unscale_`.
+                note_unscaling(scaler, optimizer)
             calls = run.step_calls
             result = originals["step"](scaler, optimizer, *args, **kwargs)
+            unscaled.discard(id(optimizer))
             if run.step_calls == calls:
                 emit(StepSkipped, optimizer)
                 watch.guarded(self._count_step, optimizer)

@@ -40,13 +40,12 @@ class DeadGradient(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._deaths: dict[Weight, _Death] = {}
-        self._alive: WeakIdDict[bool] = WeakIdDict(
-            weakref.ref
-        )  # The weights that have had a nonzero gradient.
-        # During a pass: for a vertex that sends a zero gradient, the flat function to blame, and for a function of
-        # a `cat` or `stack`, the elements at which it is stuck.
+        # The weights that have had a nonzero gradient.
+        self._alive: WeakIdDict[bool] = WeakIdDict(weakref.ref)
+        # In this pass: for each vertex that sends a zero gradient, the flat function to blame.
         self._flat: dict[Vertex, Vertex] = {}
-        self._stuck: dict[Vertex, Tensor] = {}
+        # For a function of a `cat` or `stack`, its mask from `_stuck`. Weak, since the pass may raise.
+        self._stuck: WeakIdDict[Tensor] = WeakIdDict(weakref.ref)
 
     def on_node(self, event: NodeRan) -> None:
         vertex, results, given = event
@@ -81,7 +80,7 @@ class DeadGradient(Check):
                 self._flat[join] = user
 
     def on_backward(self, event: BackwardEnded) -> None:
-        flat, self._flat, self._stuck, zeros = self._flat, {}, {}, []
+        flat, self._flat, zeros = self._flat, {}, []
         for leaf in event.graph.leaves if event.is_finite else ():
             if leaf.sent[0] == 0:
                 zeros.append(leaf)

@@ -42,7 +42,7 @@ _WORDS = {
     "scaled": (
         "{call} runs before unscale_(), on gradients that are {scale:,.0f} times too large. The true gradient "
         "of {names} is cut to a limit that many times too small.",
-        "ForwardCall scaler.unscale_(optimizer) before it; or remove it, since " + _ATTACH,
+        "Call scaler.unscale_(optimizer) before it; or remove it, since " + _ATTACH,
     ),
     "dropped": (
         "{call} returns a clipped copy, and the gradient of {names} stays as it was.",
@@ -160,16 +160,12 @@ class IneffectiveGradClip(Check):
             return "undone" if outcomes["undone"] > 4 * outcomes["effective"] else None
         if outcomes["effective"]:
             return None
-        if "late" in site.pending.values():
-            self._note(site, "late", site.pending_since)
-        if any(weight.is_optimized for weight in site.weights):
-            timing = max(("late", "early"), key=outcomes.__getitem__)
-            if outcomes[timing]:
-                return timing
+        late = outcomes["late"] + ("late" in site.pending.values())
+        if (late or outcomes["early"]) and any(weight.is_optimized for weight in site.weights):
+            return "late" if late >= outcomes["early"] else "early"
         if outcomes["early"] and not site.has_seen_gradients and not has_stepped:
             return "early"
         if not any(weight.was_reached for weight in site.weights) and self._has_unclipped_steps:
-            site.first_steps.setdefault("nothing", site.pending_since)
             return "nothing"
         return None
 
@@ -179,15 +175,10 @@ class IneffectiveGradClip(Check):
                 weights = site.weights
                 if verdict in ("empty", "nothing"):
                     weights = {weight for weight in self._used_up | weights if weight.is_optimized}
-                facts = {
-                    **vars(site),
-                    "names": "{names}",
-                    "rule": "ClipNorm" if "norm" in site.call else "ClipValue",
-                }
-                words = (words.format(**facts) for words in _WORDS[verdict])
-                yield self.finding(
-                    "ineffective-clip", line, site.first_steps.get(verdict, 0), weights, *words
-                )
+                rule = "ClipNorm" if "norm" in site.call else "ClipValue"
+                words = (text.format(**vars(site), names="{names}", rule=rule) for text in _WORDS[verdict])
+                step = site.first_steps.get(verdict, site.pending_since)
+                yield self.finding("ineffective-clip", line, step, weights, *words)
 
 
 def _ignores_gradient_size(step: Stepped) -> bool:

@@ -66,7 +66,10 @@ class NonFinite(Check):
             if not run.weights_are_nonfinite:  # The script updates its weights by hand.
                 self._mark_latest_harmful()
         elif event.has_bad_loss:
-            self._count(self._of_loss(event.loss_source, graph.ran[0].line, run.step), event.bad_leaves)
+            new = _bad_loss(event.loss_source, graph.ran[0].line, run.step)
+            earlier = (x for x in self._incidents.values() if x.line == new.line and not x.is_overflow)
+            incident = next(earlier, None) or self._incidents.setdefault(("loss", new.line), new)
+            self._count(incident, event.bad_leaves)
         else:
             self._judge_gradients(event)
 
@@ -87,19 +90,6 @@ class NonFinite(Check):
     def _mark_latest_harmful(self) -> None:
         for incident in self._latest:
             incident.is_harmful = True
-
-    def _of_loss(self, source: NanSource | None, fallback: Line, step: int) -> _Incident:
-        line = source.line if source else fallback
-        cause = (
-            advice.describe_source(source)
-            if source
-            else "The loss was computed where it could not be watched."
-        )
-        made = _Incident(
-            "nonfinite-loss", line, step, f"{cause} The loss is not finite.", advice.for_source(source)
-        )
-        earlier = (one for one in self._incidents.values() if one.line == line and not one.is_overflow)
-        return next(earlier, None) or self._incidents.setdefault(("loss", line), made)
 
     def _count(self, incident: _Incident, leaves: list[Vertex]) -> None:
         # After the first pass only trained weights are added: a script may make a new leaf at each step.
@@ -175,11 +165,11 @@ class NonFinite(Check):
             self._verdicts[_key(vertex)] = self._incidents.setdefault((kind, cause), made)
 
     def conclude(self) -> Iterator[Finding | str]:
-        run = self.run
-        if self._tested and not (self._has_guard or self._incidents or run.weights_are_nonfinite):
+        run, incidents = self.run, list(self._incidents.values())
+        if self._tested and not (self._has_guard or incidents or run.weights_are_nonfinite):
             source, step = self._tested
-            self._of_loss(source, source.line, step).is_harmful = True
-        for one in self._incidents.values():
+            incidents.append(_bad_loss(source, source.line, step))
+        for one in incidents:
             if one.is_overflow and not one.is_harmful and (one.was_hidden_by_scaler or run.step):
                 continue
             is_rare = one.passes <= max(1, _RARE * run.passes) and one.step + 1 < run.step
@@ -196,6 +186,14 @@ class NonFinite(Check):
             else:
                 message = one.message + " It reaches {names}." * bool(one.weights)
                 yield self.finding(one.kind, one.line, one.step, one.weights, message, one.fix)
+
+
+def _bad_loss(source: NanSource | None, backward_line: Line, step: int) -> _Incident:
+    line, cause = backward_line, "The loss was computed where it could not be watched."
+    if source is not None:
+        line, cause = source.line, advice.describe_source(source)
+    message = f"{cause} The loss is not finite."
+    return _Incident("nonfinite-loss", line, step, message, advice.for_source(source))
 
 
 def _key(vertex: Vertex) -> tuple[Line, str]:
