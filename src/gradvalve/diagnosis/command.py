@@ -32,9 +32,7 @@ def run_script(
     # Now, because the script may change the working folder or replace the streams.
     stream = sys.stdout
     wanted = [(json, report.to_json), (html, report.to_html)]
-    outputs = [
-        (_for_rank(Path(name).absolute(), rank), render) for name, render in wanted if name is not None
-    ]
+    outputs = [(_for_rank(name, rank), render) for name, render in wanted if name is not None]
     if problem := _problem_with([path for path, _ in outputs], target):
         return _refuse(problem)
 
@@ -66,9 +64,8 @@ def run_script(
         if error.code not in (None, 0):
             if not isinstance(error.code, int):
                 print(error.code, file=sys.stderr)
-            session.remarks.append(
-                f"The script exited with status {error.code if isinstance(error.code, int) else 1}."
-            )
+            status = error.code if isinstance(error.code, int) else 1
+            session.remarks.append(f"The script exited with status {status}.")
             return finish(True)
     except BaseException as error:
         was_interrupted = isinstance(error, (KeyboardInterrupt, _Terminated))
@@ -80,7 +77,8 @@ def run_script(
     return finish(False)
 
 
-def _for_rank(path: Path, rank: str | None) -> Path:
+def _for_rank(name: str, rank: str | None) -> Path:
+    path = Path(name).absolute()
     return path if rank is None or not path.name else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
 
 
@@ -93,11 +91,8 @@ def _problem_with(paths: list[Path], target: str) -> str | None:
             return (
                 f"the report would overwrite {path}. Name its file first, as in --json report.json train.py."
             )
-        if (
-            path.is_dir()
-            or not path.parent.is_dir()
-            or not os.access(path if path.exists() else path.parent, os.W_OK)
-        ):
+        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not is_writable:
             return f"cannot write the report to {path}. Name a file in a folder that exists and is writable."
     return None
 
@@ -119,10 +114,8 @@ def _deliver(session: Session, outputs: list[tuple[Path, Callable[[], str]]], st
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        text, encoding = (
-            terminal.render(session.conclude(), terminal.wants_colour(stream)),
-            stream.encoding or "utf-8",
-        )
+        text = terminal.render(session.conclude(), terminal.wants_colour(stream))
+        encoding = stream.encoding or "utf-8"
         stream.write(f"\n{text}\n".encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     return is_written
@@ -157,10 +150,6 @@ def _signal(number: int, handler: Any) -> Iterator[None]:
 def _join_threads() -> None:
     """Python waits for these too. An executor's idle workers are woken only at exit."""
     for thread in threading.enumerate():
-        is_pool = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__) or ""
-        if (
-            not thread.daemon
-            and thread is not threading.current_thread()
-            and not is_pool.startswith("concurrent.")
-        ):
+        module = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__) or ""
+        if not (thread.daemon or thread is threading.current_thread() or module.startswith("concurrent.")):
             thread.join()

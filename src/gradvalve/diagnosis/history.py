@@ -13,7 +13,7 @@ from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between
 from gradvalve.diagnosis.capture.steps import gradient_sizes
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Line
-from gradvalve.diagnosis.report.charts import Charts, Profile
+from gradvalve.diagnosis.report.charts import Charts, Profile, Rows
 from gradvalve.engine.rule import Rule
 from gradvalve.optim.histories import rules_of
 
@@ -43,14 +43,14 @@ class Table:
                 self.rows[weight] = [None] * COLUMNS
             self.rows[weight][column] = _larger(self.rows[weight][column], value)
 
-    def by_layer(self, name: Callable[[Weight], str]) -> dict[str, list[float | None]]:
-        """The largest value among the weights of each layer."""
-        layers: dict[str, list[float | None]] = {}
+    def by_layer(self, name: Callable[[Weight], str]) -> tuple[Rows, int]:
+        """The largest value among the weights of each layer, and the number of steps in a column."""
+        layers: Rows = {}
         for weight in sorted(self.rows, key=lambda weight: weight.number):
             layer = (weight.module_size and name(weight).rpartition(".")[0]) or name(weight)
             row = self.rows[weight][: self.used]
             layers[layer] = list(map(_larger, layers.get(layer, row), row))
-        return layers
+        return layers, self.width
 
 
 def _larger(a: float | None, b: float | None) -> float | None:
@@ -65,14 +65,10 @@ class History:
         self._gradients, self._updates = Table(), Table()
         self._profiles: dict[Line, Profile] = {}  # For each line, the steepest seen.
         self._counts: dict[tuple[Line, object], tuple[str, Line, int, int]] = {}
-        self._read: WeakIdDict[tuple[int, int]] = (
-            WeakIdDict()
-        )  # Each rule's statistics when they were last read.
+        self._read: WeakIdDict[tuple[int, int]] = WeakIdDict()  # Each rule's counts when last read.
 
     def charts(self) -> Charts:
-        gradients, updates = (
-            (t.by_layer(self._run.weights.name), t.width) for t in (self._gradients, self._updates)
-        )
+        gradients, updates = (t.by_layer(self._run.weights.name) for t in (self._gradients, self._updates))
         return Charts(gradients, updates, self._profiles, list(self._counts.values()))
 
     def on_backward(self, event: BackwardEnded) -> None:
@@ -80,9 +76,8 @@ class History:
         self._gradients.add(self._run.step, gradient_sizes(graph.leaves, self._run))
         is_meaningful = event.is_finite or not self._run.weights_are_nonfinite
         for vertex in graph.ran:
-            if vertex.info is not None:
-                for index, rule in enumerate(vertex.info.rules):
-                    self._count_rule(rule, vertex.line, repr(rule), (index, type(rule)))
+            for index, rule in enumerate(vertex.info.rules) if vertex.info else ():
+                self._count_rule(rule, vertex.line, repr(rule), (index, type(rule)))
             if vertex.timesteps is not None and is_meaningful:
                 self._add_profile(vertex.line, vertex.timesteps[0][::-1])
         for run in graph.hook_runs:
@@ -99,9 +94,9 @@ class History:
         for key, rule in rules_of(event.optimizer).items():
             place = "Chain" if key.startswith("chain/") else f"attach({re.split('[./]', key)[0]}=…)"
             self._count_rule(rule, event.line, f"{rule!r} in {place}", key)
-        changes = ((w, change, measure.norm(old)) for w, (old, _, change) in event.changes.items())
-        if event.changes:
-            self._updates.add(self._run.step, {w: change / size for w, change, size in changes if size})
+        if not (event.overflow or self._run.weights_are_nonfinite):
+            norms = ((w, step, measure.norm_of_values(old)) for w, (old, _, step) in event.changes.items())
+            self._updates.add(self._run.step, {w: step / size for w, step, size in norms if size})
 
     def _profile_recurrences(self, graph: Graph) -> None:
         """A recurrence is a call whose runs share a weight and feed each other."""
@@ -120,7 +115,7 @@ class History:
             self._profiles[line] = new
 
     def _count(self, label: str, line: Line, calls: int, acted: int, key: object = None) -> None:
-        *_, earlier_calls, earlier_acted = self._counts.get((line, key or label), (label, line, 0, 0))
+        *_, earlier_calls, earlier_acted = self._counts.get((line, key or label), (0, 0))
         self._counts[line, key or label] = label, line, earlier_calls + calls, earlier_acted + acted
 
     def _count_rule(self, rule: Rule, line: Line, label: str, key: object) -> None:
@@ -133,13 +128,10 @@ class History:
 
 
 def _weights_of(vertex: Vertex, depth: int = 2) -> set[Weight]:
-    """Those that the call was given, as they are or reshaped."""
-    sources = [source for source in vertex.sources if source is not None]
-    near = {source.weight for source in sources if source.weight is not None}
-    views = [
-        source for source in sources if depth and (source.kind in REARRANGEMENTS or source.kind == "ToCopy")
-    ]
-    return near.union(*(_weights_of(view, depth - 1) for view in views))
+    """The weights that are inputs of the call, directly or through up to `depth` views or casts."""
+    inputs = [x for x in vertex.sources if x is not None]
+    views = [x for x in inputs if depth and (x.kind in REARRANGEMENTS or x.kind == "ToCopy")]
+    return {x.weight for x in inputs if x.weight}.union(*(_weights_of(x, depth - 1) for x in views))
 
 
 def _steepness(profile: Profile) -> float:

@@ -95,11 +95,7 @@ def _import_from(folder: str) -> None:
     sys.path[:1] = [folder]
     for found in pkgutil.iter_modules([folder]):
         loaded = getattr(sys.modules.get(found.name), "__spec__", None)
-        if (
-            loaded is not None
-            and loaded.has_location
-            and found.name not in ("__main__", "torch", "gradvalve")
-        ):
+        if loaded and loaded.has_location and found.name not in ("__main__", "torch", "gradvalve"):
             own = importlib.machinery.PathFinder.find_spec(found.name, [folder])
             if own is not None and own.origin != loaded.origin:
                 del sys.modules[found.name]

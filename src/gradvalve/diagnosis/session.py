@@ -21,10 +21,8 @@ class Session:
         self.watch = watch = Watch(most_steps)
         self.remarks: list[str] = []  # Notes on how the script ended.
         self._title, self._steps = title, StepWatcher(watch)
-        self._checks, history = (
-            [check(watch.run) for check in checks.Check.__subclasses__()],
-            History(watch.run),
-        )
+        self._checks = [check(watch.run) for check in checks.Check.__subclasses__()]
+        history = History(watch.run)
         for listener in (*self._checks, history):
             watch.subscribe(listener)
         self.charts = history.charts
@@ -42,20 +40,16 @@ class Session:
     def conclude(self) -> Conclusions:
         watch, found = self.watch, self._final
         if found is None:
-            found = [one for check in self._checks for one in watch.guarded(_concluded, check) or ()]
+            found = []
+            for check in self._checks:
+                found += watch.guarded(lambda check: list(check.conclude()), check) or ()
             self._final = None if watch.is_open else found
         notes = [*self.remarks, *(one for one in found if isinstance(one, str))]
         if watch.sites.saw_compiled:
             notes.append("Code under torch.compile ran eagerly, so that its lines could be named.")
         if watch.unseen_passes:
             notes.append("Backward passes inside torch.func transforms were counted, but not examined.")
-        for place, error in watch.failures.items():
-            notes.append(
-                f"One of the doctor's own checks failed, and may have missed something: {error} at {place}."
-            )
+        failed = "One of the doctor's own checks failed, and may have missed something"
+        notes += [f"{failed}: {error} at {place}." for place, error in watch.failures.items()]
         findings = checks.ranked([one for one in found if isinstance(one, Finding)])
         return Conclusions(self._title, *self.progress(), findings, notes)
-
-
-def _concluded(check: checks.Check) -> list[Finding | str]:
-    return list(check.conclude())

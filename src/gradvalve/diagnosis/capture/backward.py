@@ -44,9 +44,7 @@ class BackwardWatcher:
     def __init__(self, watch: Watch, forward: ForwardWatcher, steps: StepWatcher) -> None:
         self._watch, self._forward, self._steps = watch, forward, steps
 
-    def run(
-        self, engine: Engine, roots: Any, seeds: Gradients, retain: bool, *more: Any, **options: Any
-    ) -> Any:
+    def run(self, engine: Engine, roots: Any, seeds: Any, retain: bool, *more: Any, **options: Any) -> Any:
         """Takes the place of the autograd engine. `more` begins with `create_graph` and `inputs`."""
         watch, (create, inputs, *_) = self._watch, more
 
@@ -71,14 +69,13 @@ class BackwardWatcher:
             with self._measuring(graph):
                 watch.guarded(self._prepare, graph, roots, seeds, create)
                 result = go(retain=True)  # Only a pass that has run can show whether it needs a replay.
-            for tensor, gradient in zip(inputs, result or (), strict=False):
-                watch.guarded(graph.take_result, tensor, gradient)
-            replay = functools.partial(
-                self._replay, engine, graph, roots, seeds, () if accumulates else inputs
-            )
+            if result:
+                watch.guarded(graph.take_results, inputs, result)
+            returned = () if accumulates else inputs
+            replay = functools.partial(self._replay, engine, graph, roots, seeds, returned)
             watch.guarded(self._after_pass, graph, list(roots), replay)
             if not retain:
-                watch.guarded(_free, graph)
+                watch.guarded(graph.free_saved_tensors)
             return result
         finally:
             graph.release()
@@ -132,9 +129,7 @@ class BackwardWatcher:
         bad = graph.bad_leaves()
         is_finite = loss is None and not bad
         if loss is None and any(weight.is_trained for weight in weights):
-            bad = [
-                leaf for leaf in bad if leaf.weight and (leaf.weight.is_trained or leaf.weight.was_reached)
-            ]
+            bad = [v for v in bad if v.weight and (v.weight.is_trained or v.weight.was_reached)]
         for leaf in graph.leaves:
             if leaf.weight is not None and leaf.is_reached:
                 leaf.weight.was_reached = True
@@ -144,38 +139,26 @@ class BackwardWatcher:
         self._steps.count_pass(graph.leaves, loss is not None or bool(bad))
 
     def _replay(
-        self,
-        engine: Engine,
-        first: Graph,
-        roots: Any,
-        seeds: Any,
-        inputs: Any,
-        with_masks: bool,
-        factor: float,
+        self, engine: Engine, first: Graph, roots: Any, seeds: Any, inputs: Any, masked: bool, factor: float
     ) -> Graph | None:
-        """The same pass with no effect on any `.grad`, statistic or random stream."""
+        """Runs the pass `first` again, with no effect on any `.grad`, rule statistic or random generator."""
         theirs = (v for v in first.ran if v.is_custom and v.info is None)
         if _has_other_ranks() and not all(v.function_module.startswith(_LOCAL_FUNCTIONS) for v in theirs):
             return None
         graph = Graph(self._watch.weights, self._watch.guarded, _count_zeros)
         graph.is_replay = True
-        retained = [
-            (tensor, tensor.grad) for tensor, _ in self._forward.retained.items() if not tensor.is_leaf
-        ]
+        retained = [(x, x.grad) for x, _ in self._forward.retained.items() if not x.is_leaf]
         seeds = tuple(seed if factor == 1 else seed * factor for seed in seeds)
-        same_random = torch.random.fork_rng(
-            [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        )
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        same_random = torch.random.fork_rng(devices)
         try:
             with self._measuring(graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
                 with torch.enable_grad():
-                    roots = tuple(respect_masks(root) if with_masks else root for root in roots)
+                    roots = tuple(respect_masks(root) if masked else root for root in roots)
                 self._watch.guarded(graph.add, roots, seeds, first.ran[0].call)
-                result = engine(
-                    roots, seeds, True, False, inputs, allow_unreachable=True, accumulate_grad=not inputs
-                )
-            for tensor, gradient in zip(inputs, result or (), strict=False):
-                graph.take_result(tensor, gradient)
+                options = {"allow_unreachable": True, "accumulate_grad": not inputs}
+                result = engine(roots, seeds, True, False, inputs, **options)
+            graph.take_results(inputs, result or ())
         except Exception:  # Not every graph can be run twice.
             return None
         finally:
@@ -189,12 +172,6 @@ def _count_zeros(vertex: Vertex, results: Gradients, given: Gradients) -> None:
     vertex.adds_zeros = max(after, default=0) > max(before, default=0) + 1e-12
 
 
-def _free(graph: Graph) -> None:
-    for vertex in graph.ran:
-        if vertex.node is not None:
-            watching.free_saved_tensors(vertex.node)
-
-
 def _has_other_ranks() -> bool:
     distributed = torch.distributed
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
@@ -203,11 +180,9 @@ def _has_other_ranks() -> bool:
 @torch.no_grad()
 def _recorded_again(node: Any, given: Gradients) -> NodeInfo | None:
     """Runs one direction of `torch.nn.LSTM` again, on our kernel, which can record each timestep."""
+    names = "input", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3"
     try:
-        input, h, c, *weights = (
-            saved(node, name).detach().float()
-            for name in ("input", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3")
-        )
+        input, h, c, *weights = (saved(node, name).detach().float() for name in names)
     except RuntimeError:  # A checkpoint hands out what it saved only once.
         return None
     if not saved(node, "has_biases"):

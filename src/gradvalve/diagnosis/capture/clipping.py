@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from gradvalve._torch.patches import call_stack
 from gradvalve.diagnosis.capture import measure
@@ -44,20 +45,15 @@ class ClipWatcher:
     def _watched(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._watch.is_idle or not isinstance(
-                parameters, (Tensor, torch.nn.Module, Iterator, Collection)
-            ):
+            if self._watch.is_idle or not isinstance(parameters, (Tensor, Module, Iterator, Collection)):
                 return clip(parameters, *args, **kwargs)
-            given = parameters.parameters() if isinstance(parameters, torch.nn.Module) else parameters
+            given = parameters.parameters() if isinstance(parameters, Module) else parameters
             tensors = [given] if isinstance(given, Tensor) else list(given)
-            if isinstance(
-                parameters, Iterator
-            ):  # PyTorch warns of an empty generator, and not of an empty list.
+            # A generator stays one: PyTorch warns of an empty generator, and not of an empty list.
+            if isinstance(parameters, Iterator):
                 parameters = (x for x in tensors) if isinstance(parameters, GeneratorType) else iter(tensors)
             limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
-            if isinstance(limit, (int, float, Tensor)) and all(
-                isinstance(tensor, Tensor) for tensor in tensors
-            ):
+            if isinstance(limit, (int, float, Tensor)) and all(isinstance(x, Tensor) for x in tensors):
                 self._watch.guarded(self._emit, clip.__name__.lstrip("_"), tensors, limit)
             with self._watch.idle():
                 return clip(parameters, *args, **kwargs)
@@ -69,9 +65,8 @@ class ClipWatcher:
             trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
             size = _size([x.grad for x in trainable if x.grad is not None], by_norm="norm" in call)
             weights, line = list(map(self._run.weights.of, trainable)), self._watch.sites.user_line()
-            self._watch.emit(
-                GradClipped(call, line, limit, tensors, weights, size, size > limit * (1 - slack))
-            )
+            acts = size > limit * (1 - slack)
+            self._watch.emit(GradClipped(call, line, limit, tensors, weights, size, acts))
 
     def clamped(self, name: str, tensor: Tensor, result: Tensor, bounds: Any) -> None:
         """After any clamp. It is a clip if its operand is a parameter's gradient."""
@@ -96,9 +91,7 @@ class ClipWatcher:
 def _rebind(pairs: list[tuple[Any, Any]]) -> None:
     """Replaces the first of each pair by the second, in every module that has imported it."""
     swaps = {id(old): new for old, new in pairs}
-    spaces = [
-        _namespace(module) for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
-    ]
+    spaces = [_namespace(x) for x in list(sys.modules.values()) if issubclass(type(x), ModuleType)]
     spaces += [frame.f_globals for frame in call_stack()]
     for space in spaces:
         for name in _CLIPS:

@@ -48,10 +48,6 @@ def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
     return next((name for name, bound in sides if bound is not None and (result == bound).all()), "")
 
 
-def _is_bad_loss(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.numel() == 1 and not measure.is_finite(tensor)
-
-
 class _TensorHook:
     """Measures what a user's `register_hook` function does. It does not call it while a pass is replayed."""
 
@@ -108,9 +104,8 @@ class ForwardWatcher(TorchFunctionMode):
     def apply_function(self, apply: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd.Function, which a mode does not see as a whole."""
         watch, lineages = self._watch, self._lineages
-        if watch.is_idle or not torch.is_grad_enabled() or watching.is_recording():
-            return apply(*args, **kwargs)
-        if threading.get_ident() != self._thread:
+        is_other_thread = threading.get_ident() != self._thread
+        if watch.is_idle or is_other_thread or not torch.is_grad_enabled() or watching.is_recording():
             return apply(*args, **kwargs)
         stack = self._sites.user_stack()
         outer, lineages.inside_function = lineages.inside_function, stack
@@ -146,30 +141,23 @@ class ForwardWatcher(TorchFunctionMode):
         if name == "retain_grad":
             self.retained[inputs[0]] = True
             return
-        if (
-            name in _INSPECTING
-            and inputs
-            and (source := self._nan_sources.of(inputs[0]))
-            and _is_bad_loss(inputs[0])
-        ):
-            self._watch.emit(BadLossTested(source))
+        if name in _INSPECTING and inputs and (source := self._nan_sources.of(inputs[0])):
+            tested = inputs[0]
+            if tested.requires_grad and tested.numel() == 1 and not measure.is_finite(tested):
+                self._watch.emit(BadLossTested(source))
         if name in ("clamp", "clip") and inputs:
             self._clips.clamped(name, inputs[0], result, arguments[1:])
             if result is inputs[0] and result.requires_grad and base_of(result) is not None:
                 name = _saturated_side(result, *args[1:], **kwargs) or name
         met = self._nan_sources.follow(name, inputs, outputs, arguments)
-        has_variable_condition = False
-        if self._lineages.is_on:
-            if outputs:
-                self._lineages.follow(name, inputs, outputs)
-                has_variable_condition = any(
-                    x.dtype is torch.bool and self._lineages.of(x).cuts for x in inputs
-                )
-            elif inputs:
-                self._lineages.escape(name, inputs[0])
-        self._label(
-            outputs, inputs, lambda: ForwardCall(self._sites.user_stack(), name, met, has_variable_condition)
-        )
+        has_condition, lineages = False, self._lineages
+        if lineages.is_on and outputs:
+            lineages.follow(name, inputs, outputs)
+            has_condition = any(x.dtype is torch.bool and lineages.of(x).cuts for x in inputs)
+        elif lineages.is_on and inputs:
+            lineages.escape(name, inputs[0])
+        if tracked := [output for output in outputs if output.requires_grad]:
+            _label(tracked, inputs, ForwardCall(self._sites.user_stack(), name, met, has_condition))
 
     def _observe_function(self, call: ForwardCall, args: Any, result: Any) -> None:
         inputs, outputs = list(tensors_in(args)), list(tensors_in((result,)))
@@ -178,17 +166,15 @@ class ForwardWatcher(TorchFunctionMode):
         met = self._nan_sources.follow(call.name, inputs, unknown, args)
         if self._lineages.is_on:
             self._lineages.relink(inputs, outputs, call.stack[0])
-        self._label(outputs, inputs, lambda: call._replace(met=met))
+        _label([output for output in outputs if output.requires_grad], inputs, call._replace(met=met))
         if outputs and (info := info_of(node_of(outputs[0]))) is not None and info.is_hook:
-            self._watch.emit(
-                HookApplied(call.stack[0], [node_of(x) or self._watch.weights.of(x) for x in inputs])
-            )
+            hooked = [node_of(x) or self._watch.weights.of(x) for x in inputs]
+            self._watch.emit(HookApplied(call.stack[0], hooked))
 
-    def _label(self, outputs: list[Tensor], inputs: list[Tensor], make: Callable[[], ForwardCall]) -> None:
-        call = None
-        for output in outputs:
-            if output.requires_grad:
-                call = call or make()
-                label(output, call)
-                if inputs and output is inputs[0] and (base := base_of(output)) is not None:
-                    label(base, call)
+
+def _label(outputs: list[Tensor], inputs: list[Tensor], call: ForwardCall) -> None:
+    for output in outputs:
+        label(output, call)
+        # An in-place call on a view also gives its base a new node.
+        if inputs and output is inputs[0] and (base := base_of(output)) is not None:
+            label(base, call)

@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve._torch.nodes import (
-    LEAF,
-    REARRANGEMENTS,
-    Node,
-    function_of,
-    hold_sources,
-    info_of,
-    name_of_node,
-)
+from gradvalve._torch import nodes, watching
+from gradvalve._torch.nodes import LEAF, REARRANGEMENTS, Node, function_of, hold_sources
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.nan_sources import NanSource
@@ -42,10 +35,6 @@ class ForwardCall(NamedTuple):
     has_variable_condition: bool = False
 
 
-def call_of(node: Node) -> ForwardCall | None:
-    return node.metadata.get(_CALL)
-
-
 def label(tensor: Tensor, call: ForwardCall) -> None:
     if (node := node_of(tensor)) is not None:
         node.metadata.setdefault(_CALL, call)
@@ -66,9 +55,9 @@ class Vertex:
 
     def __init__(self, node: Node, call: ForwardCall) -> None:
         self.node, self.call = node, call
-        self.kind = SEED if node is None else name_of_node(node.__class__)
+        self.kind = SEED if node is None else nodes.name_of_node(node.__class__)
         self.is_custom = function_of(node) is not None
-        self.info = info_of(node) if self.is_custom else None  # For one of gradvalve's own Functions.
+        self.info = nodes.info_of(node) if self.is_custom else None  # For one of gradvalve's own Functions.
         self.sources: list[Vertex | None] = []
         self.users: list[tuple[Vertex, int]] = []
         self.sent: list[float | None] = []
@@ -86,14 +75,15 @@ class Vertex:
     def line(self) -> Line:
         return self.call.stack[0]
 
-    def arrivals(self) -> Iterator[tuple["Vertex", int, float | None]]:
+    def arrivals(self) -> Iterator[tuple["Vertex", float | None]]:
+        """Each consumer, with the norm of the gradient that it has sent here."""
         for user, slot in self.users:
-            yield user, slot, user.sent[slot] if slot < len(user.sent) else None
+            yield user, user.sent[slot] if slot < len(user.sent) else None
 
     @property
     def received(self) -> float:
         """The largest norm among those that arrive. A NaN counts as infinite."""
-        sizes = [size for _, _, size in self.arrivals() if size is not None]
+        sizes = [size for _, size in self.arrivals() if size is not None]
         return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
 
 
@@ -111,16 +101,12 @@ class HookRun(NamedTuple):
 class Graph:
     """`on_node(vertex, results, given)` is called after each node, while its gradients are at hand."""
 
-    def __init__(
-        self, weights: WeightRegistry, guarded: Callable[..., Any], on_node: Callable[..., None]
-    ) -> None:
+    def __init__(self, weights: WeightRegistry, guarded: Callable, on_node: Callable) -> None:
         self._weights, self._guarded, self._on_node = weights, guarded, on_node
         self._handles: list[Any] = []
         self.vertices: list[Vertex] = []
         self.by_node: dict[Node, Vertex] = {}
-        self.ran: list[
-            Vertex
-        ] = []  # In the order in which they ran, so that a vertex comes after all its users.
+        self.ran: list[Vertex] = []  # In the order of execution: each comes after all its consumers.
         self.leaves: list[Vertex] = []
         self.hook_runs: list[HookRun] = []
         self.is_replay = False  # Then no gradient reaches a `.grad`.
@@ -149,7 +135,7 @@ class Graph:
                 source = None if node is None else known.get(node)
                 if source is None and node is not None:
                     # The inner nodes of a composite call have no note of their own.
-                    source = known[node] = Vertex(node, call_of(node) or vertex.call)
+                    source = known[node] = Vertex(node, node.metadata.get(_CALL, vertex.call))
                     added.append(source)
                     self._hook(source)
                 if source is not None:
@@ -176,6 +162,11 @@ class Graph:
             handle.remove()
         self._handles.clear()
 
+    def free_saved_tensors(self) -> None:
+        for vertex in self.ran:
+            if vertex.node is not None:
+                watching.free_saved_tensors(vertex.node)
+
     def release(self) -> None:
         """Breaks the reference cycles, so that the user's graph is freed as early as without the doctor."""
         self.unhook()
@@ -183,15 +174,16 @@ class Graph:
             vertex.node, vertex.info, vertex.users, vertex.sources = None, None, [], []
         self.by_node.clear()
 
-    def take_result(self, tensor: Tensor, gradient: Tensor | None) -> None:
-        """Makes a leaf of one input of `autograd.grad`, for which no node runs."""
-        node = node_of(tensor)
-        weight = self._weights.of(tensor) if node is None else Weight(tensor, 0)
-        known = self.by_node.get(node) or next((v for v in self.vertices if v.weight is weight), None)
-        if known is not None and gradient is not None:
-            leaf = Vertex(None, known.call)
-            leaf.kind, leaf.weight, leaf.users = LEAF, weight, known.users
-            self._arrive(leaf, (gradient,))
+    def take_results(self, inputs: Sequence[Tensor], gradients: Gradients) -> None:
+        """Adds a leaf for each input of `autograd.grad`, which runs no AccumulateGrad node."""
+        for tensor, gradient in zip(inputs, gradients, strict=False):
+            node = node_of(tensor)
+            weight = self._weights.of(tensor) if node is None else Weight(tensor, 0)
+            known = self.by_node.get(node) or next((v for v in self.vertices if v.weight is weight), None)
+            if known is not None and gradient is not None:
+                leaf = Vertex(None, known.call)
+                leaf.kind, leaf.weight, leaf.users = LEAF, weight, known.users
+                self._arrive(leaf, (gradient,))
 
     def _hook(self, vertex: Vertex) -> None:
         if vertex.kind == LEAF:
@@ -213,16 +205,13 @@ class Graph:
 
     def _after(self, vertex: Vertex, results: Gradients, given: Gradients) -> None:
         sent: list[float | None] = []
+        keeps_norm = vertex.kind in REARRANGEMENTS and len(vertex.users) == 1
         for slot, (result, source) in enumerate(zip(results, vertex.sources, strict=False)):
             if result is None or source is None:
                 sent.append(None)
             elif slot and result is results[slot - 1] and sent[-1] is not None:
                 sent.append(sent[-1])
-            elif (
-                vertex.kind in REARRANGEMENTS
-                and len(vertex.users) == 1
-                and 0 < (size := vertex.received) < math.inf
-            ):
+            elif keeps_norm and 0 < (size := vertex.received) < math.inf:
                 sent.append(size)
             else:
                 sent.append(norm := measure.norm(result))
@@ -255,16 +244,14 @@ def weights_behind(vertices: Iterable[Vertex]) -> list[Weight]:
     return [vertex.weight for vertex in upstream(vertices) if vertex.weight is not None]
 
 
-def origins(
-    graph: Graph, carries: Callable[[float | None], bool], leaves: list[Vertex]
-) -> dict[Vertex, list[Vertex]]:
+def origins(graph: Graph, carries: Callable[[Any], bool], leaves: list[Vertex]) -> dict[Vertex, list[Vertex]]:
     """Where gradients of one sort (NaN, say, or zero) begin, each with those of `leaves` that it reaches."""
     reach = {leaf: {leaf} for leaf in leaves}
     found = {}
     for vertex in reversed(graph.ran):
         if (reached := reach.pop(vertex, None)) is None:
             continue
-        users = [user for user, _, size in vertex.arrivals() if user.sent and carries(size)]
+        users = [user for user, size in vertex.arrivals() if user.sent and carries(size)]
         for user in users:
             reach[user] = reach[user] | reached if user in reach else reached
         if not users:

@@ -32,19 +32,20 @@ class Cut(NamedTuple):
 
 
 Cuts = list[tuple[Cut, list[Weight]]]  # Each with the weights behind it.
+CutBits = dict[Cut, int]  # The same, with the weights as a bit set.
 
 
 class Lineage(NamedTuple):
     """Sets of leaves, as the bits of an integer: those still linked, and those behind each cut."""
 
     linked: int
-    cuts: dict[Cut, int]
+    cuts: CutBits
 
 
 _NOTHING = Lineage(0, {})
 
 
-def _linked(linked: int, cuts: dict[Cut, int]) -> Lineage:
+def _linked(linked: int, cuts: CutBits) -> Lineage:
     """A cut does not matter to a leaf that is linked by another way."""
     return Lineage(linked, {cut: bits & ~linked for cut, bits in cuts.items() if bits & ~linked})
 
@@ -58,13 +59,12 @@ class Lineages:
         self._bits: dict[Weight, int] = {}
         self.is_on = True
         # Values that became Python numbers or arrays since the last backward pass.
-        self.escapes: dict[Stack, dict[Cut, int]] = {}
+        self.escapes: dict[Stack, CutBits] = {}
         self.grad_off_at: Stack = ()
         self.inside_function: Stack = ()
         self._passes = 0  # Since an optimizer last showed a new weight without a gradient.
-        self._waiting: set[Weight] = (
-            set()
-        )  # Those without a gradient so far that are optimized, or behind a cut.
+        # The weights without a gradient so far that are optimized, or behind a cut.
+        self._waiting: set[Weight] = set()
 
     def cuts_of(self, roots: list[Tensor]) -> Cuts:
         return [(cut, self._unreached(bits)) for root in roots for cut, bits in self.of(root).cuts.items()]
@@ -160,9 +160,7 @@ class Lineages:
                 cuts = {**cuts, **{cut: bits | cuts.get(cut, 0) for cut, bits in one.cuts.items()}}
         return Lineage(linked, cuts)
 
-    def _with_cut(
-        self, cuts: dict[Cut, int], linked: int, name: str, output: Tensor | None
-    ) -> dict[Cut, int]:
+    def _with_cut(self, cuts: CutBits, linked: int, name: str, output: Tensor | None) -> CutBits:
         if not linked:
             return cuts
         stack = self._sites.user_stack()

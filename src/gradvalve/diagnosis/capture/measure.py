@@ -25,14 +25,11 @@ def values(tensor: Tensor) -> Tensor | None:
             return None
         tensor = inner.as_subclass(Tensor)
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.is_sparse or tensor.is_complex():
+    if tensor.is_sparse or tensor.dtype.is_complex:
         tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
-    is_dense = tensor.dtype in _MEASURABLE and tensor.layout is torch.strided
-    return (
-        tensor
-        if is_dense and has_values(tensor) and storage_of(tensor) is not None and tensor.numel()
-        else None
-    )
+    if tensor.dtype not in _MEASURABLE or tensor.layout is not torch.strided:
+        return None
+    return tensor if has_values(tensor) and storage_of(tensor) is not None and tensor.numel() else None
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -46,6 +43,11 @@ def has_nan(tensor: Tensor) -> bool:
 def norm(tensor: Tensor) -> float | None:
     """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
     return None if (data := values(tensor)) is None else undispatched(_norm, data)
+
+
+def norm_of_values(data: Tensor) -> float:
+    """`norm` of a result of `values` or `sample`, which needs no second look at its type and layout."""
+    return undispatched(_norm, data)
 
 
 def _norm(data: Tensor) -> float:
@@ -93,6 +95,7 @@ def tensors_in(items: Any) -> Iterator[Tensor]:
 def sample(tensor: Tensor | None) -> Tensor | None:
     """Evenly spread elements, the same for a weight and for its gradient."""
     data = None if tensor is None or tensor.is_sparse else values(tensor)
-    if data is None or data.numel() < 2 * _SAMPLE:
-        return None if data is None else data.flatten()
-    return data.flatten()[:: data.numel() // _SAMPLE | 1]
+    if data is None:
+        return None
+    stride = data.numel() // _SAMPLE | 1  # Odd, so that it does not pick the same column of every row.
+    return data.flatten()[::stride] if stride > 1 else data.flatten()

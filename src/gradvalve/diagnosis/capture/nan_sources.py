@@ -46,18 +46,10 @@ class NanSources:
     def of(self, tensor: Tensor) -> NanSource | None:
         if not self._sources:
             return None
-        return self._sources.get(tensor) or (
-            None if (base := base_of(tensor)) is None else self._sources.get(base)
-        )
+        base = base_of(tensor)
+        return self._sources.get(tensor) or (None if base is None else self._sources.get(base))
 
-    def note(self, tensor: Tensor, source: NanSource) -> None:
-        self._sources[tensor] = source
-        if (base := base_of(tensor)) is not None:
-            self._sources.setdefault(base, source)
-
-    def follow(
-        self, name: str, inputs: list[Tensor], outputs: list[Tensor], arguments: Any
-    ) -> NanSource | None:
+    def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor], args: Any) -> NanSource | None:
         """Checks a call's results. Returns the origin of what is not finite in them or in its inputs."""
         met = next(filter(None, map(self.of, inputs)), None) if self._sources else None
         if name in _UNINITIALISED:
@@ -65,24 +57,18 @@ class NanSources:
         for output in outputs:
             if not (output.is_floating_point() or output.is_complex()):
                 continue
-            if met is None and self._adds_nothing(name, inputs, output, arguments):
+            if met is None and _cannot_add_nan(name, inputs, output, args):
                 continue
             if not measure.is_finite(output):
-                self.note(output, met := self._origin(name, inputs, output, arguments))
+                met = self._sources[output] = self._origin(name, inputs, output, args)
+                if (base := base_of(output)) is not None:
+                    self._sources.setdefault(base, met)
             elif self._sources:
                 self._sources.pop(output, None)
         return met
 
-    def _adds_nothing(self, name: str, inputs: list[Tensor], output: Tensor, arguments: Any) -> bool:
-        if name in _STORING:
-            return not _has_bad_number(arguments) and all(map(measure.is_finite, inputs[1:]))
-        base = base_of(output)
-        if base is None or not inputs or output is inputs[0]:
-            return False
-        return base is inputs[0] or base is base_of(inputs[0])
-
     @torch.no_grad()
-    def _origin(self, name: str, inputs: list[Tensor], output: Tensor, arguments: Any) -> NanSource:
+    def _origin(self, name: str, inputs: list[Tensor], output: Tensor, args: Any) -> NanSource:
         is_nan = measure.has_nan(output)
 
         def new_source(how: str, made_of: Line | None = None) -> NanSource:
@@ -92,8 +78,7 @@ class NanSources:
         # What an in-place call has overwritten was bad only if that is on record.
         bad = [x for x in inputs if (self.of(x) if x is output else not measure.is_finite(x))]
         if not bad:
-            is_written = _has_bad_number(arguments)
-            return new_source(WRITTEN if is_written else GIVEN if name in _LOADING else COMPUTED)
+            return new_source(WRITTEN if _has_bad_number(args) else GIVEN if name in _LOADING else COMPUTED)
         if len(bad) > 1 and name == "where":
             bad = [x for x in bad if (~x.isfinite() & ~output.isfinite() & _chosen(x, inputs)).any()] or bad
         traced = [(source, x) for x in bad if (source := self.of(x)) is not None]
@@ -102,13 +87,22 @@ class NanSources:
         source, carrier = max(traced, key=lambda pair: (pair[0].how == COMPUTED, pair[0].is_nan == is_nan))
         if source.how != COMPUTED and is_nan and not any(x is not output and measure.has_nan(x) for x in bad):
             return source if carrier is output and source.is_nan else new_source(COMPUTED, source.line)
-        if is_pointwise(name) and _has_new_elements(bad, output) and not _has_bad_number(arguments):
+        if is_pointwise(name) and _has_new_elements(bad, output) and not _has_bad_number(args):
             return new_source(COMPUTED)
         return source
 
 
-def _has_bad_number(arguments: Any) -> bool:
-    return any(isinstance(value, float) and not math.isfinite(value) for value in arguments)
+def _cannot_add_nan(name: str, inputs: list[Tensor], output: Tensor, args: Any) -> bool:
+    """Whether the call only stores finite values or takes a view, so that its result needs no check."""
+    if name in _STORING:
+        return not _has_bad_number(args) and all(map(measure.is_finite, inputs[1:]))
+    if (base := base_of(output)) is None or not inputs or output is inputs[0]:
+        return False
+    return base is inputs[0] or base is base_of(inputs[0])
+
+
+def _has_bad_number(args: Any) -> bool:
+    return any(isinstance(value, float) and not math.isfinite(value) for value in args)
 
 
 def _chosen(branch: Tensor, inputs: list[Tensor]) -> Tensor:

@@ -15,7 +15,6 @@ from gradvalve.diagnosis.findings import Line
 
 _OURS = str(Path(__file__).parents[2])
 
-
 # The user's frames, innermost first. It is never empty.
 Stack = tuple[Line, ...]
 UNKNOWN: Stack = (Line("<unknown>", 0),)
@@ -51,9 +50,9 @@ class Sites:
         lines, files = [], self._files
         for frame in call_stack():
             code = frame.f_code
-            if (
-                file := files[name] if (name := code.co_filename) in files else self.own_file(code)
-            ) is not None:
+            # This runs for every frame of every call, so the cache is read without a call of `own_file`.
+            file = files[code.co_filename] if code.co_filename in files else self.own_file(code)
+            if file is not None:
                 lines.append(Line(file, frame.f_lineno or code.co_firstlineno))
             elif is_compile_wrapper(code):
                 self.saw_compiled = True

@@ -33,9 +33,8 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
         if kept and kept & _attributes(_statements_at(in_graph), ast.Load):
             return True
         # A caller's own line is in the graph whatever the call does with the value.
-        used = (
-            reached[1:] if depth and not isinstance(reached[0] if reached else None, ast.Assign) else reached
-        )
+        is_assigned = reached and isinstance(reached[0], ast.Assign)
+        used = reached[1:] if depth and not is_assigned else reached
         if any(Line(line.file, number) in in_graph for statement in used for number in _span(statement)):
             return True
         if not any(isinstance(statement, ast.Return) for statement in reached):
@@ -45,15 +44,16 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
 
 def _feeds(writer: ast.stmt, reader: ast.stmt, statements: list[ast.stmt]) -> bool:
     """Whether the reader uses a name that the writer set, and that nothing in between has set anew."""
-    names = (set(_written(writer)) - _own_names(writer)) & _read(reader)
+    names = (set(_written(writer)) - _own_names(writer)) & (_names(reader, ast.Load) - _own_names(reader))
     for other in statements if names else ():
-        if reader.lineno < writer.lineno:  # Through a loop. What is indented less may lie outside that.
-            is_between = other.lineno < reader.lineno and other.col_offset >= reader.col_offset
+        if reader.lineno < writer.lineno:
+            # The reader is in the next turn of a loop. A statement that is indented less may be outside it.
+            overwrites = other.lineno < reader.lineno and other.col_offset >= reader.col_offset
         else:
-            is_between = (
-                writer.lineno < other.lineno <= reader.lineno and other.col_offset <= reader.col_offset
-            )
-        if is_between and other is not reader and isinstance(other, ast.Assign):
+            # A statement that is indented more may be in a branch that does not run.
+            is_between = writer.lineno < other.lineno <= reader.lineno
+            overwrites = is_between and other.col_offset <= reader.col_offset
+        if overwrites and other is not reader and isinstance(other, ast.Assign):
             names -= {name for target in other.targets for name in _names(target, ast.Store)}
     return bool(names)
 
@@ -120,19 +120,11 @@ def _own_names(statement: ast.stmt) -> set[str]:
     return {name for loop in loops for name in _names(loop.target, ast.Store)}
 
 
-def _read(statement: ast.stmt) -> set[str]:
-    return _names(statement, ast.Load) - _own_names(statement)
-
-
 def _written(statement: ast.stmt) -> Iterator[str]:
     for node in ast.walk(statement):
         if isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, (ast.Tuple, ast.List)):
             yield ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
-            "append",
-            "extend",
-            "insert",
-        ):
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend", "insert"):
             yield ast.unparse(node.func).rpartition(".")[0]
 
 

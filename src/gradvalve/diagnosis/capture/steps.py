@@ -31,9 +31,8 @@ class StepWatcher:
         self._watch, self._run = watch, watch.run
         self._steps_of: WeakIdDict[int] = WeakIdDict()  # The number of each optimizer's next step.
         self._calls_of: WeakIdDict[int] = WeakIdDict()
-        self._samples: WeakIdDict[dict[Weight, Tensor]] = (
-            WeakIdDict()
-        )  # From before a step that is under way.
+        # A sample of each weight, from before the optimizer's step that is under way.
+        self._samples: WeakIdDict[dict[Weight, Tensor]] = WeakIdDict()
         self._gradient_sizes: dict[Weight, float] = {}
         self._passes_since_step = 0
         self._had_bad_pass = False  # Among those that the latest or the coming step uses.
@@ -67,9 +66,7 @@ class StepWatcher:
             watch.stop_if_done()
         watch.guarded(self._begin, optimizer)
         watch.is_stepping = True
-        return with_closure_wrapped(
-            args, kwargs, lambda closure: functools.partial(self._call_closure, closure)
-        )
+        return with_closure_wrapped(args, kwargs, lambda inner: functools.partial(self._call_closure, inner))
 
     def _call_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._watch.is_stepping = False
@@ -82,10 +79,10 @@ class StepWatcher:
         for weight in weights:
             weight.is_optimized = True
         run.weights.look_up(weights)
-        run.weights.saw_optimizer, run.step = True, run.step if run.step_calls else 0
-        self._samples[optimizer] = {
-            w: x.clone() for w in weights if (x := measure.sample(w.tensor())) is not None
-        }
+        run.weights.saw_optimizer = True
+        run.step = run.step if run.step_calls else 0
+        samples = ((weight, measure.sample(weight.tensor())) for weight in weights)
+        self._samples[optimizer] = {weight: x.clone() for weight, x in samples if x is not None}
 
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._watch.is_open and not in_nested_step(optimizer):
@@ -105,20 +102,18 @@ class StepWatcher:
         for weight, tensor in () if overflow or run.weights_are_nonfinite else tensors.items():
             old, now = before.get(weight), measure.sample(tensor)
             if now is not None and old is not None and (now.shape, now.dtype) == (old.shape, old.dtype):
-                changes[weight] = old, now, measure.norm(now - old) or 0.0
+                changes[weight] = old, now, measure.norm_of_values(now - old)
         unreached = _count_unreached(rates)
         self._watch.lineages.after_step(unreached)
         line, had_gradient = self._watch.sites.user_line(), any(sizes.values())
-        self._watch.emit(
-            Stepped(optimizer, line, [*rates], tensors, unreached, had_gradient, rates, overflow, changes)
-        )
+        event = Stepped(optimizer, line, [*rates], tensors, unreached, had_gradient, rates, overflow, changes)
+        self._watch.emit(event)
 
     def _overflow(self, optimizer: Optimizer, tensors: dict[Weight, Any], sizes: dict) -> Overflow | None:
         calls = self._calls_of[optimizer] = self._calls_of.get(optimizer, 0) + 1
         weights = [weight for weight, tensor in tensors.items() if not measure.is_finite(tensor)]
-        is_risky = any(
-            x.dtype is torch.float16 or not sizes.get(w, 0) < _SAFE_GRADIENT for w, x in tensors.items()
-        )
+        is_half = any(x.dtype is torch.float16 for x in tensors.values())
+        is_risky = is_half or not all(sizes.get(weight, 0) < _SAFE_GRADIENT for weight in tensors)
         keys = {}
         if weights or is_risky or calls % _STATE_CHECK_PERIOD == 1:
             keys = {w: key for w, x in tensors.items() if (key := _bad_state(optimizer.state.get(x), x))}
@@ -169,23 +164,21 @@ class StepWatcher:
                 watch.guarded(self._count_step, optimizer)
             return result
 
+        wrappers: list[Any] = [scale, get_scale, unscale_, step]
         with contextlib.ExitStack() as patches:
-            for (name, original), new in zip(
-                originals.items(), (scale, get_scale, unscale_, step), strict=True
-            ):
-                patches.enter_context(Patch(GradScaler, name, functools.wraps(original)(new)))  # type: ignore[arg-type]
+            for (name, original), wrapper in zip(originals.items(), wrappers, strict=True):
+                patches.enter_context(Patch(GradScaler, name, functools.wraps(original)(wrapper)))
             yield
 
 
 def gradient_sizes(leaves: list[Vertex], run: Run) -> dict[Weight, float]:
     """The unscaled norm of the gradient of each weight that has a name."""
-    named = (
-        (leaf.weight, leaf.sent[0]) for leaf in leaves if leaf.weight is not None and leaf.weight.was_sought
-    )
-    return {weight: size / (run.scale or 1) for weight, size in named if size is not None}
+    sizes = ((leaf.weight, leaf.sent[0]) for leaf in leaves)
+    return {w: size / (run.scale or 1) for w, size in sizes if w and w.was_sought and size is not None}
 
 
 def _count_unreached(weights: Iterable[Weight]) -> list[Weight]:
+    """The trainable weights that no gradient has ever reached. Adds this step to their counts."""
     unreached = []
     for weight in weights:
         if not weight.was_reached and (tensor := weight.tensor()) is not None and tensor.requires_grad:

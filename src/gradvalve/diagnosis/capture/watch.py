@@ -57,11 +57,11 @@ class Watch:
             with watching.unwatched():
                 return work(*args)
         except Exception as error:
-            return self._note_failure(error)
+            self._note_failure(error)
         finally:
             self.is_idle, self.is_own_work = before
 
-    def _note_failure(self, error: Exception) -> Any:
+    def _note_failure(self, error: Exception) -> None:
         place = traceback.extract_tb(error.__traceback__)[-1]
         self.failures.setdefault(f"{os.path.basename(place.filename)}:{place.lineno}", repr(error))
 

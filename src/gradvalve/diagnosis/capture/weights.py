@@ -105,8 +105,9 @@ class WeightRegistry:
                 self._name_members(variable, value)
         elif issubclass(kind, Tensor):
             if (weight := self._known.get(value)) is not None and not weight.is_named:
-                weight.path, weight.is_named = variable, "[" not in variable and len(variable) > 1
-                weight.is_named |= depth == 2
+                # A member of a container keeps this name only until a variable of its own is found.
+                is_final = depth == 2 or ("[" not in variable and len(variable) > 1)
+                weight.path, weight.is_named = variable, is_final
         elif issubclass(kind, Optimizer):
             self.saw_optimizer = True
         elif depth and not variable.startswith("_"):
@@ -121,9 +122,7 @@ class WeightRegistry:
             for name, tensor in Module.named_parameters(layer, recurse=False):
                 weight = self._known.get(tensor)
                 if weight is not None and len(layers) > weight.module_size:
-                    parts = [
-                        part for part in (*prefix.split("."), name) if part and part not in WRAPPER_NAMES
-                    ]
+                    parts = (x for x in (*prefix.split("."), name) if x and x not in WRAPPER_NAMES)
                     weight.path, weight.variable, weight.is_named = ".".join(parts), variable, True
                     weight.module_size, weight.layer_type = len(layers), type(layer).__name__
 

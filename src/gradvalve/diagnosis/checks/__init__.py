@@ -30,9 +30,8 @@ class Check:
     ) -> Finding:
         """The names of the weights take the place of "{names}" in the message."""
         names = self.run.weights.names(weights)
-        return Finding(
-            kind, line.file, line.number, step, names, message.replace("{names}", some(names)), fix
-        )
+        message = message.replace("{names}", some(names))
+        return Finding(kind, line.file, line.number, step, names, message, fix)
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

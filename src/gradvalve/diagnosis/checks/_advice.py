@@ -14,7 +14,6 @@ FOR_OVERFLOW = "Keep the weights in float32, and train under torch.autocast with
 _POSITIVE = "Keep its input above zero: gv.clamp(x, min=1e-6), or make the input with F.softplus."
 _INSIDE = "Keep its input inside (-1, 1): gv.clamp(x, -1 + 1e-6, 1 - 1e-6)."
 _AT_ZERO = "Add a small number under the root: (x.square().sum(dim) + 1e-12).sqrt()."
-_SPREAD = "Add a small number under the root: (x.var(dim) + 1e-12).sqrt()."
 _BOUNDED = "Bound its input, as in gv.clamp(x, max=30), or stay in log space with logsumexp or log_softmax."
 _BY_OPERATION = {
     **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "lgamma", "xlogy"), _POSITIVE),
@@ -22,7 +21,7 @@ _BY_OPERATION = {
     **dict.fromkeys(("norm", "vector_norm", "linalg_norm", "linalg_vector_norm", "hypot", "cdist"), _AT_ZERO),
     **dict.fromkeys(("exp", "exp2", "expm1", "cosh", "sinh"), _BOUNDED),
     **dict.fromkeys(("div", "reciprocal"), "Keep the divisor away from zero: x / (d + 1e-8)."),
-    "std": _SPREAD,
+    "std": "Add a small number under the root: (x.var(dim) + 1e-12).sqrt().",
     "mean": "The mean of no elements is NaN: divide the sum by max(count, 1).",
 }
 _FOR_SIZE = "If the values have grown from step to step, lower the learning rate or write "
@@ -64,7 +63,6 @@ def describe_slope(operation: str, count: int, size: int, met: NanSource | None,
 
 def for_slope(operation: str) -> str:
     operation = operation.removeprefix("the derivative of ")
-    general = (
-        "Keep its input away from the point where the slope is infinite, with gv.clamp or a small offset."
-    )
-    return _POSITIVE if operation == "pow" else _BY_OPERATION.get(operation, general)
+    if operation in _BY_OPERATION or operation == "pow":
+        return _BY_OPERATION.get(operation, _POSITIVE)
+    return "Keep its input away from the point where the slope is infinite, with gv.clamp or a small offset."

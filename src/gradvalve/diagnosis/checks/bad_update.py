@@ -18,6 +18,8 @@ from gradvalve.diagnosis.findings import Finding, Line, counted
 _STEPS_TO_MOVE = 3
 _STEPS_TO_MOVE_ALONE = 5
 _IN_FLOAT32 = "Keep the weights in float32, and run the forward pass under torch.autocast for speed."
+_CLEARED = "Every step() runs after the gradients have been cleared, so nothing changes in {names}."
+_RAISE_RATE = "Raise the learning rate, or bring these weights near 1."
 
 
 @dataclasses.dataclass
@@ -75,11 +77,8 @@ class BadUpdate(Check):
         faults = dict(self._faults)
         for line, progress in self._by_line.items():
             if progress.starved_steps == progress.steps:
-                message = (
-                    "Every step() runs after the gradients have been cleared, so nothing changes in {names}."
-                )
                 fix = "Call zero_grad() before backward()."
-                faults.setdefault(line, (progress.first_step, progress.weights, message, fix))
+                faults.setdefault(line, (progress.first_step, progress.weights, _CLEARED, fix))
             elif not self.run.weights_are_nonfinite and (stuck := _stuck(progress)):
                 motions = [progress.motions[weight] for weight in stuck]
                 dtype, steps = motions[0].dtype, max(motion.steps for motion in motions)
@@ -88,18 +87,14 @@ class BadUpdate(Check):
                     f"The update rounds away in {str(dtype).removeprefix('torch.')}: {still:.0%} of the elements of "
                     f"{{names}} have not changed in {counted(steps, 'step')}, at a learning rate of {progress.rate:g}."
                 )
-                fix = (
-                    _IN_FLOAT32
-                    if dtype.itemsize == 2
-                    else "Raise the learning rate, or bring these weights near 1."
-                )
+                fix = _IN_FLOAT32 if dtype.itemsize == 2 else _RAISE_RATE
                 faults.setdefault(line, (progress.first_step, stuck, message, fix))
         return (self.finding("bad-update", line, *fault) for line, fault in faults.items())
 
 
 def _follow_motion(progress: _Progress, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor) -> None:
     gradient = measure.sample(tensor.grad)
-    if gradient is None or gradient.shape != old.shape or not 0 < (measure.norm(gradient) or 0) < math.inf:
+    if gradient is None or gradient.shape != old.shape or not 0 < measure.norm_of_values(gradient) < math.inf:
         return
     # Nothing can round away beside a zero, so a zero that stays is the optimizer's own choice.
     moved, pull = (now != old) | (old == 0), gradient.abs().double()
@@ -118,27 +113,19 @@ def _share_moved(motion: _Motion) -> float:
 
 def _stuck(progress: _Progress) -> list[Weight]:
     """The weights whose updates round away."""
-    motions = {
-        weight: motion for weight, motion in progress.motions.items() if motion.steps >= _STEPS_TO_MOVE
-    }
     if progress.is_warming_up or not progress.motions:
         return []
     pulls = {weight: float(motion.pull.mean()) / motion.steps for weight, motion in progress.motions.items()}
     strongest = max(pulls.values())
     # A gradient that is mere rounding noise, as that of a bias before a norm, need not move anything.
-    pulled = {w: motion for w, motion in motions.items() if pulls[w] > max(1e-6, 1e-3 * strongest)}
+    noise = max(1e-6, 1e-3 * strongest)
+    pulled = {w: m for w, m in progress.motions.items() if m.steps >= _STEPS_TO_MOVE and pulls[w] > noise}
     lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in pulled.values())
     if lost > 0.5 * sum(len(motion.moved) for motion in progress.motions.values()):
         return [weight for weight, motion in pulled.items() if _share_moved(motion) < 0.5]
     # The gains of norm layers sit at 1, where the spacing is coarse, in many a model that trains well.
-    return [
-        weight
-        for weight, motion in pulled.items()
-        if motion.steps >= _STEPS_TO_MOVE_ALONE
-        and not motion.moved.any()
-        and pulls[weight] > 1e-2 * strongest
-        and "Norm" not in weight.layer_type
-    ]
+    frozen = (w for w, m in pulled.items() if m.steps >= _STEPS_TO_MOVE_ALONE and not m.moved.any())
+    return [w for w in frozen if pulls[w] > 1e-2 * strongest and "Norm" not in w.layer_type]
 
 
 def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> tuple[str, str]:
@@ -149,11 +136,8 @@ def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> 
             "It may come from another rank.",
             "gv.attach(optimizer, grads=gv.SkipNonFinite()) skips such a step.",
         )
-    if (
-        overflow.is_in_weights
-        and isinstance(eps, float)
-        and torch.tensor(eps, dtype=dtype, device="cpu") == 0
-    ):
+    is_eps_zero = isinstance(eps, float) and torch.tensor(eps, dtype=dtype, device="cpu") == 0
+    if overflow.is_in_weights and is_eps_zero:
         return (
             f"{name}'s eps of {eps:g} is 0 in {str(dtype).removeprefix('torch.')}, so step() divides by zero and "
             "writes NaN or inf into {names}, though every gradient is finite.",
@@ -161,13 +145,8 @@ def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> 
         )
     clip = "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) bounds what it is fed."
     fix = _IN_FLOAT32 if dtype is torch.float16 else clip
+    finite = "though every gradient is finite"
     if overflow.state_key:
         end = "become NaN or inf" if overflow.is_in_weights else "can no longer learn"
-        return (
-            f"{name}'s {overflow.state_key} overflows, though every gradient is finite, and {{names}} {end}.",
-            fix,
-        )
-    return (
-        f"{name}'s update of {{names}} is NaN or inf, though every gradient is finite.",
-        f"Check its settings. {fix}",
-    )
+        return f"{name}'s {overflow.state_key} overflows, {finite}, and {{names}} {end}.", fix
+    return f"{name}'s update of {{names}} is NaN or inf, {finite}.", f"Check its settings. {fix}"

@@ -64,7 +64,7 @@ class DeadGradient(Check):
         except RuntimeError:  # A checkpoint hands out what it saved only once.
             stuck = True
         if has_died:
-            if stuck if isinstance(stuck, bool) else stuck.any():
+            if stuck.any() if isinstance(stuck, Tensor) else stuck:
                 self._flat[vertex] = vertex
         elif isinstance(stuck, Tensor) and type(results[0]) is Tensor and results[0].shape == stuck.shape:
             self._stuck[vertex] = torch.empty_like(results[0], dtype=torch.bool).copy_(stuck)
@@ -73,9 +73,7 @@ class DeadGradient(Check):
         """The parts are views of the gradient, so their strides also pick their elements of a mask on it."""
         stuck = self._stuck.pop(user := join.users[0][0], None)
         if stuck is not None and (stuck.stride(), 0) == (gradient.stride(), gradient.storage_offset()):
-            zeros = [
-                part for part, size in zip(parts, join.sent, strict=False) if part is not None and size == 0
-            ]
+            zeros = [x for x, size in zip(parts, join.sent, strict=False) if x is not None and size == 0]
             if any(stuck.as_strided(x.shape, x.stride(), x.storage_offset()).any() for x in zeros):
                 self._flat[join] = user
 
@@ -89,16 +87,13 @@ class DeadGradient(Check):
                 self._alive[leaf.weight] = True
         if not zeros:
             return
-        self._deaths = {
-            w: death for w, death in self._deaths.items() if w.is_trained or w.tensor() is not None
-        }
+        self._deaths = {w: x for w, x in self._deaths.items() if w.is_trained or w.tensor() is not None}
         step = self.run.step
         for origin, leaves in origins(event.graph, lambda size: size == 0, zeros).items():
             if (vertex := flat.get(origin)) is not None:
                 for weight in filter(None, (leaf.weight for leaf in leaves)):
-                    death = _Death(
-                        vertex.line, vertex.call.name, _kind(vertex), step, step, weight in self._alive
-                    )
+                    was_alive = weight in self._alive
+                    death = _Death(vertex.line, vertex.call.name, _kind(vertex), step, step, was_alive)
                     self._deaths.setdefault(weight, death).last_step = step
 
     def conclude(self) -> Iterator[Finding]:
@@ -176,9 +171,8 @@ def _fix(death: _Death) -> str:
     if death.kind in ("Relu", "Threshold"):
         return "gv.clamp(x, min=0, grad=0.01) has the same value and leaks the gradient; or use F.leaky_relu."
     if death.kind == "ToCopy":
-        return f"Scale the loss with a torch.amp.GradScaler, or use {torch.bfloat16}."
+        return "Scale the loss with a torch.amp.GradScaler, or use torch.bfloat16."
     if death.kind in nodes.SIGMOIDS or death.kind == "Softmax":
-        return (
-            "Scale its input down (normalise the features), or keep its value with gv.straight_through(y, x)."
-        )
+        keep = "keep its value with gv.straight_through(y, x)"
+        return f"Scale its input down (normalise the features), or {keep}."
     return "gv.straight_through(y, x) keeps the result y and passes the gradient on to the input x."

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
-from gradvalve.diagnosis.capture.lineage import (
-    ESCAPES,
-    NO_GRAD,
-    NOT_DIFFERENTIABLE,
-    RETURNS_NONE,
-    Cut,
-    Cuts,
-)
+from gradvalve.diagnosis.capture.lineage import ESCAPES, NO_GRAD, NOT_DIFFERENTIABLE, RETURNS_NONE, Cut, Cuts
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line
+
+_TO_FREEZE = "To freeze these parameters on purpose, call requires_grad_(False) on them."
 
 
 @dataclasses.dataclass
@@ -48,9 +43,7 @@ class Detached(Check):
 
     def on_step(self, event: Stepped) -> None:
         for weight in event.unreached:
-            if (suspect := self._suspects.get(weight)) is not None and (
-                tensor := weight.tensor()
-            ) is not None:
+            if (suspect := self._suspects.get(weight)) and (tensor := weight.tensor()) is not None:
                 suspect.cut, size = suspect.latest, measure.norm(tensor)
                 suspect.changes, suspect.size = suspect.changes + (size != suspect.size), size
         if event.unreached and self._idle_step is None and not any(w.was_reached for w in event.weights):
@@ -78,11 +71,8 @@ class Detached(Check):
             yield self.finding("detached", line, suspect.step, weights, message, fix)
         if self._idle_step is not None and not by_line:
             line, step, held = self._idle_step
-            others = [
-                w
-                for _, w in self.run.weights.alive()
-                if w.is_parameter and w.was_reached and not w.is_optimized
-            ]
+            alive = (weight for _, weight in self.run.weights.alive())
+            others = [w for w in alive if w.is_parameter and w.was_reached and not w.is_optimized]
             if others and not any(weight.was_reached or weight in self._suspects for weight in held):
                 message = "No gradient ever reaches what this optimizer holds. It goes to {names} instead."
                 fix = "Make the optimizer after the model's last copy or replacement, from the parameters that it uses."
@@ -94,8 +84,7 @@ def _explained(cut: Cut) -> tuple[str, str]:
     if cut.how == NO_GRAD:
         return (
             "This line runs without recording a graph (under no_grad, or in a reentrant checkpoint).",
-            "Move it out of torch.no_grad(), or pass use_reentrant=False. To freeze these parameters on "
-            "purpose, call requires_grad_(False) on them.",
+            f"Move it out of torch.no_grad(), or pass use_reentrant=False. {_TO_FREEZE}",
         )
     if cut.how == NOT_DIFFERENTIABLE:
         return (
@@ -105,13 +94,8 @@ def _explained(cut: Cut) -> tuple[str, str]:
     if cut.how == RETURNS_NONE:
         return f"The backward method of {name} returns None for this input.", "Return its gradient there."
     if name in ESCAPES:
-        return (
-            f"{name} takes the value out of PyTorch.",
-            "Keep it a tensor, and compute with torch functions.",
-        )
+        fix = "Keep it a tensor, and compute with torch functions."
+        return f"{name} takes the value out of PyTorch.", fix
     if name in ("detach", "data", "nn.Parameter", "Variable"):
-        return (
-            f"{name} cuts the graph.",
-            "Use the tensor itself. To freeze these parameters on purpose, call requires_grad_(False) on them.",
-        )
+        return f"{name} cuts the graph.", f"Use the tensor itself. {_TO_FREEZE}"
     return f"{name} copies the values out of the graph.", "Build the tensor with torch.stack or torch.cat."

@@ -56,7 +56,7 @@ class ExplodingGradient(Check):
             return set()
         # The loss may enter at every repeat, and with any weight: only growth beyond that counts.
         inside = chain | set(group)
-        entering = [size for v in inside for user, _, size in v.arrivals() if user not in inside and size]
+        entering = [size for v in inside for user, size in v.arrivals() if user not in inside and size]
         start = max(filter(math.isfinite, entering), default=0.0)
         growth = _sustained_growth(start, [member.received for member in group])
         if growth >= _GROWTH and not _is_clipped(inside, graph):
@@ -78,26 +78,20 @@ class ExplodingGradient(Check):
         known.growth = max(known.growth, new.growth)
 
     def conclude(self) -> Iterator[Finding]:
-        for explosion in self._explosions:
-            if explosion.growth < 10 * _GROWTH and 2 * explosion.passes < self.run.passes:
+        for one in self._explosions:
+            if one.growth < 10 * _GROWTH and 2 * one.passes < self.run.passes:
                 continue
-            way = (
-                "this layer's timesteps"
-                if explosion.is_layer
-                else f"{explosion.repeats:,} repeats of this call"
-            )
-            message = (
-                f"The gradient grows by a factor of up to {explosion.growth:.1e} on its way back through "
-                f"{way}, and swamps that of {{names}}. "
-                "A clip on .grad, or one hook on the result, comes after the growth."
-            )
-            if explosion.is_layer:
+            if one.is_layer:
+                way = "this layer's timesteps"
                 fix = "Clip at every timestep: gv.nn.convert(model, state_grad=gv.ClipNorm(1.0))."
             else:
+                way = f"{one.repeats:,} repeats of this call"
                 fix = "Write h = gv.hook(gv.ClipNorm(1.0), h) at every repeat, or start from smaller weights."
-            yield self.finding(
-                "exploding-gradient", explosion.line, explosion.step, explosion.weights, message, fix
+            message = (
+                f"The gradient grows by a factor of up to {one.growth:.1e} on its way back through {way}, and "
+                "swamps that of {names}. A clip on .grad, or one hook on the result, comes after the growth."
             )
+            yield self.finding("exploding-gradient", one.line, one.step, one.weights, message, fix)
 
 
 def _is_clipped(chain: set[Vertex], graph: Graph) -> bool:
@@ -128,8 +122,7 @@ def _sustained_growth(start: float, sizes: list[float]) -> float:
 
 
 def _log_gain(vertex: Vertex, chain: set[Vertex]) -> float:
-    onward = [
-        size for size, source in zip(vertex.sent, vertex.sources, strict=False) if size and source in chain
-    ]
+    """The log of the factor by which this vertex multiplies the gradient that stays in the chain."""
+    onward = [size for size, x in zip(vertex.sent, vertex.sources, strict=False) if size and x in chain]
     size, received = max(onward, default=0.0), vertex.received
     return math.log(size) - math.log(received) if 0 < size < math.inf and 0 < received < math.inf else 0.0

@@ -1,21 +1,11 @@
 """`ineffective-clip` on `.grad`: too early, too late, on scaled gradients, on nothing, or undone by the optimizer."""
 
 import dataclasses
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
-from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.events import (
-    BackwardEnded,
-    BackwardUnseen,
-    GradClipped,
-    Run,
-    Stepped,
-    StepSkipped,
-    Unscaled,
-)
+from gradvalve.diagnosis.capture import events, measure
 from gradvalve.diagnosis.capture.source import is_discarded
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
@@ -74,32 +64,36 @@ class _Site:
     has_cut_hard: bool = False
     has_seen_gradients: bool = False
 
+    def settle(self, weights: Iterable[Weight]) -> list[str]:
+        """Removes these weights from `pending`, and returns what it had for them."""
+        return [self.pending.pop(weight) for weight in weights if weight in self.pending]
+
+    def note(self, outcome: str, step: int) -> None:
+        self.outcomes[outcome] += 1
+        self.first_steps.setdefault(outcome, step)
+
 
 class IneffectiveGradClip(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: events.Run) -> None:
         super().__init__(run)
         self._sites: dict[Line, _Site] = {}
-        self._used_up: set[Weight] = (
-            set()
-        )  # Those whose gradient a step has used, with no backward pass since.
+        # The weights whose gradient a step has used, with no backward pass since.
+        self._used_up: set[Weight] = set()
         self._has_unclipped_steps = False
 
-    def on_clip(self, event: GradClipped) -> None:
+    def on_clip(self, event: events.GradClipped) -> None:
         step, is_new = self.run.step, event.line not in self._sites
         site = self._sites.setdefault(event.line, _Site(event.call, event.limit))
         site.weights.update(event.weights)
         if event.is_copy:
             if is_new:
-                self._note(site, "dropped" if is_discarded(event.line, event.call) else "effective", step)
+                site.note("dropped" if is_discarded(event.line, event.call) else "effective", step)
             return
-        site.limit, site.was_last_empty, site.knew_scale = (
-            event.limit,
-            not event.tensors,
-            self.run.knows_scale,
-        )
+        site.limit, site.knew_scale = event.limit, self.run.knows_scale
+        site.was_last_empty = not event.tensors
         if not event.weights:
             if not any(tensor.is_leaf and tensor.grad is not None for tensor in event.tensors):
-                self._note(site, "nothing" if event.tensors else "empty", step)
+                site.note("nothing" if event.tensors else "empty", step)
             return
         site.has_cut_hard = event.size > 10 * event.limit
         site.has_seen_gradients |= event.size != 0
@@ -108,47 +102,43 @@ class IneffectiveGradClip(Check):
             site.pending_since = site.pending_since if site.pending else max(0, step - is_late)
             site.pending[weight] = "late" if is_late else "early"
 
-    def on_backward(self, event: BackwardEnded) -> None:
-        self._overwritten({leaf.weight for leaf in event.graph.leaves}.__contains__)
+    def on_backward(self, event: events.BackwardEnded) -> None:
+        self._after_backward({leaf.weight for leaf in event.graph.leaves if leaf.weight})
 
-    def on_unseen_backward(self, event: BackwardUnseen) -> None:
-        self._overwritten(lambda _: True)
+    def on_unseen_backward(self, event: events.BackwardUnseen) -> None:
+        self._after_backward(self._used_up.union(*(site.pending for site in self._sites.values())))
 
-    def _overwritten(self, is_reached: Callable[[Weight], bool]) -> None:
+    def _after_backward(self, reached: set[Weight]) -> None:
         """A clip that a backward pass follows, and not a step, came too early or too late."""
-        self._used_up = set(itertools.filterfalse(is_reached, self._used_up))
+        self._used_up -= reached
         for site in self._sites.values():
-            if reasons := {site.pending.pop(weight) for weight in list(filter(is_reached, site.pending))}:
-                self._note(site, min(reasons), site.pending_since)
+            if outcomes := site.settle(reached):
+                site.note("early" if "early" in outcomes else "late", site.pending_since)
 
-    def on_unscaling(self, event: Unscaled) -> None:
+    def on_unscaling(self, event: events.Unscaled) -> None:
         scale = self.run.scale or 1
         for site in self._sites.values():
-            if [site.pending.pop(weight) for weight in event.weights if weight in site.pending]:
+            if site.settle(event.weights):
                 # A limit that the script has multiplied by the scale is right as it is.
                 is_scaled_too = site.limit >= (1e-3 * scale if site.knew_scale else max(100, 1e-2 * scale))
                 site.scale = max(site.scale, scale)
-                self._note(site, "effective" if is_scaled_too or scale <= 1 else "scaled", site.pending_since)
+                site.note("effective" if is_scaled_too or scale <= 1 else "scaled", site.pending_since)
 
-    def on_step(self, event: Stepped) -> None:
-        self._used(list(event.tensors), lambda: _ignores_gradient_size(event))
+    def on_step(self, event: events.Stepped) -> None:
+        self._after_step(list(event.tensors), event)
 
-    def on_skipped_step(self, event: StepSkipped) -> None:
-        self._used([w for w in event.weights if getattr(w.tensor(), "grad", None) is not None], lambda: False)
+    def on_skipped_step(self, event: events.StepSkipped) -> None:
+        self._after_step([w for w in event.weights if getattr(w.tensor(), "grad", None) is not None], None)
 
-    def _used(self, weights: list[Weight], ignores_size: Callable[[], bool]) -> None:
+    def _after_step(self, weights: list[Weight], step: events.Stepped | None) -> None:
         is_clipped = False
         for site in self._sites.values():
-            if [site.pending.pop(weight) for weight in weights if weight in site.pending]:
+            if site.settle(weights):
                 is_clipped = True
-                is_undone = site.has_cut_hard and site.limit <= _TINY_LIMIT and ignores_size()
-                self._note(site, "undone" if is_undone else "effective", self.run.step)
+                is_undone = site.has_cut_hard and site.limit <= _TINY_LIMIT and step and _ignores_size(step)
+                site.note("undone" if is_undone else "effective", self.run.step)
         self._has_unclipped_steps |= bool(weights) and not is_clipped
         self._used_up.update(weights)
-
-    def _note(self, site: _Site, outcome: str, step: int) -> None:
-        site.outcomes[outcome] += 1
-        site.first_steps.setdefault(outcome, step)
 
     def _verdict(self, site: _Site) -> str | None:
         outcomes, has_stepped = site.outcomes, self.run.has_stepped
@@ -181,11 +171,11 @@ class IneffectiveGradClip(Check):
                 yield self.finding("ineffective-clip", line, step, weights, *words)
 
 
-def _ignores_gradient_size(step: Stepped) -> bool:
+def _ignores_size(step: events.Stepped) -> bool:
     """Whether the step was far larger than plain descent would make it, and nothing limits the update."""
     if not all(key.startswith("grads/") for key in rules_of(step.optimizer)):
         return False
     samples = (measure.sample(tensor.grad) for tensor in step.tensors.values())
-    pull = math.hypot(*(measure.norm(sample) or 0.0 for sample in samples if sample is not None))
+    pull = math.hypot(*(measure.norm_of_values(sample) for sample in samples if sample is not None))
     change = math.hypot(*(norm for _, _, norm in step.changes.values()))
     return change > 20 * max(step.rates.values()) * pull > 0

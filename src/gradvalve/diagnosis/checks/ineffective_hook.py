@@ -16,19 +16,16 @@ from gradvalve.diagnosis.findings import Finding, Line
 from gradvalve.engine.rule import Function
 from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Normalize, Rule
 
-_FOR_PARAMETERS = (
-    "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) acts on the gradients of all parameters together."
-)
-
+_ATTACH = "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) acts on the gradients of all parameters together."
 _ON_LOSS = (
     "This hook sits on the loss, whose own gradient is a constant (1, as a rule). It never sees the gradient "
     "of {names}, so it neither clips nor normalises it.",
-    _FOR_PARAMETERS,
+    _ATTACH,
 )
 _UNUSED = (
     "gv.hook returns a hooked copy, and the loss is computed from the original. The gradient reaches {names} "
     "without passing the rule.",
-    "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _FOR_PARAMETERS,
+    "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _ATTACH,
 )
 _NOT_RETURNED = (
     "This hook computes a clipped gradient and does not return it, so {names} get it unclipped.",
@@ -59,7 +56,7 @@ class IneffectiveHook(Check):
             if vertex.info is not None and (vertex.info.is_hook or vertex.info.rules):
                 self._judge_rules(vertex, vertex.info, is_scaled)
         for run in graph.hook_runs:
-            if run.vertex is not None:
+            if run.is_clip and run.vertex is not None:
                 self._judge_tensor_hook(run, run.vertex, is_scaled)
         applied, self._applied = self._applied, {}
         leaves = {leaf.weight: leaf for leaf in graph.leaves} if applied else {}
@@ -79,13 +76,13 @@ class IneffectiveHook(Check):
             self._useful.add(vertex.line)
 
     def _judge_tensor_hook(self, run: HookRun, vertex: Vertex, is_scaled: bool) -> None:
-        is_unchanged, clips = run.before == run.after, run.is_clip
+        is_unchanged = run.before == run.after
         may_know_scale = any("scale" in word.lower() for word in words_of(run.function))
-        if clips and vertex.weight is None and _is_on_loss(vertex, [vertex], is_unchanged):
+        if vertex.weight is None and _is_on_loss(vertex, [vertex], is_unchanged):
             self._blame(run.line, _ON_LOSS, [vertex])
-        elif clips and is_scaled and not is_unchanged and not may_know_scale:
+        elif is_scaled and not is_unchanged and not may_know_scale:
             self._blame(run.line, _SCALED, [vertex])
-        elif clips and is_unchanged and _drops_its_clip(getattr(run.function, "__code__", None)):
+        elif is_unchanged and _drops_its_clip(getattr(run.function, "__code__", None)):
             self._blame(run.line, _NOT_RETURNED, [vertex])
 
     def _blame(self, line: Line, words: tuple[str, str], vertices: list[Vertex]) -> None:

@@ -17,6 +17,7 @@ from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks import _advice as advice
 from gradvalve.diagnosis.findings import Finding, Line, counted
 
+_FINITE_SLOPE = FINITE_SLOPE | {SEED}
 _REPLAYS_PER_LINE = 3
 _RARE = 0.25  # A NaN in at most this share of the passes, and kept from the weights, is only a note.
 
@@ -30,10 +31,9 @@ class _Incident:
     step: int
     message: str
     fix: str
+    is_overflow: bool = False  # Of float16. With a GradScaler that is routine, if the step is skipped.
     weights: set[Weight] = dataclasses.field(default_factory=set)
     passes: int = 0
-    # An overflow of scaled float16 gradients is routine, as long as the step is skipped.
-    is_overflow: bool = False
     was_hidden_by_scaler: bool = False
     is_harmful: bool = False  # Whether it reached the weights, or would have.
 
@@ -46,9 +46,8 @@ class NonFinite(Check):
         self._replays: Counter[tuple[Line, str]] = Counter()
         self._latest: set[_Incident] = set()  # Those of the passes that the step call of this number uses:
         self._latest_call = 0
-        self._tested: tuple[NanSource, int] | None = (
-            None  # A bad loss that no backward pass has followed yet.
-        )
+        # A bad loss that the script has tested and no backward pass has followed yet, and its step.
+        self._tested: tuple[NanSource, int] | None = None
         self._has_guard = False  # Whether the script has gone on after one.
 
     def on_bad_loss_tested(self, event: BadLossTested) -> None:
@@ -79,9 +78,8 @@ class NonFinite(Check):
         if overflow.follows_bad_pass:
             self._mark_latest_harmful()
         elif (source := overflow.gradient_source) is not None:
-            message = (
-                f"{advice.describe_source(source)} That is after backward(), in the gradients themselves."
-            )
+            cause = advice.describe_source(source)
+            message = f"{cause} That is after backward(), in the gradients themselves."
             made = _Incident("nonfinite-gradient", source.line, self.run.step, message, advice.FOR_EDITS)
             incident = self._incidents.setdefault(source.line, made)
             incident.weights.update(overflow.weights)
@@ -102,20 +100,19 @@ class NonFinite(Check):
 
     def _judge_gradients(self, event: BackwardEnded) -> None:
         scale, culprits = self.run.scale, origins(event.graph, measure.is_bad, event.bad_leaves)
-        new = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
-        overflows = {v for v in new if _is_half(v) and v.kind in {*FINITE_SLOPE, SEED} and v.call.met is None}
-        new = [vertex for vertex in new if vertex not in overflows]
+        new = unjudged = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
+        # In float16, an operation with a finite slope and finite inputs can only have overflowed.
+        new = [v for v in new if not (_is_half(v) and v.kind in _FINITE_SLOPE and v.call.met is None)]
         factor = 1 / scale if scale else 1.0
-        if factor < 1 and any(
-            map(_is_half, new)
-        ):  # Those that go away without the loss scale are overflows too.
+        # Those that go away when the pass is replayed without the loss scale are overflows too.
+        if factor < 1 and any(map(_is_half, new)):
             keys, again = set(map(_key, new)), None
             if any(self._replays[key] < _REPLAYS_PER_LINE for key in keys):
                 self._replays.update(keys)
                 again = event.replay(False, factor)
             remaining = set() if again is None else set(map(_key, _culprits(again)))
-            overflows.update(vertex for vertex in new if _key(vertex) not in remaining)
-            new = [vertex for vertex in new if vertex not in overflows]
+            new = [vertex for vertex in new if _key(vertex) in remaining]
+        overflows = set(unjudged).difference(new)
         if new:
             self._give_verdicts(new, event.graph, event.replay(True, factor))
         reached: dict[_Incident, list[Vertex]] = {}
@@ -128,15 +125,12 @@ class NonFinite(Check):
 
     def _of_overflow(self, vertex: Vertex) -> _Incident:
         message = f"The gradient of {vertex.call.name} overflows float16, whose largest value is 65,504."
-        made = _Incident("nonfinite-gradient", vertex.line, self.run.step, message, advice.FOR_OVERFLOW)
-        made.is_overflow = True
+        made = _Incident("nonfinite-gradient", vertex.line, self.run.step, message, advice.FOR_OVERFLOW, True)
         return self._incidents.setdefault("overflow", made)
 
     def _give_verdicts(self, new: list[Vertex], graph: Graph, masked: Graph | None) -> None:
         """`masked` is the pass run again with its masks respected. A NaN that is gone there was masked."""
-        hooks = [
-            run for run in graph.hook_runs if measure.is_bad(run.after) and not measure.is_bad(run.before)
-        ]
+        hooks = [x for x in graph.hook_runs if measure.is_bad(x.after) and not measure.is_bad(x.before)]
         genuine = set(map(_key, new if masked is None else _culprits(masked)))
         for vertex in new:
             is_masked = _key(vertex) not in genuine
@@ -151,7 +145,9 @@ class NonFinite(Check):
                 line, fix, is_masked = hooks[-1].line, advice.FOR_EDITS, False
                 message = "This hook is given a finite gradient and returns NaN or inf."
             elif is_masked and masked is not None:
-                mask = _mask_of(masked.by_node.get(vertex.node) or _twin(masked, vertex))
+                # A checkpoint makes new nodes in each pass, so those are matched by line and kind.
+                twins = (other for other in masked.ran if _key(other) == _key(vertex))
+                mask = _mask_of(masked.by_node.get(vertex.node) or next(twins, None))
                 dropper = "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(line)}"
                 message, fix = f"{message}, and {dropper} drops all of them.", advice.FOR_MASKED
             elif masked is None:
@@ -173,12 +169,8 @@ class NonFinite(Check):
             if one.is_overflow and not one.is_harmful and (one.was_hidden_by_scaler or run.step):
                 continue
             is_rare = one.passes <= max(1, _RARE * run.passes) and one.step + 1 < run.step
-            if (
-                is_rare
-                and one.weights
-                and run.has_stepped
-                and not (one.is_harmful or one.was_hidden_by_scaler)
-            ):
+            was_skipped = run.has_stepped and not (one.is_harmful or one.was_hidden_by_scaler)
+            if is_rare and one.weights and was_skipped:
                 yield (
                     f"{one.line} made a NaN or inf in {counted(one.passes, 'backward pass')} of "
                     f"{run.passes:,}, and the script kept it from the weights. {one.message}"
@@ -214,11 +206,6 @@ def _is_finite(weight: Weight | None) -> bool:
 
 def _culprits(graph: Graph) -> list[Vertex]:
     return list(origins(graph, measure.is_bad, graph.bad_leaves()))
-
-
-def _twin(graph: Graph, vertex: Vertex) -> Vertex | None:
-    """The vertex of the same line and kind: a checkpoint makes new nodes in each pass."""
-    return next((other for other in graph.ran if _key(other) == _key(vertex)), None)
 
 
 def _mask_of(vertex: Vertex | None) -> Vertex | None:

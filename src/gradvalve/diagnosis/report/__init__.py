@@ -66,10 +66,9 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the page to a path that ends in `.html`, or the JSON to one that ends in `.json`."""
         renderers = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
-        if (render := renderers.get(Path(path).suffix.lower())) is None:
-            raise ValueError(
-                f"Cannot tell the format from {os.fspath(path)!r}. End the name in .html or .json."
-            )
+        name = os.fspath(path)
+        if (render := renderers.get(Path(name).suffix.lower())) is None:
+            raise ValueError(f"Cannot tell the format from {name!r}. End the name in .html or .json.")
         Path(path).write_text(render(), encoding="utf-8", errors="replace")
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 """The report's charts, as inline SVG."""
 
-import dataclasses
 import math
 from html import escape
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from gradvalve.diagnosis.report.terminal import printable
 Rows = dict[str, list[float | None]]
 
 
-@dataclasses.dataclass
-class Profile:
+class Profile(NamedTuple):
     """The gradient's norm at each timestep, the first timestep first."""
 
     step: int
@@ -26,9 +24,7 @@ class Charts(NamedTuple):
     gradients: tuple[Rows, int]
     updates: tuple[Rows, int]
     profiles: dict[Line, Profile]
-    counts: list[
-        tuple[str, Line, int, int]
-    ]  # Each rule's label, its line, its calls, and those in which it acted.
+    counts: list[tuple[str, Line, int, int]]  # For each rule: its label, line, calls and calls that acted.
 
 
 _WIDTH, _LABELS, _ROW = 900, 230, 16
@@ -58,13 +54,11 @@ def heat_map(rows: Rows, steps_per_column: int, what: str) -> str:
                 tip = f"{name}, step {column * steps_per_column}: {value:.3g}"
                 place = f'x="{_LABELS + column * cell:.1f}" y="{index * _ROW}" width="{cell + 0.3:.1f}"'
                 fill = _colour(value, low, high)
-                parts.append(
-                    f'<rect {place} height="{_ROW - 1}" fill="{fill}"><title>{text(tip)}</title></rect>'
-                )
+                title = f"<title>{text(tip)}</title>"
+                parts.append(f'<rect {place} height="{_ROW - 1}" fill="{fill}">{title}</rect>')
     for column in range(0, columns, math.ceil(columns / 12)):
-        parts.append(
-            _label(_LABELS + (column + 0.5) * cell, bottom + 13, f"{column * steps_per_column:,}", "middle")
-        )
+        x = _LABELS + (column + 0.5) * cell
+        parts.append(_label(x, bottom + 13, f"{column * steps_per_column:,}", "middle"))
     parts.append(_label(_LABELS - 8, bottom + 13, "step", "end"))
     if len(shown) < len(rows):
         parts.append(_label(_LABELS - 8, bottom + 37, f"{len(shown)} of {len(rows)} layers", "end"))
@@ -82,10 +76,8 @@ def through_time(profile: Profile) -> str:
     parts = []
     for exponent in range(low, high + 1, math.ceil((high - low) / 6)):
         y = height(exponent)
-        parts += [
-            f'<path class="grid" d="M{left} {y:.1f}H{right}"/>',
-            _label(left - 8, y + 4, f"1e{exponent}", "end"),
-        ]
+        parts.append(f'<path class="grid" d="M{left} {y:.1f}H{right}"/>')
+        parts.append(_label(left - 8, y + 4, f"1e{exponent}", "end"))
     points = []
     for index, norm in enumerate(profile.norms):
         x = left + index / max(1, len(profile.norms) - 1) * (right - left)

@@ -57,13 +57,12 @@ def document(title: str, body: str) -> str:
 
 
 def fragment(found: Conclusions, data: Charts) -> str:
+    meaning = "As backward() left it, before any clip."
     parts = [
         f'<h1>gradvalve doctor <span class="soft">{text(found.title)}</span></h1><p>{text(found.summary())}</p>',
         *(f'<p class="soft">{text(note)}</p>' for note in found.notes),
         *map(_finding, found.findings),
-        _heat_map(
-            "Gradient norm by layer and step", "As backward() left it, before any clip.", *data.gradients
-        ),
+        _heat_map("Gradient norm by layer and step", meaning, *data.gradients),
         _profiles(data),
         _heat_map("Update-to-weight ratio", "The norm of a step over that of the weight.", *data.updates),
         _rules(data),

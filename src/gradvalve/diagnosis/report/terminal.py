@@ -3,11 +3,12 @@
 import os
 import textwrap
 import unicodedata
-from typing import Any, TextIO
+from typing import TextIO
 
 from gradvalve.diagnosis.findings import Conclusions, source_line
 
 _WIDTH = 100
+_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Unicode's categories of controls, surrogates and line breaks.
 _BOLD, _DIM, _RED, _GREEN, _CYAN = "1", "2", "1;31", "32", "36"
 
 
@@ -19,12 +20,7 @@ def wants_colour(stream: TextIO) -> bool:
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a name or a line of source cannot steer the terminal."""
-    return "".join(
-        ascii(character)[1:-1]
-        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
-        else character
-        for character in text.expandtabs(4)
-    )
+    return "".join(ascii(x)[1:-1] if unicodedata.category(x) in _INVISIBLE else x for x in text.expandtabs(4))
 
 
 def short_path(file: str) -> str:
@@ -39,10 +35,8 @@ def render(found: Conclusions, colour: bool) -> str:
         return f"\x1b[{style}m{printable(text)}\x1b[0m" if colour else printable(text)
 
     def wrapped(text: str, indent: str) -> list[str]:
-        options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-        return textwrap.wrap(
-            printable(text), _WIDTH, initial_indent=indent, subsequent_indent=indent, **options
-        )
+        wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False, break_on_hyphens=False)
+        return wrapper.wrap(printable(text))
 
     lines = []
     for finding in found.findings:
