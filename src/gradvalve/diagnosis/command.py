@@ -29,7 +29,7 @@ def run_script(
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
     session = Session(steps, f"{target}, rank {rank}" if rank else target)
     report = Report(session)
-    # Now, because the script may change the working folder or replace the streams.
+    # Resolved before the run, because the script may change the working folder or replace the streams.
     stream = sys.stdout
     wanted = [(json, report.to_json), (html, report.to_html)]
     outputs = [(_for_rank(name, rank), render) for name, render in wanted if name is not None]
@@ -52,7 +52,7 @@ def run_script(
 
     try:
         with session.watching(), _signal(signal.SIGTERM, _terminate), Patch(os, "_exit", hard_exit):
-            (script.run_module if is_module else script.run_file)(target, arguments, session.watch.sites)
+            (script.run_module if is_module else script.run_file)(target, arguments, session.watch.frames)
             _join_threads()
     except script.CannotRunError as error:
         return _refuse(str(error))
@@ -136,7 +136,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def _signal(number: int, handler: Any) -> Iterator[None]:
-    """torchrun ends the other ranks with SIGTERM as soon as one has exited with findings."""
+    """Sets a handler for the block. torchrun sends SIGTERM to the other ranks once one has exited with findings."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -148,7 +148,7 @@ def _signal(number: int, handler: Any) -> Iterator[None]:
 
 
 def _join_threads() -> None:
-    """Python waits for these too. An executor's idle workers are woken only at exit."""
+    """Waits for the script's threads, as Python would, except an executor's workers, which end only at exit."""
     for thread in threading.enumerate():
         module = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__) or ""
         if not (thread.daemon or thread is threading.current_thread() or module.startswith("concurrent.")):

@@ -1,4 +1,4 @@
-"""Listens to a run for the numbers behind the page's charts, in a size that does not depend on the run's length."""
+"""Collects the numbers for the page's charts, in memory that does not grow with the length of the run."""
 
 import math
 import re
@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from gradvalve._torch.nodes import REARRANGEMENTS
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.backward import wants_profile
 from gradvalve.diagnosis.capture.events import BackwardEnded, GradClipped, Run, Stepped
 from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between
-from gradvalve.diagnosis.capture.steps import gradient_sizes
+from gradvalve.diagnosis.capture.measure import norm_of_values
+from gradvalve.diagnosis.capture.steps import gradient_norms
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Line
 from gradvalve.diagnosis.report.charts import Charts, Profile, Rows
@@ -27,7 +27,7 @@ class Table:
 
     def __init__(self) -> None:
         self.rows: dict[Weight, list[float | None]] = {}
-        self.width = 1
+        self.width = 1  # Steps per column.
         self.used = 0
 
     def add(self, step: int, values: dict[Weight, float]) -> None:
@@ -73,7 +73,7 @@ class History:
 
     def on_backward(self, event: BackwardEnded) -> None:
         graph = event.graph
-        self._gradients.add(self._run.step, gradient_sizes(graph.leaves, self._run))
+        self._gradients.add(self._run.step, gradient_norms(graph.leaves, self._run))
         is_meaningful = event.is_finite or not self._run.weights_are_nonfinite
         for vertex in graph.ran:
             for index, rule in enumerate(vertex.info.rules) if vertex.info else ():
@@ -95,8 +95,8 @@ class History:
             place = "Chain" if key.startswith("chain/") else f"attach({re.split('[./]', key)[0]}=…)"
             self._count_rule(rule, event.line, f"{rule!r} in {place}", key)
         if not (event.overflow or self._run.weights_are_nonfinite):
-            norms = ((w, step, measure.norm_of_values(old)) for w, (old, _, step) in event.changes.items())
-            self._updates.add(self._run.step, {w: step / size for w, step, size in norms if size})
+            norms = ((w, change, norm_of_values(old)) for w, (old, _, change) in event.changes.items())
+            self._updates.add(self._run.step, {w: change / norm for w, change, norm in norms if norm})
 
     def _profile_recurrences(self, graph: Graph) -> None:
         """A recurrence is a call whose runs share a weight and feed each other."""
@@ -129,7 +129,7 @@ class History:
 
 def _weights_of(vertex: Vertex, depth: int = 2) -> set[Weight]:
     """The weights that are inputs of the call, directly or through up to `depth` views or casts."""
-    inputs = [x for x in vertex.sources if x is not None]
+    inputs = [x for x in vertex.producers if x is not None]
     views = [x for x in inputs if depth and (x.kind in REARRANGEMENTS or x.kind == "ToCopy")]
     return {x.weight for x in inputs if x.weight}.union(*(_weights_of(x, depth - 1) for x in views))
 

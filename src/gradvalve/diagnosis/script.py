@@ -11,7 +11,7 @@ import zipfile
 
 import torch
 
-from gradvalve.diagnosis.capture.sites import Sites
+from gradvalve.diagnosis.capture.frames import UserFrames
 
 _OURS = os.path.dirname(os.path.abspath(__file__))
 
@@ -20,7 +20,7 @@ class CannotRunError(Exception):
     pass
 
 
-def run_file(path: str, arguments: list[str], sites: Sites) -> None:
+def run_file(path: str, arguments: list[str], frames: UserFrames) -> None:
     full = os.path.join(os.getcwd(), path)
     sys.argv = [path, *arguments]
     if os.path.isdir(path) or zipfile.is_zipfile(path):
@@ -28,7 +28,7 @@ def run_file(path: str, arguments: list[str], sites: Sites) -> None:
         spec = importlib.machinery.PathFinder.find_spec("__main__", [full])
         if spec is None:
             raise CannotRunError(f"{path} has no __main__.py.")
-        sites.claim(full)
+        frames.claim(full)
         return _run_spec(spec)
     try:
         with open(path, "rb") as file:
@@ -40,20 +40,20 @@ def run_file(path: str, arguments: list[str], sites: Sites) -> None:
                 code = compile(file.read(), full, "exec", dont_inherit=True)
     except OSError as error:
         raise CannotRunError(f"cannot open {path}: {error.strerror}.") from None
-    sites.claim(full)
+    frames.claim(full)
     _import_from(os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", full)
     return _run_as_main(code, __file__=full, __cached__=None, __loader__=loader)
 
 
-def run_module(name: str, arguments: list[str], sites: Sites) -> None:
+def run_module(name: str, arguments: list[str], frames: UserFrames) -> None:
     sys.argv = ["-m", *arguments]
     _import_from(os.getcwd())
     spec = _find(name)
     if spec.submodule_search_locations is not None:
         spec = _find(f"{name}.__main__")
     for folder in _find(name.partition(".")[0]).submodule_search_locations or [spec.origin or name]:
-        sites.claim(folder)
+        frames.claim(folder)
     sys.argv[0] = spec.origin or name
     _run_spec(spec)
 
@@ -83,7 +83,7 @@ def _run_spec(spec: importlib.machinery.ModuleSpec) -> None:
 def _run_as_main(code: types.CodeType, **names: object) -> None:
     main = types.ModuleType("__main__")
     vars(main).update(names, __builtins__=builtins)
-    # It stays, for pickle, for exit handlers and for workers that are spawned.
+    # Never restored: pickle, exit handlers and spawned workers look it up later.
     sys.modules["__main__"] = main
     exec(code, vars(main))
 
@@ -102,7 +102,7 @@ def _import_from(folder: str) -> None:
 
 
 def show_traceback(error: BaseException) -> None:
-    """As Python would have, without the doctor's own frames."""
+    """Prints the error as Python would, without the doctor's own frames."""
     seen, waiting = set(), [error]
     for one in waiting:
         if id(one) not in seen:
@@ -117,7 +117,7 @@ def _without_ours(trace: types.TracebackType | None) -> types.TracebackType | No
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
         if trace.tb_frame.f_code is torch.overrides.handle_torch_function.__code__:
-            del entries[-1:]  # It sent this call to the doctor, and the call follows once more.
+            del entries[-1:]  # The doctor's mode calls this function again, so it would show twice.
         elif not file.startswith(_OURS) and not file.endswith(os.path.join("_torch", "watching.py")):
             entries.append(trace)
         trace = trace.tb_next

@@ -12,6 +12,7 @@ from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.findings import Conclusions, Finding
 from gradvalve.diagnosis.history import History
 
+# Importing a check's module makes it a subclass of Check, which is all that registers it.
 for module in pkgutil.iter_modules(checks.__path__):
     importlib.import_module(f"{checks.__name__}.{module.name}")
 
@@ -26,7 +27,7 @@ class Session:
         for listener in (*self._checks, history):
             watch.subscribe(listener)
         self.charts = history.charts
-        self._final: list[Finding | str] | None = None
+        self._final: list[Finding | str] | None = None  # Cached once the doctor has stopped watching.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -45,7 +46,7 @@ class Session:
                 found += watch.guarded(lambda check: list(check.conclude()), check) or ()
             self._final = None if watch.is_open else found
         notes = [*self.remarks, *(one for one in found if isinstance(one, str))]
-        if watch.sites.saw_compiled:
+        if watch.frames.saw_compiled:
             notes.append("Code under torch.compile ran eagerly, so that its lines could be named.")
         if watch.unseen_passes:
             notes.append("Backward passes inside torch.func transforms were counted, but not examined.")

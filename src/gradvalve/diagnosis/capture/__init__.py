@@ -1,4 +1,4 @@
-"""Watches a run, and tells listeners of it by the events of events.py. All of the doctor's patching is here."""
+"""Patches and hooks PyTorch to watch a run, and emits the events of events.py."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from gradvalve.diagnosis.capture.forward import ForwardWatcher
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
 
-_open: list[Watch] = []
+_open: list[Watch] = []  # At most one.
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
     ):
         try:
             _open.append(watch)
-            watch.is_open, watch.is_idle = True, False
+            watch.is_open, watch.is_paused = True, False
             yield
         finally:
             _close()
@@ -46,7 +46,7 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
 def _close() -> None:
     while _open:
         watch = _open.pop()
-        watch.is_open, watch.is_idle = False, True
+        watch.is_open, watch.is_paused = False, True
 
 
 if hasattr(os, "register_at_fork"):

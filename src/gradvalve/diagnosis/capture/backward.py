@@ -1,4 +1,4 @@
-"""Runs each of the script's backward passes, measured, and runs it again where a check asks for that."""
+"""Runs each of the script's backward passes with a hook on every node, and replays it if a check asks."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gradvalve._torch import watching
@@ -27,16 +28,16 @@ from gradvalve.nn.recording import Recorder
 
 Engine = Callable[..., Any]
 
-# PyTorch's custom Functions that are known not to wait for other ranks.
+# PyTorch's custom Functions that do not wait for other ranks, so that one rank can replay them.
 _LOCAL_FUNCTIONS = ("torch.utils.checkpoint", "torch.nn.parallel.distributed")
 _PASSES_THAT_NAME_ALL = 3  # Later ones name only trained weights: a script may make a new leaf at each step.
 _PROFILE_PERIOD = 32
-# An nn.LSTM whose results are this much larger than what it is given has its timesteps measured at once.
-_SUSPICIOUS = 100
+# If an nn.LSTM multiplies the gradient's norm by this much, its timesteps are measured in any pass.
+_SUSPICIOUS_GAIN = 100
 
 
 def wants_profile(run: Run) -> bool:
-    """Whether this pass is one of those in which the norm at each timestep is found even where that is costly."""
+    """Whether to measure the norm at each timestep in this pass. That is costly, so most passes skip it."""
     return run.passes < 2 or run.passes % _PROFILE_PERIOD == 0
 
 
@@ -45,8 +46,8 @@ class BackwardWatcher:
         self._watch, self._forward, self._steps = watch, forward, steps
 
     def run(self, engine: Engine, roots: Any, seeds: Any, retain: bool, *more: Any, **options: Any) -> Any:
-        """Takes the place of the autograd engine. `more` begins with `create_graph` and `inputs`."""
-        watch, (create, inputs, *_) = self._watch, more
+        """Takes the place of the autograd engine. `seeds` are the roots' gradients."""
+        watch, (create_graph, inputs, *_) = self._watch, more
 
         def go(retain: bool = retain) -> Any:
             return engine(roots, seeds, retain, *more, **options)
@@ -67,8 +68,8 @@ class BackwardWatcher:
         graph = Graph(watch.weights, watch.guarded, self._after_node)
         try:
             with self._measuring(graph):
-                watch.guarded(self._prepare, graph, roots, seeds, create)
-                result = go(retain=True)  # Only a pass that has run can show whether it needs a replay.
+                watch.guarded(self._prepare, graph, roots, seeds, create_graph)
+                result = go(retain=True)  # A check may ask for a replay. The graph is freed below.
             if result:
                 watch.guarded(graph.take_results, inputs, result)
             returned = () if accumulates else inputs
@@ -80,9 +81,9 @@ class BackwardWatcher:
         finally:
             graph.release()
 
-    def _prepare(self, graph: Graph, roots: Sequence[Tensor], seeds: Gradients, create: bool) -> list[Vertex]:
-        added = graph.add(roots, seeds, ForwardCall(self._watch.sites.user_stack(), "backward"))
-        for vertex in () if create else added:
+    def _prepare(self, graph: Graph, roots: Sequence[Tensor], seeds: Any, create_graph: bool) -> list[Vertex]:
+        added = graph.add(roots, seeds, ForwardCall(self._watch.frames.user_stack(), "backward"))
+        for vertex in () if create_graph else added:
             if vertex.info is not None:
                 vertex.info.start_recording()
             elif vertex.is_custom:
@@ -103,24 +104,24 @@ class BackwardWatcher:
     @contextlib.contextmanager
     def _measuring(self, graph: Graph) -> Iterator[None]:
         watch = self._watch
-        before = watch.graph, watch.is_idle, watch.is_own_work
-        watch.graph, watch.is_idle, watch.is_own_work = graph, True, False
+        before = watch.graph, watch.is_paused, watch.is_own_work
+        watch.graph, watch.is_paused, watch.is_own_work = graph, True, False
         try:
             yield
         finally:
-            watch.graph, watch.is_idle, watch.is_own_work = before
+            watch.graph, watch.is_paused, watch.is_own_work = before
             graph.unhook()
 
-    def _after_node(self, vertex: Vertex, results: Gradients, given: Gradients) -> None:
+    def _after_node(self, vertex: Vertex, grad_inputs: Gradients, grad_outputs: Gradients) -> None:
         info = vertex.info
         if vertex.kind == "MkldnnRnnLayer":
             largest = max(filter(None, vertex.sent), default=0.0)
-            if wants_profile(self._watch.run) or not largest < _SUSPICIOUS * vertex.received:
-                info = _recorded_again(vertex.node, given)
+            if wants_profile(self._watch.run) or not largest < _SUSPICIOUS_GAIN * vertex.received:
+                info = _rerun_lstm(vertex.node, grad_outputs)
         if info is not None and (found := info.timesteps()) is not None:
             scale = 1.0 if info.scale is None else float(info.scale.value())
             vertex.timesteps = found[0], vertex.received / scale, found[1]
-        self._watch.emit(NodeRan(vertex, results, given))
+        self._watch.emit(NodeRan(vertex, grad_inputs, grad_outputs))
 
     def _after_pass(self, graph: Graph, roots: list[Tensor], replay: Any) -> None:
         watch, weights = self._watch, [leaf.weight for leaf in graph.leaves if leaf.weight is not None]
@@ -131,7 +132,7 @@ class BackwardWatcher:
         if loss is None and any(weight.is_trained for weight in weights):
             bad = [v for v in bad if v.weight and (v.weight.is_trained or v.weight.was_reached)]
         for leaf in graph.leaves:
-            if leaf.weight is not None and leaf.is_reached:
+            if leaf.weight and leaf.is_reached:
                 leaf.weight.was_reached = True
         cuts = watch.guarded(watch.lineages.after_pass, graph, roots) or []
         source = None if loss is None else watch.nan_sources.of(loss)
@@ -142,8 +143,8 @@ class BackwardWatcher:
         self, engine: Engine, first: Graph, roots: Any, seeds: Any, inputs: Any, masked: bool, factor: float
     ) -> Graph | None:
         """Runs the pass `first` again, with no effect on any `.grad`, rule statistic or random generator."""
-        theirs = (v for v in first.ran if v.is_custom and v.info is None)
-        if _has_other_ranks() and not all(v.function_module.startswith(_LOCAL_FUNCTIONS) for v in theirs):
+        custom = (v for v in first.ran if v.is_custom and v.info is None)
+        if _has_other_ranks() and not all(v.backward_module.startswith(_LOCAL_FUNCTIONS) for v in custom):
             return None
         graph = Graph(self._watch.weights, self._watch.guarded, _count_zeros)
         graph.is_replay = True
@@ -167,28 +168,31 @@ class BackwardWatcher:
         return graph
 
 
-def _count_zeros(vertex: Vertex, results: Gradients, given: Gradients) -> None:
-    after, before = ([measure.share_of_zeros(x) for x in side if x is not None] for side in (results, given))
-    vertex.adds_zeros = max(after, default=0) > max(before, default=0) + 1e-12
+def _count_zeros(vertex: Vertex, sent: Gradients, received: Gradients) -> None:
+    vertex.adds_zeros = _most_zeros(sent) > _most_zeros(received) + 1e-12
+
+
+def _most_zeros(gradients: Gradients) -> float:
+    readable = (data for data in map(measure.values, gradients) if data is not None)
+    return max((1 - int(data.count_nonzero()) / data.numel() for data in readable), default=0.0)
 
 
 def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 @torch.no_grad()
-def _recorded_again(node: Any, given: Gradients) -> NodeInfo | None:
+def _rerun_lstm(node: Any, grad_outputs: Gradients) -> NodeInfo | None:
     """Runs one direction of `torch.nn.LSTM` again, on our kernel, which can record each timestep."""
     names = "input", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3"
     try:
         input, h, c, *weights = (saved(node, name).detach().float() for name in names)
-    except RuntimeError:  # A checkpoint hands out what it saved only once.
+    except RuntimeError:  # A non-reentrant checkpoint unpacks each saved tensor only once.
         return None
     if not saved(node, "has_biases"):
         weights[2:] = None, None
     operands: list[Any] = [input.flatten(0, 1), _rows(h), _rows(c), *weights, None, None]
-    arriving = [None if gradient is None else _rows(gradient.float()) for gradient in given[:3]]
+    arriving = [None if gradient is None else _rows(gradient.float()) for gradient in grad_outputs[:3]]
     direction = Direction(Scan("LSTM", len(input), None, saved(node, "reverse")), recorder=Recorder())
     kept = direction.native(operands, True)[1] if fast_kernel(operands) else None
     direction.backward(operands, kept, arriving, [False, True, True, *[False] * 6])

@@ -29,8 +29,8 @@ _NO_LIMIT = 1e6
 class ClipWatcher:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._run = watch, watch.run
-        self._by_address: dict[int, Weight] = {}  # Of the `.grad`s, after the backward pass of this number:
-        self._pass = 0
+        self._by_address: dict[int, Weight] = {}  # Each weight, by the `data_ptr` of its `.grad`.
+        self._indexed_pass = 0  # The backward pass after which that was filled.
 
     @contextlib.contextmanager
     def watch_functions(self) -> Iterator[None]:
@@ -45,7 +45,7 @@ class ClipWatcher:
     def _watched(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._watch.is_idle or not isinstance(parameters, (Tensor, Module, Iterator, Collection)):
+            if self._watch.is_paused or not isinstance(parameters, (Tensor, Module, Iterator, Collection)):
                 return clip(parameters, *args, **kwargs)
             given = parameters.parameters() if isinstance(parameters, Module) else parameters
             tensors = [given] if isinstance(given, Tensor) else list(given)
@@ -55,7 +55,7 @@ class ClipWatcher:
             limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
             if isinstance(limit, (int, float, Tensor)) and all(isinstance(x, Tensor) for x in tensors):
                 self._watch.guarded(self._emit, clip.__name__.lstrip("_"), tensors, limit)
-            with self._watch.idle():
+            with self._watch.paused():
                 return clip(parameters, *args, **kwargs)
 
         return watched
@@ -63,8 +63,8 @@ class ClipWatcher:
     def _emit(self, call: str, tensors: list[Tensor], limit: Any, slack: float = 0.0) -> None:
         if (limit := abs(float(limit))) < _NO_LIMIT * (self._run.scale or 1):
             trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
-            size = _size([x.grad for x in trainable if x.grad is not None], by_norm="norm" in call)
-            weights, line = list(map(self._run.weights.of, trainable)), self._watch.sites.user_line()
+            size = _size([x.grad for x in trainable], by_norm="norm" in call)
+            weights, line = list(map(self._run.weights.of, trainable)), self._watch.frames.user_line()
             acts = size > limit * (1 - slack)
             self._watch.emit(GradClipped(call, line, limit, tensors, weights, size, acts))
 
@@ -73,18 +73,16 @@ class ClipWatcher:
         limits = [abs(bound) for bound in bounds if isinstance(bound, (int, float))]
         if tensor.requires_grad or not (limits and self._run.passes and (address := _address(tensor))):
             return
-        if self._pass != self._run.passes:
-            held = [(x.grad, weight) for x, weight in self._run.weights.alive() if x.is_leaf]
-            self._by_address = {_address(grad): weight for grad, weight in held if grad is not None}
-            self._pass = self._run.passes
+        if self._indexed_pass != self._run.passes:
+            self._by_address = {_address(x.grad): w for x, w in self._run.weights.alive() if x.is_leaf}
+            self._indexed_pass = self._run.passes
         weight = self._by_address.get(address)
-        owner = None if weight is None else weight.tensor()
-        if weight is None or owner is None or owner.grad is None or _address(owner.grad) != address:
+        if weight is None or (owner := weight.tensor()) is None or _address(owner.grad) != address:
             return
-        if result is tensor:  # It has acted already, and left elements on the bound if it cut any.
+        if result is tensor:  # The clamp has run, so it acted if an element is on the bound.
             self._emit("clamp_", [owner], max(limits), slack=1e-6)
         else:
-            line = self._watch.sites.user_line()
+            line = self._watch.frames.user_line()
             self._watch.emit(GradClipped(name, line, max(limits), [owner], [weight], is_copy=True))
 
 
@@ -99,13 +97,12 @@ def _rebind(pairs: list[tuple[Any, Any]]) -> None:
                 space[name] = swaps[id(space[name])]
 
 
-def _address(tensor: Tensor) -> int:
-    data = measure.values(tensor)
-    return 0 if data is None else data.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if (data := measure.values(tensor)) is None else data.data_ptr()
 
 
-def _size(gradients: list[Tensor], by_norm: bool) -> float:
+def _size(gradients: list[Tensor | None], by_norm: bool) -> float:
     if by_norm:
         return math.hypot(*filter(None, map(measure.norm, gradients)))
-    readable = [data for gradient in gradients if (data := measure.values(gradient)) is not None]
+    readable = (data for data in map(measure.values, gradients) if data is not None)
     return max((data.abs().amax().item() for data in readable), default=0.0)

@@ -1,6 +1,6 @@
-"""What the capture tells the checks: the events of a run, and the facts about it that hold between events.
+"""What the capture tells the checks: events, and the facts that hold between them.
 
-A listener must not keep an event's tensors or graph, which are the script's.
+A listener must not keep an event's tensors or graph: that would keep the script's memory alive.
 """
 
 from collections.abc import Callable
@@ -28,15 +28,15 @@ class Run:
         self.has_stepped = False
         self.weights_are_nonfinite = False  # Whether a step has written a NaN or inf into them.
         self.scale: float | None = None  # What a GradScaler has multiplied the loss by.
-        self.knows_scale = False  # Whether the script has asked for that since it scaled this loss.
+        self.knows_scale = False  # Whether the script has called `get_scale()` since it scaled this loss.
 
 
 class NodeRan(NamedTuple):
-    """During a backward pass, after each node."""
+    """After each node of a backward pass, with the arguments of `Node.register_hook`."""
 
     vertex: Vertex
-    results: Gradients
-    given: Gradients
+    grad_inputs: Gradients
+    grad_outputs: Gradients
 
 
 class BackwardEnded(NamedTuple):
@@ -46,7 +46,7 @@ class BackwardEnded(NamedTuple):
     loss_source: NanSource | None  # Where that NaN or inf came from, if it is known.
     bad_leaves: list[Vertex]  # Those with a non-finite gradient that the run trains.
     cuts: Cuts
-    # Runs the pass again, with its masks respected or not and the loss times a factor. None if it cannot be.
+    # `replay(respect_masks, loss_factor)` runs the pass again. It returns None if that is not possible.
     replay: Callable[[bool, float], Graph | None]
 
 
@@ -67,7 +67,9 @@ class BadLossTested(NamedTuple):
 
 
 class HookApplied(NamedTuple):
-    line: Line  # Of a call of `gv.hook`.
+    """`gv.hook` was called on these tensors, each given as its `grad_fn` or, for a leaf, its Weight."""
+
+    line: Line
     inputs: list[Node | Weight]
 
 
@@ -80,7 +82,7 @@ class GradClipped(NamedTuple):
     tensors: list[Tensor]
     weights: list[Weight]  # Of those tensors that are trainable.
     size: float = 0.0  # Of their gradients: the norm or the largest magnitude, whichever it limits.
-    acts: bool = False
+    acts: bool = False  # Whether that exceeds the limit.
     is_copy: bool = False  # Whether it was a clamp out of place.
 
 
@@ -101,7 +103,7 @@ class Overflow(NamedTuple):
 
     weights: list[Weight]  # Those that are not finite, or else those whose state is not.
     is_in_weights: bool
-    state_key: str | None
+    state_key: str | None  # The first entry of `optimizer.state` that is not finite.
     follows_bad_pass: bool  # Whether a backward pass since the last step was not finite.
     had_bad_gradient: bool
     gradient_source: NanSource | None  # For a gradient that the script's own code made non-finite.
@@ -110,11 +112,10 @@ class Overflow(NamedTuple):
 class Stepped(NamedTuple):
     optimizer: Optimizer
     line: Line
-    weights: list[Weight]
-    tensors: dict[Weight, Tensor]  # Those that have a `.grad`.
+    tensors: dict[Weight, Tensor]  # The weights that have a `.grad`.
     unreached: list[Weight]  # Trainable ones that no gradient has ever reached.
     had_gradient: bool  # Whether a backward pass since their last step gave one of them a nonzero gradient.
-    rates: dict[Weight, float]
+    rates: dict[Weight, float]  # All its weights, with their learning rates.
     overflow: Overflow | None
     # A sample of each one's elements before and after the step, and the norm of the difference. Empty on overflow.
     changes: dict[Weight, tuple[Tensor, Tensor, float]]

@@ -1,4 +1,4 @@
-"""Sees every PyTorch call of the forward pass, and notes its line on the autograd node that it makes."""
+"""Sees every PyTorch call of the forward pass, and records its line on the autograd node that it makes."""
 
 import functools
 import threading
@@ -14,13 +14,12 @@ from gradvalve._torch.backward import running_node
 from gradvalve._torch.nodes import info_of
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.clipping import ClipWatcher
 from gradvalve.diagnosis.capture.events import BadLossTested, HookApplied, LossHasNoGraph
 from gradvalve.diagnosis.capture.graph import ForwardCall, HookRun, label
 from gradvalve.diagnosis.capture.lineage import ESCAPES
-from gradvalve.diagnosis.capture.measure import tensors_in
-from gradvalve.diagnosis.capture.source import calls_a_clip, sounds_like_a_clip
+from gradvalve.diagnosis.capture.measure import is_finite, norm, tensors_in
+from gradvalve.diagnosis.capture.user_code import calls_a_clip, sounds_like_a_clip
 from gradvalve.diagnosis.capture.watch import Watch
 
 _COMPUTING_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -43,7 +42,7 @@ def _name_of(function: Any) -> str:
 
 
 def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
-    """The node of an in-place clamp on a view does not show its bounds, so its name must."""
+    """Which bound an in-place clamp on a view has set every element to. Its CopySlices node hides the bounds."""
     sides = (("clamp_min", min), ("clamp_max", max))
     return next((name for name, bound in sides if bound is not None and (result == bound).all()), "")
 
@@ -53,7 +52,7 @@ class _TensorHook:
 
     def __init__(self, watch: Watch, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._watch, self._function, self._line = watch, function, watch.sites.user_line()
+        self._watch, self._function, self._line = watch, function, watch.frames.user_line()
         self._calls_a_clip, self._is_clip = calls_a_clip(function), sounds_like_a_clip(function)
 
     def __call__(self, gradient: Any) -> Any:
@@ -62,12 +61,12 @@ class _TensorHook:
             return self._function(gradient)
         if graph.is_replay:
             return None
-        before = watch.guarded(measure.norm, gradient)
+        before = watch.guarded(norm, gradient)
         result = self._function(gradient)
         is_new = isinstance(result, Tensor) and result is not gradient
         # A hook that returns nothing new and calls no clip only logs, or updates its parameter.
         if is_new or self._calls_a_clip:
-            after = watch.guarded(measure.norm, result if is_new else gradient)
+            after = watch.guarded(norm, result if is_new else gradient)
             vertex = graph.by_node.get(running_node())
             graph.hook_runs.append(HookRun(self._function, self._line, vertex, before, after, self._is_clip))
         return result
@@ -78,16 +77,16 @@ class ForwardWatcher(TorchFunctionMode):
         super().__init__()
         self._watch, self._clips, self._thread = watch, clips, threading.get_ident()
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
-        self._nan_sources, self._lineages, self._sites = watch.nan_sources, watch.lineages, watch.sites
+        self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         watch = self._watch
-        if watch.is_idle or (watch.is_stepping and not torch.is_grad_enabled()):
+        if watch.is_paused or (watch.is_stepping and not torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if func is watching.GRAD_MODE_SWITCH:
             if self._lineages.is_on and args[0] != torch.is_grad_enabled():
-                self._lineages.grad_off_at = () if args[0] else self._sites.user_stack()
+                self._lineages.grad_off_at = () if args[0] else self._frames.user_stack()
             return func(*args, **kwargs)
         name = _name_of(func)
         if not name or watching.is_recording():
@@ -102,12 +101,12 @@ class ForwardWatcher(TorchFunctionMode):
         return result
 
     def apply_function(self, apply: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
-        """Runs a custom autograd.Function, which a mode does not see as a whole."""
+        """Runs a custom autograd.Function, of which a TorchFunctionMode sees only the calls inside."""
         watch, lineages = self._watch, self._lineages
         is_other_thread = threading.get_ident() != self._thread
-        if watch.is_idle or is_other_thread or not torch.is_grad_enabled() or watching.is_recording():
+        if watch.is_paused or is_other_thread or not torch.is_grad_enabled() or watching.is_recording():
             return apply(*args, **kwargs)
-        stack = self._sites.user_stack()
+        stack = self._frames.user_stack()
         outer, lineages.inside_function = lineages.inside_function, stack
         try:
             result = apply(*args, **kwargs)
@@ -118,11 +117,11 @@ class ForwardWatcher(TorchFunctionMode):
 
     def recompute(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs a checkpoint's forward pass, watched, in the middle of a backward pass."""
-        with self._watch.idle(False), self:
+        with self._watch.paused(False), self:
             return function(*args)
 
     def note_new_leaf(self, name: str, data: Any, leaf: Tensor) -> None:
-        if isinstance(data, Tensor) and not data.is_leaf and not self._watch.is_idle and self._lineages.is_on:
+        if self._lineages.is_on and not self._watch.is_paused and isinstance(data, Tensor) and node_of(data):
             self._watch.guarded(self._lineages.follow, name, [data], [leaf])
 
     def _before_backward(self, roots: list[Tensor]) -> None:
@@ -135,21 +134,20 @@ class ForwardWatcher(TorchFunctionMode):
         arguments = (*args, *kwargs.values()) if kwargs else args
         made = args[0] if name in _WRITING else None if name == "tolist" else result
         outputs = list(tensors_in((made,)))
-        if not outputs and name not in ESCAPES and name != "retain_grad":
+        if name == "retain_grad":
+            self.retained[args[0]] = True
+        if not outputs and name not in ESCAPES:
             return
         inputs = list(tensors_in(arguments))
-        if name == "retain_grad":
-            self.retained[inputs[0]] = True
-            return
         if name in _INSPECTING and inputs and (source := self._nan_sources.of(inputs[0])):
             tested = inputs[0]
-            if tested.requires_grad and tested.numel() == 1 and not measure.is_finite(tested):
+            if tested.requires_grad and tested.numel() == 1 and not is_finite(tested):
                 self._watch.emit(BadLossTested(source))
         if name in ("clamp", "clip") and inputs:
             self._clips.clamped(name, inputs[0], result, arguments[1:])
             if result is inputs[0] and result.requires_grad and base_of(result) is not None:
                 name = _saturated_side(result, *args[1:], **kwargs) or name
-        met = self._nan_sources.follow(name, inputs, outputs, arguments)
+        nan_source = self._nan_sources.follow(name, inputs, outputs, arguments)
         has_condition, lineages = False, self._lineages
         if lineages.is_on and outputs:
             lineages.follow(name, inputs, outputs)
@@ -157,16 +155,16 @@ class ForwardWatcher(TorchFunctionMode):
         elif lineages.is_on and inputs:
             lineages.escape(name, inputs[0])
         if tracked := [output for output in outputs if output.requires_grad]:
-            _label(tracked, inputs, ForwardCall(self._sites.user_stack(), name, met, has_condition))
+            _label(tracked, inputs, ForwardCall(self._frames.user_stack(), name, nan_source, has_condition))
 
     def _observe_function(self, call: ForwardCall, args: Any, result: Any) -> None:
         inputs, outputs = list(tensors_in(args)), list(tensors_in((result,)))
-        # The calls inside it were seen, and know better where a NaN began.
+        # Keep the NaN sources that the calls inside it have recorded, which are more precise.
         unknown = [output for output in outputs if self._nan_sources.of(output) is None]
-        met = self._nan_sources.follow(call.name, inputs, unknown, args)
+        nan_source = self._nan_sources.follow(call.name, inputs, unknown, args)
         if self._lineages.is_on:
             self._lineages.relink(inputs, outputs, call.stack[0])
-        _label([output for output in outputs if output.requires_grad], inputs, call._replace(met=met))
+        _label([x for x in outputs if x.requires_grad], inputs, call._replace(nan_source=nan_source))
         if outputs and (info := info_of(node_of(outputs[0]))) is not None and info.is_hook:
             hooked = [node_of(x) or self._watch.weights.of(x) for x in inputs]
             self._watch.emit(HookApplied(call.stack[0], hooked))

@@ -1,4 +1,4 @@
-"""One backward pass as a graph, with the size of the gradient on each edge."""
+"""One backward pass as a graph, with the norm of the gradient on each edge."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from gradvalve._torch import nodes, watching
 from gradvalve._torch.nodes import LEAF, REARRANGEMENTS, Node, function_of, hold_sources
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.nan_sources import NanSource
-from gradvalve.diagnosis.capture.sites import Stack
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
 
@@ -30,8 +30,8 @@ class ForwardCall(NamedTuple):
     stack: Stack
     name: str
     # The origin of a NaN or inf among its inputs or results.
-    met: NanSource | None = None
-    # Whether it chose among its inputs by a condition that was computed from them.
+    nan_source: NanSource | None = None
+    # Whether an input is a boolean mask that depends on weights, as in `torch.where(x > 0, x, 0)`.
     has_variable_condition: bool = False
 
 
@@ -42,15 +42,15 @@ def label(tensor: Tensor, call: ForwardCall) -> None:
 
 
 class Vertex:
-    """An autograd node. Its `users` hand it gradients, and it hands on one of norm `sent[i]` to `sources[i]`."""
+    """An autograd node. It gets gradients from its `consumers`, and sends one of norm `sent[i]` to `producers[i]`."""
 
     weight: Weight | None = None  # For a leaf, whose one `sent` is what it receives, after the user's hooks.
     is_reached = False  # Whether a leaf got a gradient at all.
     is_scalar = False
-    # Of its first result that is not finite: the bad elements, all elements, and whether float16 is involved.
+    # Of the first NaN or inf gradient that it sends: the bad elements, all elements, and whether float16 is involved.
     nonfinite: tuple[int, int, bool] | None = None
-    adds_zeros = False  # Whether its results have more zeros than it was given. Only a replay finds out.
-    # For a fused recurrent layer: the norms in the order of the pass, the one it began with, and if a rule acted.
+    adds_zeros = False  # Whether it sends a larger share of zeros than it gets. Set only in a replay.
+    # For a fused recurrent layer: each timestep's norm in backward order, the arriving norm, and if a rule acted.
     timesteps: tuple[list[float], float, bool] | None = None
 
     def __init__(self, node: Node, call: ForwardCall) -> None:
@@ -58,18 +58,17 @@ class Vertex:
         self.kind = SEED if node is None else nodes.name_of_node(node.__class__)
         self.is_custom = function_of(node) is not None
         self.info = nodes.info_of(node) if self.is_custom else None  # For one of gradvalve's own Functions.
-        self.sources: list[Vertex | None] = []
-        self.users: list[tuple[Vertex, int]] = []
+        self.producers: list[Vertex | None] = []
+        self.consumers: list[tuple[Vertex, int]] = []
         self.sent: list[float | None] = []
 
     @property
-    def function_module(self) -> str:
-        """The module that defines a custom Function's backward."""
+    def backward_module(self) -> str:
         return getattr(getattr(function_of(self.node), "backward", None), "__module__", None) or ""
 
     @property
-    def is_users_function(self) -> bool:
-        return self.is_custom and self.info is None and not self.function_module.startswith("torch.")
+    def is_user_function(self) -> bool:
+        return self.is_custom and self.info is None and not self.backward_module.startswith("torch.")
 
     @property
     def line(self) -> Line:
@@ -77,18 +76,18 @@ class Vertex:
 
     def arrivals(self) -> Iterator[tuple["Vertex", float | None]]:
         """Each consumer, with the norm of the gradient that it has sent here."""
-        for user, slot in self.users:
-            yield user, user.sent[slot] if slot < len(user.sent) else None
+        for consumer, slot in self.consumers:
+            yield consumer, consumer.sent[slot] if slot < len(consumer.sent) else None
 
     @property
     def received(self) -> float:
         """The largest norm among those that arrive. A NaN counts as infinite."""
-        sizes = [size for _, size in self.arrivals() if size is not None]
-        return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
+        norms = [norm for _, norm in self.arrivals() if norm is not None]
+        return math.inf if any(map(math.isnan, norms)) else max(norms, default=0.0)
 
 
 class HookRun(NamedTuple):
-    """One call of a function that the user gave to `register_hook`, with the gradient's norm before and after."""
+    """One call of a user's `register_hook` function, with the gradient's norm before and after."""
 
     function: Callable[..., Any]
     line: Line
@@ -99,7 +98,7 @@ class HookRun(NamedTuple):
 
 
 class Graph:
-    """`on_node(vertex, results, given)` is called after each node, while its gradients are at hand."""
+    """`on_node(vertex, grad_inputs, grad_outputs)` is called after each node, while its gradients are at hand."""
 
     def __init__(self, weights: WeightRegistry, guarded: Callable, on_node: Callable) -> None:
         self._weights, self._guarded, self._on_node = weights, guarded, on_node
@@ -124,37 +123,36 @@ class Graph:
         return [group for group in groups.values() if len(group) >= REPEATS]
 
     def add(self, roots: Sequence[Tensor], seeds: Gradients, call: ForwardCall) -> list[Vertex]:
-        """Takes in all that lies upstream of `roots`, and hooks it. Returns the new vertices, seed first."""
+        """Adds and hooks every node upstream of `roots`. Returns the new vertices, seed first."""
         seed = Vertex(None, call)
-        seed.sent = [None if gradient is None else measure.norm(gradient) for gradient in seeds]
+        seed.sent = list(map(measure.norm, seeds))
         added = [seed]
         known: dict[Node, Vertex] = {}
         edges: Any = [(node_of(root), 0) for root in roots]
         for vertex in added:
             for slot, (node, _) in enumerate(edges if vertex is seed else hold_sources(vertex.node)):
-                source = None if node is None else known.get(node)
-                if source is None and node is not None:
-                    # The inner nodes of a composite call have no note of their own.
-                    source = known[node] = Vertex(node, node.metadata.get(_CALL, vertex.call))
-                    added.append(source)
-                    self._hook(source)
-                if source is not None:
-                    source.users.append((vertex, slot))
-                vertex.sources.append(source)
+                if node is not None and node not in known:
+                    # The inner nodes of a composite call have no label, and take their consumer's.
+                    known[node] = Vertex(node, node.metadata.get(_CALL, vertex.call))
+                    added.append(known[node])
+                    self._handles.append(self._hook(known[node]))
+                if (producer := known.get(node)) is not None:
+                    producer.consumers.append((vertex, slot))
+                vertex.producers.append(producer)
         self.by_node.update(known)
         self.vertices += added
         self.ran.append(seed)
         return added
 
     def splice(self, outer: Vertex, inner: list[Vertex]) -> None:
-        """Puts the pass that a reentrant checkpoint has just run in front of the checkpoint's own vertex."""
+        """Inserts the inner pass of a reentrant checkpoint between its vertex `outer` and that one's consumers."""
         seed, entries = inner[0], [v for v in inner if v.weight is not None and not v.weight.is_trained]
-        seed.users, seed.kind = outer.users, "Checkpoint"
-        for user, slot in seed.users:
-            user.sources[slot] = seed
-        outer.users = [(entry, 0) for entry in entries]
+        seed.consumers, seed.kind = outer.consumers, "Checkpoint"
+        for consumer, slot in seed.consumers:
+            consumer.producers[slot] = seed
+        outer.consumers = [(entry, 0) for entry in entries]
         for entry in entries:
-            entry.weight, entry.sources, entry.kind = None, [outer], "Alias"
+            entry.weight, entry.producers, entry.kind = None, [outer], "Alias"
         self.leaves = [leaf for leaf in self.leaves if leaf.weight is not None]
 
     def unhook(self) -> None:
@@ -171,7 +169,7 @@ class Graph:
         """Breaks the reference cycles, so that the user's graph is freed as early as without the doctor."""
         self.unhook()
         for vertex in self.vertices:
-            vertex.node, vertex.info, vertex.users, vertex.sources = None, None, [], []
+            vertex.node, vertex.info, vertex.consumers, vertex.producers = None, None, [], []
         self.by_node.clear()
 
     def take_results(self, inputs: Sequence[Tensor], gradients: Gradients) -> None:
@@ -182,91 +180,85 @@ class Graph:
             known = self.by_node.get(node) or next((v for v in self.vertices if v.weight is weight), None)
             if known is not None and gradient is not None:
                 leaf = Vertex(None, known.call)
-                leaf.kind, leaf.weight, leaf.users = LEAF, weight, known.users
-                self._arrive(leaf, (gradient,))
+                leaf.kind, leaf.weight, leaf.consumers = LEAF, weight, known.consumers
+                self._arrive(leaf, gradient)
 
-    def _hook(self, vertex: Vertex) -> None:
-        if vertex.kind == LEAF:
-            vertex.weight = self._weights.of(vertex.node.variable)
-            self._handles.append(vertex.node.register_prehook(functools.partial(self._before_leaf, vertex)))
-        else:
-            hook = functools.partial(self._guarded, self._after, vertex)
-            self._handles.append(vertex.node.register_hook(hook))
+    def _hook(self, vertex: Vertex) -> Any:
+        if vertex.kind != LEAF:
+            return vertex.node.register_hook(functools.partial(self._guarded, self._after, vertex))
+        vertex.weight = self._weights.of(vertex.node.variable)
+        return vertex.node.register_prehook(functools.partial(self._before_leaf, vertex))
 
     def _before_leaf(self, vertex: Vertex, gradients: Gradients) -> Gradients | None:
-        self._guarded(self._arrive, vertex, gradients)
+        self._guarded(self._arrive, vertex, gradients[0])
         return (None,) if self.is_replay else None
 
-    def _arrive(self, vertex: Vertex, gradients: Gradients) -> None:
-        vertex.sent = [None if gradients[0] is None else measure.norm(gradients[0])]
-        vertex.is_reached = gradients[0] is not None
+    def _arrive(self, vertex: Vertex, gradient: Tensor | None) -> None:
+        vertex.sent = [measure.norm(gradient)]
+        vertex.is_reached = gradient is not None
         self.leaves.append(vertex)
         self.ran.append(vertex)
 
-    def _after(self, vertex: Vertex, results: Gradients, given: Gradients) -> None:
-        sent: list[float | None] = []
-        keeps_norm = vertex.kind in REARRANGEMENTS and len(vertex.users) == 1
-        for slot, (result, source) in enumerate(zip(results, vertex.sources, strict=False)):
-            if result is None or source is None:
+    def _after(self, vertex: Vertex, grad_inputs: Gradients, grad_outputs: Gradients) -> None:
+        sent = vertex.sent = []
+        keeps_norm = vertex.kind in REARRANGEMENTS and len(vertex.consumers) == 1
+        for slot, (grad, producer) in enumerate(zip(grad_inputs, vertex.producers, strict=False)):
+            if grad is None or producer is None:
                 sent.append(None)
-            elif slot and result is results[slot - 1] and sent[-1] is not None:
+            elif slot and grad is grad_inputs[slot - 1] and sent[-1] is not None:
                 sent.append(sent[-1])
-            elif keeps_norm and 0 < (size := vertex.received) < math.inf:
-                sent.append(size)
+            elif keeps_norm and 0 < (received := vertex.received) < math.inf:
+                sent.append(received)
             else:
-                sent.append(norm := measure.norm(result))
+                sent.append(norm := measure.norm(grad))
                 if measure.is_bad(norm) and vertex.nonfinite is None:
-                    is_half = any(x is not None and x.dtype is torch.float16 for x in (result, *given))
-                    vertex.nonfinite = *measure.count_bad(result), is_half
-        vertex.sent = sent
-        vertex.is_scalar = len(given) == 1 and given[0] is not None and given[0].numel() == 1
+                    is_half = any(x is not None and x.dtype is torch.float16 for x in (grad, *grad_outputs))
+                    vertex.nonfinite = *measure.count_bad(grad), is_half
+        only = grad_outputs[0] if len(grad_outputs) == 1 else None
+        vertex.is_scalar = only is not None and only.numel() == 1
         self.ran.append(vertex)
-        if torch.is_grad_enabled():
-            for result in results:
-                if result is not None:
-                    label(result, vertex.call._replace(name=f"the derivative of {vertex.call.name}"))
-        self._on_node(vertex, results, given)
+        for grad in grad_inputs if torch.is_grad_enabled() else ():  # With create_graph=True.
+            if grad is not None:
+                label(grad, vertex.call._replace(name=f"the derivative of {vertex.call.name}"))
+        self._on_node(vertex, grad_inputs, grad_outputs)
 
 
-def upstream(starts: Iterable[Vertex]) -> set[Vertex]:
-    """All that the gradient can reach from these vertices, leaving them out unless one reaches another."""
-    found: set[Vertex] = set()
-    waiting = list(starts)
-    while waiting:
-        for source in waiting.pop().sources:
-            if source is not None and source not in found:
-                found.add(source)
-                waiting.append(source)
-    return found
+def _walk(starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Any]]) -> Iterator[Vertex]:
+    """Breadth first. A start is included only if another one leads to it."""
+    waiting, seen = list(starts), set()
+    for vertex in waiting:
+        for other in neighbours(vertex):
+            if other is not None and other not in seen:
+                seen.add(other)
+                waiting.append(other)
+                yield other
 
 
-def weights_behind(vertices: Iterable[Vertex]) -> list[Weight]:
-    return [vertex.weight for vertex in upstream(vertices) if vertex.weight is not None]
+def toward_loss(vertex: Vertex) -> Iterator[Vertex]:
+    return _walk([vertex], lambda v: (consumer for consumer, _ in v.consumers))
 
 
-def origins(graph: Graph, carries: Callable[[Any], bool], leaves: list[Vertex]) -> dict[Vertex, list[Vertex]]:
-    """Where gradients of one sort (NaN, say, or zero) begin, each with those of `leaves` that it reaches."""
+def weights_upstream(vertices: Iterable[Vertex]) -> list[Weight]:
+    return [vertex.weight for vertex in _walk(vertices, lambda v: v.producers) if vertex.weight]
+
+
+def origins(graph: Graph, matches: Callable[[Any], bool], leaves: list[Vertex]) -> dict[Vertex, list[Vertex]]:
+    """Walks back from `leaves` along edges whose norm `matches`. Returns where those begin, each with its leaves."""
     reach = {leaf: {leaf} for leaf in leaves}
     found = {}
     for vertex in reversed(graph.ran):
         if (reached := reach.pop(vertex, None)) is None:
             continue
-        users = [user for user, size in vertex.arrivals() if user.sent and carries(size)]
-        for user in users:
-            reach[user] = reach[user] | reached if user in reach else reached
-        if not users:
+        consumers = [consumer for consumer, norm in vertex.arrivals() if consumer.sent and matches(norm)]
+        for consumer in consumers:
+            reach[consumer] = reach[consumer] | reached if consumer in reach else reached
+        if not consumers:
             found[vertex] = list(reached)
     return dict(reversed(found.items()))
 
 
 def between(group: list[Vertex]) -> set[Vertex]:
     """The vertices on the paths from one member to another, the later member included."""
-    reachable = upstream(group)
-    waiting = [member for member in group if member in reachable]
-    chain = set(waiting)
-    while waiting:
-        for user, _ in waiting.pop().users:
-            if user in reachable and user not in chain:
-                chain.add(user)
-                waiting.append(user)
-    return chain
+    upstream = set(_walk(group, lambda v: v.producers))
+    members = upstream.intersection(group)
+    return members.union(_walk(members, lambda v: (x for x, _ in v.consumers if x in upstream)))

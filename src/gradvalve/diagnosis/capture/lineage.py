@@ -8,15 +8,14 @@ from torch.nn.parameter import is_lazy
 
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture.frames import Stack, UserFrames
 from gradvalve.diagnosis.capture.graph import Graph, origins
-from gradvalve.diagnosis.capture.sites import Sites, Stack
-from gradvalve.diagnosis.capture.source import comes_back
+from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
 
-# The ways in which a graph is cut.
 NO_GRAD, NOT_DIFFERENTIABLE, COPY, RETURNS_NONE = "no_grad", "not differentiable", "copy", "returns None"
-_STEPS_TO_LOOK, _PASSES_TO_LOOK = 8, 64
+_STEPS_TO_LOOK, _PASSES_TO_LOOK = 8, 64  # How long tracking stays on for a weight without a gradient.
 # These turn a tensor into Python numbers or an array.
 ESCAPES = {"item", "tolist", "numpy", "float", "int", "index", "array", "complex"}
 
@@ -26,17 +25,19 @@ _VALUELESS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like",
 
 
 class Cut(NamedTuple):
+    """A call whose result depends on a weight but passes it no gradient. `how` is NO_GRAD, COPY or the like."""
+
     line: Line
     operation: str
     how: str
 
 
-Cuts = list[tuple[Cut, list[Weight]]]  # Each with the weights behind it.
+Cuts = list[tuple[Cut, list[Weight]]]  # Each with the weights that it cuts off.
 CutBits = dict[Cut, int]  # The same, with the weights as a bit set.
 
 
 class Lineage(NamedTuple):
-    """Sets of leaves, as the bits of an integer: those still linked, and those behind each cut."""
+    """The weights that a tensor depends on, as bit sets: those in its graph, and those that each cut has lost."""
 
     linked: int
     cuts: CutBits
@@ -46,24 +47,24 @@ _NOTHING = Lineage(0, {})
 
 
 def _linked(linked: int, cuts: CutBits) -> Lineage:
-    """A cut does not matter to a leaf that is linked by another way."""
+    """Drops from each cut the weights that are in the graph by another path."""
     return Lineage(linked, {cut: bits & ~linked for cut, bits in cuts.items() if bits & ~linked})
 
 
 class Lineages:
-    """Costs time at every call, so it is on only while a parameter is still waiting for its first gradient."""
+    """Tracks each tensor's Lineage. That slows every call, so it is on only while a weight has had no gradient."""
 
-    def __init__(self, sites: Sites, weights: WeightRegistry) -> None:
-        self._sites, self._weights = sites, weights
+    def __init__(self, frames: UserFrames, weights: WeightRegistry) -> None:
+        self._frames, self._weights = frames, weights
         self._lineages: WeakIdDict[Lineage] = WeakIdDict()
         self._bits: dict[Weight, int] = {}
         self.is_on = True
         # Values that became Python numbers or arrays since the last backward pass.
         self.escapes: dict[Stack, CutBits] = {}
-        self.grad_off_at: Stack = ()
-        self.inside_function: Stack = ()
+        self.grad_off_at: Stack = ()  # Where grad mode was turned off, while it is off.
+        self.inside_function: Stack = ()  # Where a custom Function was called, while its forward runs.
         self._passes = 0  # Since an optimizer last showed a new weight without a gradient.
-        # The weights without a gradient so far that are optimized, or behind a cut.
+        # The optimized or cut-off weights that have had no gradient.
         self._waiting: set[Weight] = set()
 
     def cuts_of(self, roots: list[Tensor]) -> Cuts:
@@ -76,12 +77,12 @@ class Lineages:
         cuts = self.cuts_of(roots)
         for stack, escaped in self.escapes.items():
             waiting = {cut: left for cut, bits in escaped.items() if (left := self._unreached(bits))}
-            if waiting and comes_back(stack, {line for v in graph.vertices for line in v.call.stack}):
+            if waiting and feeds_loss(stack, {line for v in graph.vertices for line in v.call.stack}):
                 cuts += waiting.items()
         self.escapes.clear()
         unreached = [leaf for leaf in graph.leaves if not leaf.is_reached]
-        for vertex, leaves in origins(graph, lambda size: size is None, unreached).items():
-            if vertex.is_users_function:
+        for vertex, leaves in origins(graph, lambda norm: norm is None, unreached).items():
+            if vertex.is_user_function:
                 weights = [leaf.weight for leaf in leaves if leaf.weight and not leaf.weight.was_reached]
                 cuts.append((Cut(vertex.line, vertex.call.name, RETURNS_NONE), weights))
         self._waiting.update(*(weights for _, weights in cuts))
@@ -117,8 +118,7 @@ class Lineages:
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if name in _VALUELESS or (name.startswith("new_") and name != "new_tensor"):
             return
-        if name == "new_tensor":
-            inputs = inputs[1:]
+        inputs = inputs[1:] if name == "new_tensor" else inputs
         linked, cuts = self._joined(inputs[:1] if name in _FIRST_ONLY else inputs)
         if not linked and not cuts:
             return
@@ -126,7 +126,7 @@ class Lineages:
             if node_of(output) is not None:
                 lineage = _linked(linked, cuts)
             elif name == "copy" and isinstance(output, torch.nn.Parameter):
-                continue  # WeightRegistry are being loaded.
+                continue  # Weights are being loaded.
             else:
                 lineage = Lineage(0, self._with_cut(cuts, linked, name, output))
             self._lineages[output] = lineage
@@ -136,7 +136,7 @@ class Lineages:
     def escape(self, name: str, tensor: Tensor) -> None:
         linked, cuts = self.of(tensor)
         if linked or cuts:
-            earlier = self.escapes.setdefault(self._sites.user_stack(), {})
+            earlier = self.escapes.setdefault(self._frames.user_stack(), {})
             for cut, bits in self._with_cut(cuts, linked, name, None).items():
                 earlier[cut] = earlier.get(cut, 0) | bits
 
@@ -163,15 +163,14 @@ class Lineages:
     def _with_cut(self, cuts: CutBits, linked: int, name: str, output: Tensor | None) -> CutBits:
         if not linked:
             return cuts
-        stack = self._sites.user_stack()
+        stack = self._frames.user_stack()
         if self.inside_function:
             cut = Cut(self.inside_function[0], name, NO_GRAD)
         elif not torch.is_grad_enabled():
             cut = Cut(self._line_under_no_grad(stack), name, NO_GRAD)
-        elif output is None or output.is_floating_point() or output.is_complex():
-            cut = Cut(stack[0], name, COPY)
         else:
-            cut = Cut(stack[0], name, NOT_DIFFERENTIABLE)
+            is_float = output is None or output.is_floating_point() or output.is_complex()
+            cut = Cut(stack[0], name, COPY if is_float else NOT_DIFFERENTIABLE)
         return {**cuts, cut: cuts.get(cut, 0) | linked}
 
     def _line_under_no_grad(self, stack: Stack) -> Line:

@@ -1,4 +1,4 @@
-"""Looks at tensors of any dtype and layout, quickly, and without being seen by autograd."""
+"""Norms, finiteness and samples of tensors of any dtype and layout, outside autograd."""
 
 import math
 from collections.abc import Iterator
@@ -17,8 +17,10 @@ _SAMPLE = 4096
 _MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def values(tensor: Tensor) -> Tensor | None:
+def values(tensor: Tensor | None) -> Tensor | None:
     """The real numbers that this process holds of a tensor, or None if there are none to read."""
+    if tensor is None:
+        return None
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         inner = next(plain_tensors(tensor), None)
         if inner is None or is_lazy(inner):
@@ -32,7 +34,7 @@ def values(tensor: Tensor) -> Tensor | None:
     return tensor if has_values(tensor) and storage_of(tensor) is not None and tensor.numel() else None
 
 
-def is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor | None) -> bool:
     return (data := values(tensor)) is None or undispatched(usage.is_finite, data)
 
 
@@ -40,7 +42,7 @@ def has_nan(tensor: Tensor) -> bool:
     return (data := values(tensor)) is not None and math.isnan(data.amax().item())
 
 
-def norm(tensor: Tensor) -> float | None:
+def norm(tensor: Tensor | None) -> float | None:
     """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
     return None if (data := values(tensor)) is None else undispatched(_norm, data)
 
@@ -62,6 +64,7 @@ def _norm(data: Tensor) -> float:
         result = torch.linalg.vector_norm(data).item()
     if 1e-15 < result < math.inf:
         return result
+    # The squares may have overflowed or underflowed, so scale by the largest element first.
     largest = data.abs().amax().item()
     if largest == 0 or not math.isfinite(largest):
         return largest
@@ -73,14 +76,9 @@ def is_bad(size: float | None) -> bool:
 
 
 def count_bad(tensor: Tensor) -> tuple[int, int]:
-    """How many elements are not finite, and how many there are."""
+    """The number of NaN or inf elements, and of all."""
     data = values(tensor)
     return (0, 0) if data is None else (int((~data.isfinite()).sum()), data.numel())
-
-
-def share_of_zeros(tensor: Tensor) -> float:
-    data = values(tensor)
-    return 0.0 if data is None else 1 - int(data.count_nonzero()) / data.numel()
 
 
 def tensors_in(items: Any) -> Iterator[Tensor]:
@@ -94,8 +92,7 @@ def tensors_in(items: Any) -> Iterator[Tensor]:
 
 def sample(tensor: Tensor | None) -> Tensor | None:
     """Evenly spread elements, the same for a weight and for its gradient."""
-    data = None if tensor is None or tensor.is_sparse else values(tensor)
-    if data is None:
+    if tensor is None or tensor.is_sparse or (data := values(tensor)) is None:
         return None
     stride = data.numel() // _SAMPLE | 1  # Odd, so that it does not pick the same column of every row.
     return data.flatten()[::stride] if stride > 1 else data.flatten()

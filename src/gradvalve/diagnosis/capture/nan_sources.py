@@ -10,7 +10,7 @@ from gradvalve._torch.nodes import is_pointwise
 from gradvalve._torch.tensors import base_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.sites import Sites
+from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.findings import Line
 
 COMPUTED, WRITTEN, GIVEN = "computed", "written", "given"
@@ -34,13 +34,13 @@ class NanSource(NamedTuple):
     bad: int
     size: int
     dtype: torch.dtype
-    # The line of the constant infinities that this NaN was made of.
+    # For a NaN computed from constant infinities, such as a mask of -inf: the line that wrote those.
     made_of: Line | None = None
 
 
 class NanSources:
-    def __init__(self, sites: Sites) -> None:
-        self._sites = sites
+    def __init__(self, frames: UserFrames) -> None:
+        self._frames = frames
         self._sources: WeakIdDict[NanSource] = WeakIdDict()
 
     def of(self, tensor: Tensor) -> NanSource | None:
@@ -51,31 +51,31 @@ class NanSources:
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor], args: Any) -> NanSource | None:
         """Checks a call's results. Returns the origin of what is not finite in them or in its inputs."""
-        met = next(filter(None, map(self.of, inputs)), None) if self._sources else None
+        found = next(filter(None, map(self.of, inputs)), None) if self._sources else None
         if name in _UNINITIALISED:
             return None
         for output in outputs:
             if not (output.is_floating_point() or output.is_complex()):
                 continue
-            if met is None and _cannot_add_nan(name, inputs, output, args):
+            if found is None and _cannot_add_nan(name, inputs, output, args):
                 continue
             if not measure.is_finite(output):
-                met = self._sources[output] = self._origin(name, inputs, output, args)
+                found = self._sources[output] = self._origin(name, inputs, output, args)
                 if (base := base_of(output)) is not None:
-                    self._sources.setdefault(base, met)
+                    self._sources.setdefault(base, found)
             elif self._sources:
                 self._sources.pop(output, None)
-        return met
+        return found
 
     @torch.no_grad()
     def _origin(self, name: str, inputs: list[Tensor], output: Tensor, args: Any) -> NanSource:
         is_nan = measure.has_nan(output)
 
         def new_source(how: str, made_of: Line | None = None) -> NanSource:
-            line = self._sites.user_line()
+            line = self._frames.user_line()
             return NanSource(line, name, how, is_nan, *measure.count_bad(output), output.dtype, made_of)
 
-        # What an in-place call has overwritten was bad only if that is on record.
+        # An in-place call has overwritten its input, so only an earlier record can tell if that was finite.
         bad = [x for x in inputs if (self.of(x) if x is output else not measure.is_finite(x))]
         if not bad:
             return new_source(WRITTEN if _has_bad_number(args) else GIVEN if name in _LOADING else COMPUTED)
@@ -106,15 +106,14 @@ def _has_bad_number(args: Any) -> bool:
 
 
 def _chosen(branch: Tensor, inputs: list[Tensor]) -> Tensor:
+    """The elements that `torch.where(*inputs)` takes from this branch."""
     condition = next(x for x in inputs if not x.is_floating_point()).bool()
     first = next(x for x in inputs if x.is_floating_point())
     return condition if branch is first else ~condition
 
 
 def _has_new_elements(bad: list[Tensor], output: Tensor) -> bool:
+    """Whether the output has a NaN or inf at an element where all of these inputs are finite."""
     if any(x is output or x.shape != output.shape or x.device != output.device for x in bad):
         return False
-    new = ~output.isfinite()
-    for x in bad:
-        new &= x.isfinite()
-    return bool(new.any())
+    return bool((~output.isfinite() & torch.stack([x.isfinite() for x in bad]).all(0)).any())

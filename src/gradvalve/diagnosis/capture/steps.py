@@ -19,11 +19,11 @@ from gradvalve.diagnosis.capture.graph import Vertex
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.capture.weights import Weight
 
-# After this many backward passes with no step, the script is taken to do without its optimizer.
+# After this many backward passes with no step, each further pass counts as a step.
 _LONGEST_ACCUMULATION = 256
 # The squares of gradients below this cannot overflow a 32-bit state.
 _SAFE_GRADIENT = 1e15
-_STATE_CHECK_PERIOD = 16
+_STATE_CHECK_PERIOD = 16  # In steps, while the gradients are that small.
 
 
 class StepWatcher:
@@ -33,13 +33,13 @@ class StepWatcher:
         self._calls_of: WeakIdDict[int] = WeakIdDict()
         # A sample of each weight, from before the optimizer's step that is under way.
         self._samples: WeakIdDict[dict[Weight, Tensor]] = WeakIdDict()
-        self._gradient_sizes: dict[Weight, float] = {}
+        self._gradient_norms: dict[Weight, float] = {}
         self._passes_since_step = 0
-        self._had_bad_pass = False  # Among those that the latest or the coming step uses.
+        self._had_bad_pass = False  # Whether a pass for the latest or the coming step was not finite.
 
     def count_pass(self, leaves: list[Vertex], is_bad: bool) -> None:
         run = self._run
-        self._gradient_sizes.update(gradient_sizes(leaves, run))
+        self._gradient_norms.update(gradient_norms(leaves, run))
         self._had_bad_pass = is_bad or (self._had_bad_pass and self._passes_since_step > 0)
         run.passes += 1
         self._passes_since_step += 1
@@ -52,13 +52,13 @@ class StepWatcher:
         if taken is None:
             # The first passes may have been counted as steps, and an optimizer may be new in each step.
             run.step = run.step if run.step_calls else 0
-            is_partner = run.step == 1 and bool(self._steps_of)
-            taken = 0 if is_partner else run.step
+            shares_first_step = run.step == 1 and bool(self._steps_of)
+            taken = 0 if shares_first_step else run.step
         self._steps_of[optimizer], run.step = taken + 1, max(run.step, taken + 1)
         run.step_calls += 1
         self._passes_since_step = 0
 
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         watch = self._watch
         if not watch.is_open or in_nested_step(optimizer):
             return None
@@ -84,7 +84,7 @@ class StepWatcher:
         samples = ((weight, measure.sample(weight.tensor())) for weight in weights)
         self._samples[optimizer] = {weight: x.clone() for weight, x in samples if x is not None}
 
-    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._watch.is_open and not in_nested_step(optimizer):
             self._watch.is_stepping = False
             self._watch.guarded(self._end, optimizer)
@@ -94,8 +94,8 @@ class StepWatcher:
         run, groups = self._run, optimizer.param_groups
         rates = {run.weights.of(x): float(group.get("lr") or 0) for group in groups for x in group["params"]}
         tensors = {w: x for w in rates if (x := w.tensor()) is not None and x.grad is not None}
-        sizes = {w: self._gradient_sizes.pop(w) for w in rates if w in self._gradient_sizes}
-        overflow = None if run.weights_are_nonfinite else self._overflow(optimizer, tensors, sizes)
+        norms = {w: self._gradient_norms.pop(w) for w in rates if w in self._gradient_norms}
+        overflow = None if run.weights_are_nonfinite else self._overflow(optimizer, tensors, norms)
         run.has_stepped = True
         run.weights_are_nonfinite |= overflow is not None and overflow.is_in_weights
         before, changes = self._samples.pop(optimizer, {}), {}
@@ -105,15 +105,14 @@ class StepWatcher:
                 changes[weight] = old, now, measure.norm_of_values(now - old)
         unreached = _count_unreached(rates)
         self._watch.lineages.after_step(unreached)
-        line, had_gradient = self._watch.sites.user_line(), any(sizes.values())
-        event = Stepped(optimizer, line, [*rates], tensors, unreached, had_gradient, rates, overflow, changes)
-        self._watch.emit(event)
+        line, had_gradient = self._watch.frames.user_line(), any(norms.values())
+        self._watch.emit(Stepped(optimizer, line, tensors, unreached, had_gradient, rates, overflow, changes))
 
-    def _overflow(self, optimizer: Optimizer, tensors: dict[Weight, Any], sizes: dict) -> Overflow | None:
+    def _overflow(self, optimizer: Optimizer, tensors: dict[Weight, Any], norms: dict) -> Overflow | None:
         calls = self._calls_of[optimizer] = self._calls_of.get(optimizer, 0) + 1
         weights = [weight for weight, tensor in tensors.items() if not measure.is_finite(tensor)]
         is_half = any(x.dtype is torch.float16 for x in tensors.values())
-        is_risky = is_half or not all(sizes.get(weight, 0) < _SAFE_GRADIENT for weight in tensors)
+        is_risky = is_half or not all(norms.get(weight, 0) < _SAFE_GRADIENT for weight in tensors)
         keys = {}
         if weights or is_risky or calls % _STATE_CHECK_PERIOD == 1:
             keys = {w: key for w, x in tensors.items() if (key := _bad_state(optimizer.state.get(x), x))}
@@ -130,7 +129,7 @@ class StepWatcher:
         unscaled: set[int] = set()  # The ids of the optimizers that are between `unscale_` and `step`.
         originals = {name: getattr(GradScaler, name) for name in ("scale", "get_scale", "unscale_", "step")}
 
-        def emit(kind: Callable[[list[Weight]], object], optimizer: Optimizer) -> None:
+        def emit(kind: type, optimizer: Optimizer) -> None:
             watch.guarded(lambda: watch.emit(kind(run.weights.of_optimizer(optimizer))))
 
         def note_unscaling(scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -150,7 +149,7 @@ class StepWatcher:
 
         def unscale_(scaler: GradScaler, optimizer: Optimizer) -> None:
             note_unscaling(scaler, optimizer)
-            with watch.idle():
+            with watch.paused():
                 originals["unscale_"](scaler, optimizer)
 
         def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -171,10 +170,10 @@ class StepWatcher:
             yield
 
 
-def gradient_sizes(leaves: list[Vertex], run: Run) -> dict[Weight, float]:
+def gradient_norms(leaves: list[Vertex], run: Run) -> dict[Weight, float]:
     """The unscaled norm of the gradient of each weight that has a name."""
-    sizes = ((leaf.weight, leaf.sent[0]) for leaf in leaves)
-    return {w: size / (run.scale or 1) for w, size in sizes if w and w.was_sought and size is not None}
+    norms = ((leaf.weight, leaf.sent[0]) for leaf in leaves)
+    return {w: norm / (run.scale or 1) for w, norm in norms if w and w.was_looked_up and norm is not None}
 
 
 def _count_unreached(weights: Iterable[Weight]) -> list[Weight]:
@@ -183,7 +182,7 @@ def _count_unreached(weights: Iterable[Weight]) -> list[Weight]:
     for weight in weights:
         if not weight.was_reached and (tensor := weight.tensor()) is not None and tensor.requires_grad:
             # The script may write its gradients by hand.
-            weight.was_reached = tensor.grad is not None and bool(measure.norm(tensor.grad))
+            weight.was_reached = bool(measure.norm(tensor.grad))
             if not weight.was_reached:
                 weight.steps_unreached += 1
                 unreached.append(weight)

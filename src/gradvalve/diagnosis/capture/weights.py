@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradvalve._torch.patches import call_stack
 from gradvalve._torch.watching import WRAPPER_NAMES, is_initialised
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture.sites import Sites
+from gradvalve.diagnosis.capture.frames import UserFrames
 
 _WIDEST_CONTAINER = 256
 _FULL_SEARCHES = 3
@@ -27,9 +27,9 @@ class Weight:
         self.number = number
         self.is_parameter = isinstance(tensor, Parameter)
         self.path = "a lazy parameter" if is_lazy(tensor) else f"a tensor of shape {list(tensor.shape)}"
-        self.variable = ""
+        self.variable = ""  # The script's name for the module that `path` starts from.
         self.layer_type = ""
-        self.is_named = self.was_sought = False
+        self.is_named = self.was_looked_up = False  # Whether `path` is final; whether `look_up` has seen it.
         self.is_optimized = False  # Whether an optimizer that holds it has stepped.
         self.was_reached = False  # Whether a gradient has ever arrived.
         self.steps_unreached = 0  # How often its optimizer stepped before that.
@@ -42,12 +42,12 @@ class Weight:
 
 
 class WeightRegistry:
-    def __init__(self, sites: Sites) -> None:
-        self._sites = sites
+    def __init__(self, frames: UserFrames) -> None:
+        self._frames = frames
         self._known: WeakIdDict[Weight] = WeakIdDict()
         self._count = 0
         self._full_searches = 0
-        self._owners: dict[str, set[str]] = {}
+        self._owners: dict[str, set[str]] = {}  # For each path, the variables of the modules that have it.
         self.saw_optimizer = False
 
     def of(self, tensor: Tensor) -> Weight:
@@ -71,8 +71,8 @@ class WeightRegistry:
         return [self.name(weight) for weight in sorted(set(weights), key=lambda weight: weight.number)]
 
     def look_up(self, weights: Iterable[Weight]) -> None:
-        """Finds the names of those not sought before, among the variables of the running functions."""
-        wanted = [weight for weight in weights if not weight.was_sought]
+        """Names new weights from the variables on the call stack, or else from all live modules."""
+        wanted = [weight for weight in weights if not weight.was_looked_up]
         if not wanted:
             return
         modules: set[int] = set()
@@ -85,19 +85,19 @@ class WeightRegistry:
                 if issubclass(type(value), Module):
                     self._consider(type(value).__name__, value, modules, 0)
         for weight in wanted:
-            weight.was_sought = True
+            weight.was_looked_up = True
             if weight.module_size:
                 self._owners.setdefault(weight.path, set()).add(weight.variable)
 
     def _variables(self) -> Iterator[tuple[str, Any]]:
         """Outermost first, since that is where a model has its own name and is not `self`."""
         for frame in reversed(list(call_stack())):
-            if self._sites.own_file(frame.f_code):
+            if self._frames.own_file(frame.f_code):
                 yield from list(frame.f_globals.items())
                 yield from list(frame.f_locals.items())
 
     def _consider(self, variable: str, value: Any, modules: set[int], depth: int) -> None:
-        # By type, because `isinstance` would wake lazy proxies.
+        # Not `isinstance`, which reads `__class__` and would make a lazy proxy load its target.
         kind = type(value)
         if issubclass(kind, Module):
             if id(value) not in modules and is_initialised(value):

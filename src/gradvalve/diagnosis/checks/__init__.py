@@ -11,7 +11,7 @@ _CAUSES_FIRST = (
     *("ineffective-clip", "detached", "dead-gradient", "exploding-gradient"),
     *("nonfinite-loss", "masked-nan", "nonfinite-gradient", "bad-update"),
 )
-# The kinds that are left out if they come after one of these, whose effects they are.
+# For a kind, the kinds that it causes. Those are left out of the report if they come after it.
 _EFFECTS = {"exploding-gradient": ("nonfinite-gradient", "nonfinite-loss", "bad-update", "dead-gradient")}
 
 

@@ -1,4 +1,4 @@
-"""What to say of an operation that made a NaN or an inf, and what to write instead."""
+"""The messages (`describe_...`) and fixes (`for_...`) for an operation that made a NaN or an inf."""
 
 import torch
 
@@ -52,13 +52,13 @@ def for_source(source: NanSource | None) -> str:
     return _POSITIVE if source.operation == "pow" and source.is_nan else _FOR_SIZE
 
 
-def describe_slope(operation: str, count: int, size: int, met: NanSource | None, line: Line) -> str:
+def describe_slope(operation: str, count: int, size: int, source: NanSource | None, line: Line) -> str:
     """The start of a sentence on an operation whose backward pass made a NaN or inf."""
     where = f"{count:,} of {size:,} elements"
-    if met is None or met.line == line:
+    if source is None or source.line == line:
         return f"{operation} has no finite slope at {where}"
-    value = "NaN" if met.is_nan else "inf"
-    return f"The backward pass of {operation} meets the {value} from {met.line.seen_from(line)} at {where}"
+    value = "NaN" if source.is_nan else "inf"
+    return f"The backward pass of {operation} meets the {value} from {source.line.seen_from(line)} at {where}"
 
 
 def for_slope(operation: str) -> str:

@@ -15,8 +15,8 @@ from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line, counted
 
-_STEPS_TO_MOVE = 3
-_STEPS_TO_MOVE_ALONE = 5
+# The steps that a weight is given to change: when most of the model is stuck, and when only it is.
+_STEPS_TO_MOVE, _STEPS_TO_MOVE_ALONE = 3, 5
 _IN_FLOAT32 = "Keep the weights in float32, and run the forward pass under torch.autocast for speed."
 _CLEARED = "Every step() runs after the gradients have been cleared, so nothing changes in {names}."
 _RAISE_RATE = "Raise the learning rate, or bring these weights near 1."
@@ -27,105 +27,105 @@ class _Motion:
     """Which of a weight's sampled elements have ever changed, and the sum of each one's gradient magnitudes."""
 
     moved: Tensor
-    pull: Tensor
+    grad_sum: Tensor
     dtype: torch.dtype
     steps: int = 0
 
 
 @dataclasses.dataclass
-class _Progress:
+class _OptimizerLog:
     """One optimizer, over the whole run."""
 
     line: Line
     first_step: int
     steps: int = 0
-    starved_steps: int = 0  # Those that came after the gradients had been cleared.
+    cleared_steps: int = 0  # Those that came after `zero_grad()`.
     rate: float = 0.0
     is_warming_up: bool = False
     motions: dict[Weight, _Motion] = dataclasses.field(default_factory=dict)
-    moving: set[Weight] = dataclasses.field(default_factory=set)  # Those that need no more following.
+    moving: set[Weight] = dataclasses.field(default_factory=set)  # Known to change, so no longer tracked.
     weights: list[Weight] = dataclasses.field(default_factory=list)
 
 
 class BadUpdate(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._by_optimizer: WeakIdDict[_Progress] = WeakIdDict()
-        # By line too, so that they outlive their optimizers and do not pile up.
-        self._by_line: dict[Line, _Progress] = {}
+        self._by_optimizer: WeakIdDict[_OptimizerLog] = WeakIdDict()
+        # The latest for each line of `step()`. It outlives its optimizer, which may be new in each step.
+        self._by_line: dict[Line, _OptimizerLog] = {}
         self._faults: dict[Line, tuple[int, list[Weight], str, str]] = {}
 
     def on_step(self, event: Stepped) -> None:
-        progress = self._by_optimizer.setdefault(event.optimizer, _Progress(event.line, self.run.step))
-        self._by_line[progress.line], progress.weights = progress, event.weights
-        progress.steps += 1
+        log = self._by_optimizer.setdefault(event.optimizer, _OptimizerLog(event.line, self.run.step))
+        self._by_line[log.line], log.weights = log, list(event.rates)
+        log.steps += 1
         gradients = (tensor.grad for tensor in event.tensors.values())
-        progress.starved_steps += event.had_gradient and not any(map(measure.norm, gradients))  # type: ignore[arg-type]
+        log.cleared_steps += event.had_gradient and not any(map(measure.norm, gradients))
         if (overflow := event.overflow) is not None:
             # A gradient that this process made non-finite is the cause, and the step only its effect.
             if not overflow.follows_bad_pass and overflow.gradient_source is None:
                 words = _explained(event.optimizer, event.tensors[overflow.weights[0]].dtype, overflow)
-                self._faults.setdefault(progress.line, (self.run.step, overflow.weights, *words))
+                self._faults.setdefault(log.line, (self.run.step, overflow.weights, *words))
             return
         rate = max(event.rates.values(), default=0.0)
-        progress.is_warming_up, progress.rate = rate > progress.rate and progress.steps > 1, rate
+        log.is_warming_up, log.rate = rate > log.rate and log.steps > 1, rate
         for weight, (old, now, _) in event.changes.items():
-            if weight not in progress.moving and event.rates[weight]:
-                _follow_motion(progress, weight, event.tensors[weight], old, now)
+            if weight not in log.moving and event.rates[weight]:
+                _follow_motion(log, weight, event.tensors[weight], old, now)
 
     def conclude(self) -> Iterator[Finding]:
         faults = dict(self._faults)
-        for line, progress in self._by_line.items():
-            if progress.starved_steps == progress.steps:
+        for line, log in self._by_line.items():
+            if log.cleared_steps == log.steps:
                 fix = "Call zero_grad() before backward()."
-                faults.setdefault(line, (progress.first_step, progress.weights, _CLEARED, fix))
-            elif not self.run.weights_are_nonfinite and (stuck := _stuck(progress)):
-                motions = [progress.motions[weight] for weight in stuck]
+                faults.setdefault(line, (log.first_step, log.weights, _CLEARED, fix))
+            elif not self.run.weights_are_nonfinite and (stuck := _stuck(log)):
+                motions = [log.motions[weight] for weight in stuck]
                 dtype, steps = motions[0].dtype, max(motion.steps for motion in motions)
                 still = 1 - sum(int(m.moved.sum()) for m in motions) / sum(len(m.moved) for m in motions)
                 message = (
                     f"The update rounds away in {str(dtype).removeprefix('torch.')}: {still:.0%} of the elements of "
-                    f"{{names}} have not changed in {counted(steps, 'step')}, at a learning rate of {progress.rate:g}."
+                    f"{{names}} have not changed in {counted(steps, 'step')}, at a learning rate of {log.rate:g}."
                 )
                 fix = _IN_FLOAT32 if dtype.itemsize == 2 else _RAISE_RATE
-                faults.setdefault(line, (progress.first_step, stuck, message, fix))
+                faults.setdefault(line, (log.first_step, stuck, message, fix))
         return (self.finding("bad-update", line, *fault) for line, fault in faults.items())
 
 
-def _follow_motion(progress: _Progress, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor) -> None:
+def _follow_motion(log: _OptimizerLog, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor) -> None:
     gradient = measure.sample(tensor.grad)
     if gradient is None or gradient.shape != old.shape or not 0 < measure.norm_of_values(gradient) < math.inf:
         return
-    # Nothing can round away beside a zero, so a zero that stays is the optimizer's own choice.
-    moved, pull = (now != old) | (old == 0), gradient.abs().double()
-    motion = progress.motions.setdefault(weight, _Motion(moved, torch.zeros_like(pull), tensor.dtype))
+    # No update can round away when it is added to 0, so a zero counts as moved.
+    moved, grad_sum = (now != old) | (old == 0), gradient.abs().double()
+    motion = log.motions.setdefault(weight, _Motion(moved, torch.zeros_like(grad_sum), tensor.dtype))
     motion.moved |= moved
-    motion.pull += pull
+    motion.grad_sum += grad_sum
     motion.steps += 1
     if _share_moved(motion) > 0.9:
-        progress.moving.add(weight)
+        log.moving.add(weight)
 
 
 def _share_moved(motion: _Motion) -> float:
     """The share of a weight's gradient that belongs to elements which have moved."""
-    return float(motion.pull[motion.moved].sum() / motion.pull.sum())
+    return float(motion.grad_sum[motion.moved].sum() / motion.grad_sum.sum())
 
 
-def _stuck(progress: _Progress) -> list[Weight]:
+def _stuck(log: _OptimizerLog) -> list[Weight]:
     """The weights whose updates round away."""
-    if progress.is_warming_up or not progress.motions:
+    if log.is_warming_up or not log.motions:
         return []
-    pulls = {weight: float(motion.pull.mean()) / motion.steps for weight, motion in progress.motions.items()}
-    strongest = max(pulls.values())
+    mean_grads = {w: float(m.grad_sum.mean()) / m.steps for w, m in log.motions.items()}
+    strongest = max(mean_grads.values())
     # A gradient that is mere rounding noise, as that of a bias before a norm, need not move anything.
     noise = max(1e-6, 1e-3 * strongest)
-    pulled = {w: m for w, m in progress.motions.items() if m.steps >= _STEPS_TO_MOVE and pulls[w] > noise}
-    lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in pulled.values())
-    if lost > 0.5 * sum(len(motion.moved) for motion in progress.motions.values()):
-        return [weight for weight, motion in pulled.items() if _share_moved(motion) < 0.5]
-    # The gains of norm layers sit at 1, where the spacing is coarse, in many a model that trains well.
-    frozen = (w for w, m in pulled.items() if m.steps >= _STEPS_TO_MOVE_ALONE and not m.moved.any())
-    return [w for w in frozen if pulls[w] > 1e-2 * strongest and "Norm" not in w.layer_type]
+    driven = {w: m for w, m in log.motions.items() if m.steps >= _STEPS_TO_MOVE and mean_grads[w] > noise}
+    lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in driven.values())
+    if lost > 0.5 * sum(len(motion.moved) for motion in log.motions.values()):
+        return [weight for weight, motion in driven.items() if _share_moved(motion) < 0.5]
+    # Norm layers are exempt: their gains are near 1, where floats are coarse, and stick in healthy models too.
+    frozen = (w for w, m in driven.items() if m.steps >= _STEPS_TO_MOVE_ALONE and not m.moved.any())
+    return [w for w in frozen if mean_grads[w] > 1e-2 * strongest and "Norm" not in w.layer_type]
 
 
 def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> tuple[str, str]:

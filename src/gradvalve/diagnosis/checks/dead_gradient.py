@@ -1,4 +1,4 @@
-"""`dead-gradient`: a flat stretch of some function zeroes the whole gradient of a parameter."""
+"""`dead-gradient`: a function that is flat at all its inputs zeroes the whole gradient of a parameter."""
 
 import dataclasses
 import weakref
@@ -22,18 +22,20 @@ _IN_PLACE = {"clamp": "Clamp", "clip": "Clamp", "clamp_min": "ClampMin", "clamp_
 _IN_PLACE |= {name.lower(): name for name in ("Relu", "Hardtanh", "Round", "Floor", "Ceil", "Sign")}
 _FLAT_ANYWHERE = {*nodes.STEP_FUNCTIONS, *nodes.SAMPLERS, *nodes.SHRINKS, *nodes.QUANTISERS}
 _CLAMP_LIKE = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum", "Where", "MaskedFill", "IndexPut"}
-# A gradient that has been alive must stay dead for this many steps, up to the end of the run.
+# A gradient that was once nonzero must stay zero for this many steps, up to the end of the run.
 _PATIENCE = 5
 
 
 @dataclasses.dataclass
 class _Death:
+    """The steps since one weight's gradient became zero, and the call that is to blame."""
+
     line: Line
     operation: str
     kind: str
     first_step: int
-    last_step: int
     was_alive: bool
+    last_step: int = 0
 
 
 class DeadGradient(Check):
@@ -48,34 +50,34 @@ class DeadGradient(Check):
         self._stuck: WeakIdDict[Tensor] = WeakIdDict(weakref.ref)
 
     def on_node(self, event: NodeRan) -> None:
-        vertex, results, given = event
-        if not given or given[0] is None:
+        vertex, grad_inputs, grad_outputs = event
+        if not grad_outputs or (gradient := grad_outputs[0]) is None:
             return
         has_died = 0 in vertex.sent and vertex.received > 0
         if vertex.kind in nodes.JOINS:
-            if has_died and len(vertex.users) == 1:
-                self._blame_user(vertex, given[0], results)
+            if has_died and len(vertex.consumers) == 1:
+                self._blame_consumer(vertex, gradient, grad_inputs)
             return
-        # After a join, this function may be flat for one of the parts and not for the others.
-        if not (has_died or (vertex.sources and getattr(vertex.sources[0], "kind", "") in nodes.JOINS)):
+        # A function of a `cat` or `stack` may be flat for one of the parts and not for the others.
+        if not (has_died or (vertex.producers and getattr(vertex.producers[0], "kind", "") in nodes.JOINS)):
             return
         try:
-            stuck = _stuck(vertex, given[0])
-        except RuntimeError:  # A checkpoint hands out what it saved only once.
+            stuck = _stuck(vertex, gradient)
+        except RuntimeError:  # A non-reentrant checkpoint unpacks each saved tensor only once.
             stuck = True
         if has_died:
             if stuck.any() if isinstance(stuck, Tensor) else stuck:
                 self._flat[vertex] = vertex
-        elif isinstance(stuck, Tensor) and type(results[0]) is Tensor and results[0].shape == stuck.shape:
-            self._stuck[vertex] = torch.empty_like(results[0], dtype=torch.bool).copy_(stuck)
+        elif isinstance(stuck, Tensor) and type(x := grad_inputs[0]) is Tensor and x.shape == stuck.shape:
+            self._stuck[vertex] = torch.empty_like(x, dtype=torch.bool).copy_(stuck)
 
-    def _blame_user(self, join: Vertex, gradient: Tensor, parts: Gradients) -> None:
-        """The parts are views of the gradient, so their strides also pick their elements of a mask on it."""
-        stuck = self._stuck.pop(user := join.users[0][0], None)
+    def _blame_consumer(self, join: Vertex, gradient: Tensor, parts: Gradients) -> None:
+        """Blames a join's zero part on its consumer. Parts are views of `gradient`, so their strides fit the mask."""
+        stuck = self._stuck.pop(consumer := join.consumers[0][0], None)
         if stuck is not None and (stuck.stride(), 0) == (gradient.stride(), gradient.storage_offset()):
-            zeros = [x for x, size in zip(parts, join.sent, strict=False) if x is not None and size == 0]
+            zeros = [x for x, norm in zip(parts, join.sent, strict=False) if x is not None and norm == 0]
             if any(stuck.as_strided(x.shape, x.stride(), x.storage_offset()).any() for x in zeros):
-                self._flat[join] = user
+                self._flat[join] = consumer
 
     def on_backward(self, event: BackwardEnded) -> None:
         flat, self._flat, zeros = self._flat, {}, []
@@ -89,11 +91,10 @@ class DeadGradient(Check):
             return
         self._deaths = {w: x for w, x in self._deaths.items() if w.is_trained or w.tensor() is not None}
         step = self.run.step
-        for origin, leaves in origins(event.graph, lambda size: size == 0, zeros).items():
+        for origin, leaves in origins(event.graph, lambda norm: norm == 0, zeros).items():
             if (vertex := flat.get(origin)) is not None:
                 for weight in filter(None, (leaf.weight for leaf in leaves)):
-                    was_alive = weight in self._alive
-                    death = _Death(vertex.line, vertex.call.name, _kind(vertex), step, step, was_alive)
+                    death = _Death(vertex.line, vertex.call.name, _kind(vertex), step, weight in self._alive)
                     self._deaths.setdefault(weight, death).last_step = step
 
     def conclude(self) -> Iterator[Finding]:
@@ -121,12 +122,12 @@ def _stuck(vertex: Vertex, gradient: Tensor) -> Tensor | bool:
     kind, node = _kind(vertex), vertex.node
     if vertex.is_custom:
         clamp = None if vertex.info is None else vertex.info.blocking_clamp(node)
-        return vertex.is_users_function if clamp is None else _is_pulled_inward(*clamp, gradient)
+        return vertex.is_user_function if clamp is None else _descends_into_range(*clamp, gradient)
     if kind in _FLAT_ANYWHERE or (kind == "Div" and saved(node, "rounding_mode")):
         return True
     if kind == "ToCopy":
         return gradient.dtype.itemsize > 2
-    has_constant = sum(source is not None for source in vertex.sources) == 1
+    has_constant = sum(producer is not None for producer in vertex.producers) == 1
     if kind in nodes.FLAT_BELOW or kind in nodes.FLAT_ABOVE:
         return has_constant and (gradient < 0 if kind in nodes.FLAT_BELOW else gradient > 0)
     if vertex.kind == "CopySlices":
@@ -141,11 +142,11 @@ def _stuck(vertex: Vertex, gradient: Tensor) -> Tensor | bool:
         low, high = saved(node, "min" + suffix), saved(node, "max" + suffix)
         if low is None or high is None:
             return gradient < 0 if high is None else gradient > 0
-        return _is_pulled_inward(saved(node, "self"), low, high, gradient)
+        return _descends_into_range(saved(node, "self"), low, high, gradient)
     return kind in _CLAMP_LIKE and has_constant and vertex.call.has_variable_condition
 
 
-def _is_pulled_inward(x: Tensor, low: Any, high: Any, gradient: Tensor) -> Tensor | bool:
+def _descends_into_range(x: Tensor, low: Any, high: Any, gradient: Tensor) -> Tensor | bool:
     """Where x is out of range and descent would move it toward the range."""
     below = low is not None and (x <= low) & (gradient < 0)
     return below | (high is not None and (x >= high) & (gradient > 0))

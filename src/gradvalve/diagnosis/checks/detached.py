@@ -15,12 +15,11 @@ _TO_FREEZE = "To freeze these parameters on purpose, call requires_grad_(False) 
 
 @dataclasses.dataclass
 class _Suspect:
-    # `cut` is from the last pass before its optimizer's step, which is the one that was meant to train it.
-    cut: Cut
+    cut: Cut  # From the last pass before its optimizer's step, which is the one meant to train it.
     latest: Cut
     step: int
-    size: float | None
-    # If it keeps changing something else trains it, as a moving average does a target network.
+    norm: float | None
+    # How often its norm has changed. Something else may train it, as a moving average does a target network.
     changes: int = 0
 
 
@@ -30,7 +29,7 @@ class Detached(Check):
         self._suspects: dict[Weight, _Suspect] = {}
         self._has_no_graph = False
         # The first step of an optimizer none of whose weights has had a gradient, and those weights.
-        self._idle_step: tuple[Line, int, list[Weight]] | None = None
+        self._unused_optimizer: tuple[Line, int, list[Weight]] | None = None
 
     def on_loss_without_graph(self, event: LossHasNoGraph) -> None:
         self._has_no_graph = True
@@ -44,13 +43,13 @@ class Detached(Check):
     def on_step(self, event: Stepped) -> None:
         for weight in event.unreached:
             if (suspect := self._suspects.get(weight)) and (tensor := weight.tensor()) is not None:
-                suspect.cut, size = suspect.latest, measure.norm(tensor)
-                suspect.changes, suspect.size = suspect.changes + (size != suspect.size), size
-        if event.unreached and self._idle_step is None and not any(w.was_reached for w in event.weights):
-            self._idle_step = event.line, self.run.step, event.unreached
+                suspect.cut, norm = suspect.latest, measure.norm(tensor)
+                suspect.changes, suspect.norm = suspect.changes + (norm != suspect.norm), norm
+        if event.unreached and not (self._unused_optimizer or any(w.was_reached for w in event.rates)):
+            self._unused_optimizer = event.line, self.run.step, event.unreached
 
     def _suspect(self, cuts: Cuts) -> None:
-        # Beside a detach, a comparison is only a mask. So comparisons go first, and other cuts overwrite `latest`.
+        # A comparison is usually just a mask. Those go first, so that any other cut overwrites `latest`.
         for cut, weights in reversed(sorted(cuts, key=lambda pair: pair[0].how == NOT_DIFFERENTIABLE)):
             for weight in weights:
                 if (known := self._suspects.get(weight)) is not None:
@@ -69,8 +68,8 @@ class Detached(Check):
             why, fix = _explained((suspect := self._suspects[weights[0]]).cut)
             message = f"{why} The loss depends on {{names}} through it, but no gradient ever comes back."
             yield self.finding("detached", line, suspect.step, weights, message, fix)
-        if self._idle_step is not None and not by_line:
-            line, step, held = self._idle_step
+        if self._unused_optimizer is not None and not by_line:
+            line, step, held = self._unused_optimizer
             alive = (weight for _, weight in self.run.weights.alive())
             others = [w for w in alive if w.is_parameter and w.was_reached and not w.is_optimized]
             if others and not any(weight.was_reached or weight in self._suspects for weight in held):

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture.events import BackwardEnded, Run
-from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, weights_behind
+from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, weights_upstream
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line
 
 # Growth by this much in half of the passes is an explosion, and by ten times as much in any.
 _GROWTH = 1e3
-# The growth that must be left without its largest single jump.
+# The growth must still be this large without its largest single jump.
 _SUSTAINED = 30
 _GROUPS_TO_TRY = 12
 _RECURRENT_CALLS = {"rnn_tanh", "rnn_relu", "gru", "lstm"}
@@ -40,9 +40,9 @@ class ExplodingGradient(Check):
             return
         for vertex in event.graph.ran:
             if vertex.timesteps is not None:
-                sizes, start, is_clipped = vertex.timesteps
-                if not is_clipped and (growth := _sustained_growth(start, sizes)) >= _GROWTH:
-                    self._record(_Explosion(vertex.line, growth, len(sizes), True, {vertex.line}), [vertex])
+                norms, start, is_clipped = vertex.timesteps
+                if not is_clipped and (growth := _sustained_growth(start, norms)) >= _GROWTH:
+                    self._record(_Explosion(vertex.line, growth, len(norms), True, {vertex.line}), [vertex])
         rising = [(rise, group) for group in event.graph.repeated_calls if (rise := _rise(group)) >= _GROWTH]
         covered: set[Vertex] = set()
         for _, group in sorted(rising, key=lambda pair: -pair[0])[:_GROUPS_TO_TRY]:
@@ -56,7 +56,7 @@ class ExplodingGradient(Check):
             return set()
         # The loss may enter at every repeat, and with any weight: only growth beyond that counts.
         inside = chain | set(group)
-        entering = [size for v in inside for user, size in v.arrivals() if user not in inside and size]
+        entering = [norm for v in inside for sender, norm in v.arrivals() if sender not in inside and norm]
         start = max(filter(math.isfinite, entering), default=0.0)
         growth = _sustained_growth(start, [member.received for member in group])
         if growth >= _GROWTH and not _is_clipped(inside, graph):
@@ -71,7 +71,7 @@ class ExplodingGradient(Check):
     def _record(self, new: _Explosion, group: list[Vertex]) -> None:
         known = next((old for old in self._explosions if old.lines & new.lines), None)
         if known is None:
-            new.step, new.weights = self.run.step, weights_behind(group)
+            new.step, new.weights = self.run.step, weights_upstream(group)
             self.run.weights.look_up(new.weights)
             self._explosions.append(known := new)
         known.passes += 1
@@ -95,7 +95,7 @@ class ExplodingGradient(Check):
 
 
 def _is_clipped(chain: set[Vertex], graph: Graph) -> bool:
-    """Whether hooks of the script's shrink the gradient on its way."""
+    """Whether at least two of the script's hooks in the chain shrink the gradient."""
     acting = {run.vertex for run in graph.hook_runs if (run.after or 0) < 0.99 * (run.before or 0)}
     hooks = (v for v in chain if v.info is not None and v.info.is_hook)
     acting.update(v for v in hooks if max(filter(None, v.sent), default=0) < 0.99 * v.received)
@@ -106,23 +106,23 @@ def _rise(group: list[Vertex]) -> float:
     """The largest factor by which the gradient at one run of a call exceeds that at an earlier one."""
     lowest, rise = math.inf, 0.0
     for member in group:
-        if 0 < (size := member.received) < math.inf:
-            lowest = min(lowest, size)
-            rise = max(rise, size / lowest)
+        if 0 < (norm := member.received) < math.inf:
+            lowest = min(lowest, norm)
+            rise = max(rise, norm / lowest)
     return rise
 
 
-def _sustained_growth(start: float, sizes: list[float]) -> float:
-    """The peak over `start`, or nothing if one jump made most of it."""
+def _sustained_growth(start: float, norms: list[float]) -> float:
+    """The peak over `start`, or 0 if one jump made most of it."""
     peak, jump = start, 1.0
-    for size in sizes:
-        if 0 < peak < size < math.inf:
-            peak, jump = size, max(jump, size / peak)
+    for norm in norms:
+        if 0 < peak < norm < math.inf:
+            peak, jump = norm, max(jump, norm / peak)
     return peak / start if start and peak / start / jump >= _SUSTAINED else 0.0
 
 
 def _log_gain(vertex: Vertex, chain: set[Vertex]) -> float:
     """The log of the factor by which this vertex multiplies the gradient that stays in the chain."""
-    onward = [size for size, x in zip(vertex.sent, vertex.sources, strict=False) if size and x in chain]
-    size, received = max(onward, default=0.0), vertex.received
-    return math.log(size) - math.log(received) if 0 < size < math.inf and 0 < received < math.inf else 0.0
+    onward = [norm for norm, x in zip(vertex.sent, vertex.producers, strict=False) if norm and x in chain]
+    norm, received = max(onward, default=0.0), vertex.received
+    return math.log(norm) - math.log(received) if 0 < norm < math.inf and 0 < received < math.inf else 0.0

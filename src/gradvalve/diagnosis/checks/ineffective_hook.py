@@ -8,8 +8,8 @@ from typing import Any
 
 from gradvalve._torch.nodes import LINEAR, NodeInfo
 from gradvalve.diagnosis.capture.events import BackwardEnded, HookApplied, Run
-from gradvalve.diagnosis.capture.graph import SEED, HookRun, Vertex, weights_behind
-from gradvalve.diagnosis.capture.source import is_discarded, sounds_like_a_clip, words_of
+from gradvalve.diagnosis.capture.graph import SEED, HookRun, Vertex, toward_loss, weights_upstream
+from gradvalve.diagnosis.capture.user_code import is_discarded, names_used_by, sounds_like_a_clip
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line
@@ -42,7 +42,7 @@ class IneffectiveHook(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._faults: dict[Line, tuple[tuple[str, str], int, list[Weight]]] = {}
-        self._useful: set[Line] = set()
+        self._useful: set[Line] = set()  # The lines whose rules have worked at least once.
         # The inputs of each `gv.hook` since the last backward pass.
         self._applied: dict[Line, list[Any]] = {}
 
@@ -68,7 +68,7 @@ class IneffectiveHook(Check):
     def _judge_rules(self, vertex: Vertex, info: NodeInfo, is_scaled: bool) -> None:
         clips = any(map(_is_clip, info.rules))
         is_unchanged = math.isclose(math.hypot(*filter(None, vertex.sent)), vertex.received, rel_tol=1e-6)
-        if clips and info.is_hook and _is_on_loss(vertex, vertex.sources, is_unchanged):
+        if clips and info.is_hook and _is_on_loss(vertex, vertex.producers, is_unchanged):
             self._blame(vertex.line, _ON_LOSS, [vertex])
         elif clips and is_scaled and info.scale is None:
             self._blame(vertex.line, _SCALED, [vertex])
@@ -77,17 +77,17 @@ class IneffectiveHook(Check):
 
     def _judge_tensor_hook(self, run: HookRun, vertex: Vertex, is_scaled: bool) -> None:
         is_unchanged = run.before == run.after
-        may_know_scale = any("scale" in word.lower() for word in words_of(run.function))
+        may_know_scale = any("scale" in word.lower() for word in names_used_by(run.function))
         if vertex.weight is None and _is_on_loss(vertex, [vertex], is_unchanged):
             self._blame(run.line, _ON_LOSS, [vertex])
         elif is_scaled and not is_unchanged and not may_know_scale:
             self._blame(run.line, _SCALED, [vertex])
-        elif is_unchanged and _drops_its_clip(getattr(run.function, "__code__", None)):
+        elif is_unchanged and (code := getattr(run.function, "__code__", None)) and _drops_its_clip(code):
             self._blame(run.line, _NOT_RETURNED, [vertex])
 
     def _blame(self, line: Line, words: tuple[str, str], vertices: list[Vertex]) -> None:
         if line not in self._faults:
-            weights = weights_behind(vertices) + [vertex.weight for vertex in vertices if vertex.weight]
+            weights = weights_upstream(vertices) + [vertex.weight for vertex in vertices if vertex.weight]
             self.run.weights.look_up(weights)
             self._faults[line] = words, self.run.step, weights
 
@@ -101,20 +101,19 @@ class IneffectiveHook(Check):
 
 def _is_on_loss(vertex: Vertex, hooked: Sequence[Vertex | None], is_unchanged: bool) -> bool:
     """Whether the gradient that arrives here is a constant, and what is hooked is a loss."""
-    if len(hooked) != 1 or (source := hooked[0]) is None or source.weight is not None:
+    if len(hooked) != 1 or (producer := hooked[0]) is None or producer.weight is not None:
         return False
-    path = [user for user, _ in vertex.users]
-    for user in path:
-        # A constant is a source of None, or no source at all if it was a Python number.
-        factors = user.sources if user.kind == "Mul" else user.sources[1:]
-        is_scaling = user.kind in ("Mul", "Div") and (None in factors or len(user.sources) == 1)
-        if not (user.kind in LINEAR or user.kind == SEED or is_scaling):
+    is_root = True
+    for consumer in toward_loss(vertex):
+        # A constant tensor has None as its producer, and a Python number has no entry at all.
+        factors = consumer.producers if consumer.kind == "Mul" else consumer.producers[1:]
+        is_scaling = consumer.kind in ("Mul", "Div") and (None in factors or len(consumer.producers) == 1)
+        if not (consumer.kind in LINEAR or consumer.kind == SEED or is_scaling):
             return False
-        path += [further for further, _ in user.users if further not in path]
-    if "Loss" in source.kind or "CrossEntropy" in source.kind:
+        is_root &= consumer.kind in (SEED, "Clone")
+    if "Loss" in producer.kind or "CrossEntropy" in producer.kind:
         return True
-    # A clip between two scalars may be meant as it is written, if it does anything.
-    is_root = all(user.kind in (SEED, "Clone") for user in path)
+    # A clip on an inner scalar may be deliberate, if it changes the gradient.
     return vertex.is_scalar and (is_root or is_unchanged)
 
 
@@ -125,8 +124,6 @@ def _is_clip(rule: Rule) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _drops_its_clip(code: CodeType | None) -> bool:
-    if code is None:
-        return False
+def _drops_its_clip(code: CodeType) -> bool:
     lines = {Line(code.co_filename, number) for _, _, number in code.co_lines() if number}
     return any(is_discarded(line, (".clamp", ".clip")) for line in lines)

@@ -10,7 +10,7 @@ import torch
 from gradvalve._torch.nodes import FINITE_SLOPE, LEAF
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, BadLossTested, Run, Stepped
-from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins
+from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins, toward_loss
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
@@ -34,7 +34,7 @@ class _Incident:
     is_overflow: bool = False  # Of float16. With a GradScaler that is routine, if the step is skipped.
     weights: set[Weight] = dataclasses.field(default_factory=set)
     passes: int = 0
-    was_hidden_by_scaler: bool = False
+    was_hidden_by_scaler: bool = False  # Whether a GradScaler was in use, which skips such steps.
     is_harmful: bool = False  # Whether it reached the weights, or would have.
 
 
@@ -44,11 +44,11 @@ class NonFinite(Check):
         self._incidents: dict[Any, _Incident] = {}
         self._verdicts: dict[tuple[Line, str], _Incident] = {}  # By the node at which the gradient goes bad.
         self._replays: Counter[tuple[Line, str]] = Counter()
-        self._latest: set[_Incident] = set()  # Those of the passes that the step call of this number uses:
-        self._latest_call = 0
+        self._latest: set[_Incident] = set()  # Those of the passes since the last step.
+        self._latest_call = 0  # `run.step_calls` during those passes.
         # A bad loss that the script has tested and no backward pass has followed yet, and its step.
         self._tested: tuple[NanSource, int] | None = None
-        self._has_guard = False  # Whether the script has gone on after one.
+        self._has_guard = False  # Whether the script has gone on after such a loss, and so handles it.
 
     def on_bad_loss_tested(self, event: BadLossTested) -> None:
         self._tested = self._tested or (event.source, self.run.step)
@@ -60,8 +60,9 @@ class NonFinite(Check):
             self._latest, self._latest_call = set(), run.step_calls
         if event.is_finite:
             return
+        # Once a weight is not finite, every later NaN is only an effect.
         is_explained = self._incidents or run.weights_are_nonfinite
-        if is_explained and not all(_is_finite(vertex.weight) for vertex in graph.vertices):
+        if is_explained and not all(measure.is_finite(v.weight.tensor()) for v in graph.vertices if v.weight):
             if not run.weights_are_nonfinite:  # The script updates its weights by hand.
                 self._mark_latest_harmful()
         elif event.has_bad_loss:
@@ -100,9 +101,9 @@ class NonFinite(Check):
 
     def _judge_gradients(self, event: BackwardEnded) -> None:
         scale, culprits = self.run.scale, origins(event.graph, measure.is_bad, event.bad_leaves)
-        new = unjudged = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
+        fresh = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
         # In float16, an operation with a finite slope and finite inputs can only have overflowed.
-        new = [v for v in new if not (_is_half(v) and v.kind in _FINITE_SLOPE and v.call.met is None)]
+        new = [v for v in fresh if not (_is_half(v) and v.kind in _FINITE_SLOPE and not v.call.nan_source)]
         factor = 1 / scale if scale else 1.0
         # Those that go away when the pass is replayed without the loss scale are overflows too.
         if factor < 1 and any(map(_is_half, new)):
@@ -110,9 +111,9 @@ class NonFinite(Check):
             if any(self._replays[key] < _REPLAYS_PER_LINE for key in keys):
                 self._replays.update(keys)
                 again = event.replay(False, factor)
-            remaining = set() if again is None else set(map(_key, _culprits(again)))
+            remaining = set() if again is None else _keys_at_fault(again)
             new = [vertex for vertex in new if _key(vertex) in remaining]
-        overflows = set(unjudged).difference(new)
+        overflows = set(fresh).difference(new)
         if new:
             self._give_verdicts(new, event.graph, event.replay(True, factor))
         reached: dict[_Incident, list[Vertex]] = {}
@@ -131,15 +132,15 @@ class NonFinite(Check):
     def _give_verdicts(self, new: list[Vertex], graph: Graph, masked: Graph | None) -> None:
         """`masked` is the pass run again with its masks respected. A NaN that is gone there was masked."""
         hooks = [x for x in graph.hook_runs if measure.is_bad(x.after) and not measure.is_bad(x.before)]
-        genuine = set(map(_key, new if masked is None else _culprits(masked)))
+        genuine = set(map(_key, new)) if masked is None else _keys_at_fault(masked)
         for vertex in new:
             is_masked = _key(vertex) not in genuine
-            line, met = vertex.line, vertex.call.met
+            line, nan_source = vertex.line, vertex.call.nan_source
             if vertex.kind in (LEAF, SEED) or vertex.nonfinite is None:
                 message, fix = "The gradient that is handed to this line is not finite.", advice.FOR_EDITS
             else:
                 count, size, _ = vertex.nonfinite
-                message = advice.describe_slope(vertex.call.name, count, size, met, line)
+                message = advice.describe_slope(vertex.call.name, count, size, nan_source, line)
                 fix = advice.for_slope(vertex.call.name)
             if hooks:
                 line, fix, is_masked = hooks[-1].line, advice.FOR_EDITS, False
@@ -147,7 +148,9 @@ class NonFinite(Check):
             elif is_masked and masked is not None:
                 # A checkpoint makes new nodes in each pass, so those are matched by line and kind.
                 twins = (other for other in masked.ran if _key(other) == _key(vertex))
-                mask = _mask_of(masked.by_node.get(vertex.node) or next(twins, None))
+                twin = masked.by_node.get(vertex.node) or next(twins, None)
+                # The mask is the nearest call on the way to the loss that puts zeros into the gradient.
+                mask = twin and next((v for v in (*toward_loss(twin), twin) if v.adds_zeros), None)
                 dropper = "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(line)}"
                 message, fix = f"{message}, and {dropper} drops all of them.", advice.FOR_MASKED
             elif masked is None:
@@ -155,8 +158,8 @@ class NonFinite(Check):
             elif vertex.nonfinite is not None:
                 message += ", and the loss uses at least one of them."
             kind = "masked-nan" if is_masked else "nonfinite-gradient"
-            # All the calls that one bad value has passed through have that value as their one cause.
-            cause = met.line if met else line
+            # All calls that met the same NaN or inf in the forward pass make one finding.
+            cause = nan_source.line if nan_source else line
             made = _Incident(kind, line, self.run.step, message, fix)
             self._verdicts[_key(vertex)] = self._incidents.setdefault((kind, cause), made)
 
@@ -199,23 +202,5 @@ def _is_half(vertex: Vertex) -> bool:
     return tensor is not None and tensor.dtype is torch.float16
 
 
-def _is_finite(weight: Weight | None) -> bool:
-    tensor = weight.tensor() if weight else None
-    return tensor is None or measure.is_finite(tensor)
-
-
-def _culprits(graph: Graph) -> list[Vertex]:
-    return list(origins(graph, measure.is_bad, graph.bad_leaves()))
-
-
-def _mask_of(vertex: Vertex | None) -> Vertex | None:
-    """The nearest call between this one and the loss that puts zeros into the gradient."""
-    waiting = [] if vertex is None else [vertex]
-    seen = set(waiting)
-    for current in waiting:
-        if current is not vertex and current.adds_zeros:
-            return current
-        users = [user for user, _ in current.users if user not in seen]
-        seen.update(users)
-        waiting += users
-    return vertex if vertex is not None and vertex.adds_zeros else None
+def _keys_at_fault(graph: Graph) -> set[tuple[Line, str]]:
+    return set(map(_key, origins(graph, measure.is_bad, graph.bad_leaves())))

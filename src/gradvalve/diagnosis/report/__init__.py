@@ -12,7 +12,7 @@ from gradvalve.diagnosis.report.charts import Charts
 JSON_VERSION = 1
 
 
-class Source(Protocol):
+class SessionLike(Protocol):
     def progress(self) -> tuple[int, int]: ...  # The steps and the backward passes so far.
 
     def conclude(self) -> Conclusions: ...
@@ -31,7 +31,7 @@ class Report:
         clean: True if there was a backward pass and nothing was found.
     """
 
-    def __init__(self, session: Source) -> None:
+    def __init__(self, session: SessionLike) -> None:
         self._session = session
 
     @property

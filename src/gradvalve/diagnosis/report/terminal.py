@@ -19,7 +19,7 @@ def wants_colour(stream: TextIO) -> bool:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a name or a line of source cannot steer the terminal."""
+    """Spells out control characters, so that a name or a line of code cannot send escape sequences."""
     return "".join(ascii(x)[1:-1] if unicodedata.category(x) in _INVISIBLE else x for x in text.expandtabs(4))
 
 

@@ -1,4 +1,4 @@
-"""Where in the user's own code something happens."""
+"""Finds the lines of the user's own code on the call stack."""
 
 import linecache
 import os
@@ -17,10 +17,9 @@ _OURS = str(Path(__file__).parents[2])
 
 # The user's frames, innermost first. It is never empty.
 Stack = tuple[Line, ...]
-UNKNOWN: Stack = (Line("<unknown>", 0),)
 
 
-class Sites:
+class UserFrames:
     """Tells the user's frames from those of Python and of installed packages."""
 
     def __init__(self) -> None:
@@ -37,10 +36,9 @@ class Sites:
         self._files.clear()
 
     def own_file(self, code: CodeType) -> str | None:
-        name = code.co_filename
-        if name not in self._files:
-            self._files[name] = self._classify(name)
-            if (file := self._files[name]) is not None:
+        if (name := code.co_filename) not in self._files:
+            file = self._files[name] = self._classify(name)
+            if file is not None:
                 # Read now, so that the report shows what ran even if the file is edited meanwhile.
                 linecache.checkcache(file)
                 linecache.getlines(file)
@@ -50,13 +48,13 @@ class Sites:
         lines, files = [], self._files
         for frame in call_stack():
             code = frame.f_code
-            # This runs for every frame of every call, so the cache is read without a call of `own_file`.
+            # The hottest loop, so a cached file skips the call.
             file = files[code.co_filename] if code.co_filename in files else self.own_file(code)
             if file is not None:
                 lines.append(Line(file, frame.f_lineno or code.co_firstlineno))
             elif is_compile_wrapper(code):
                 self.saw_compiled = True
-        return tuple(lines) or UNKNOWN
+        return tuple(lines) or (Line("<unknown>", 0),)
 
     def user_line(self) -> Line:
         return self.user_stack()[0]

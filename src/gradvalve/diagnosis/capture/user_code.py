@@ -1,7 +1,7 @@
-"""Reads the user's code: whether a hook clips, a result is discarded, or a value that left PyTorch comes back.
+"""Static analysis of the user's code: whether a hook clips, a result is discarded, or a number feeds the loss.
 
-No tensor carries a value that became a number or an array. So it is followed from name to name through the function
-that took it out, then through the callers that it is returned to, and by its name if it is kept in an attribute.
+After `item()` or `numpy()` there is no tensor to track. So the value is followed from variable to variable in the
+function that took it out, then in the callers that it is returned to, and by its name if it is kept in an attribute.
 """
 
 import ast
@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gradvalve.diagnosis.capture.sites import Stack
+from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.findings import Line
 
 _CLIP_WORDS = re.compile("clip|clamp|norm|hardtanh", re.IGNORECASE)
@@ -20,7 +20,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
 
 
-def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
+def feeds_loss(stack: Stack, in_graph: set[Line]) -> bool:
     """Whether the value made at `stack` is used by one of the lines, callers included, that built the loss's graph."""
     for depth, line in enumerate(stack):
         scope = _scope_of(line)
@@ -32,7 +32,7 @@ def comes_back(stack: Stack, in_graph: set[Line]) -> bool:
         kept = _attributes(reached, ast.Store) if getattr(scope, "name", "") == "forward" else None
         if kept and kept & _attributes(_statements_at(in_graph), ast.Load):
             return True
-        # A caller's own line is in the graph whatever the call does with the value.
+        # A caller's line may be in the graph just because of the call, so it counts only if it assigns.
         is_assigned = reached and isinstance(reached[0], ast.Assign)
         used = reached[1:] if depth and not is_assigned else reached
         if any(Line(line.file, number) in in_graph for statement in used for number in _span(statement)):
@@ -72,11 +72,8 @@ def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
 
 def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
     """Whether this line is a bare call of the function, whose result goes nowhere."""
-    for statement in _statements_at({line}):
-        if isinstance(statement, ast.Expr):
-            call = statement.value
-            return isinstance(call, ast.Call) and ast.unparse(call.func).endswith(function)
-    return False
+    bare = next((x.value for x in _statements_at({line}) if isinstance(x, ast.Expr)), None)
+    return isinstance(bare, ast.Call) and ast.unparse(bare.func).endswith(function)
 
 
 @functools.lru_cache(maxsize=16)
@@ -94,6 +91,7 @@ def _scope_of(line: Line) -> ast.AST:
 
 
 def _statements(scope: ast.AST) -> Iterator[ast.stmt]:
+    """The simple statements outside nested scopes. A `for` header counts as an assignment in its body."""
     for child in ast.iter_child_nodes(scope):
         if isinstance(child, _SIMPLE):
             yield child
@@ -128,7 +126,7 @@ def _written(statement: ast.stmt) -> Iterator[str]:
             yield ast.unparse(node.func).rpartition(".")[0]
 
 
-def words_of(function: Any) -> list[str]:
+def names_used_by(function: Any) -> list[str]:
     """Its name, and the global names, attributes and captured variables that its code uses."""
     function = function.func if isinstance(function, functools.partial) else function
     code = getattr(function, "__code__", None)
@@ -137,8 +135,8 @@ def words_of(function: Any) -> list[str]:
 
 
 def sounds_like_a_clip(function: Any) -> bool:
-    return any(_CLIP_WORDS.search(word) for word in words_of(function))
+    return any(_CLIP_WORDS.search(word) for word in names_used_by(function))
 
 
 def calls_a_clip(function: Any) -> bool:
-    return not _CLIP_CALLS.isdisjoint(words_of(function))
+    return not _CLIP_CALLS.isdisjoint(names_used_by(function))
