@@ -22,6 +22,11 @@ def live_scale(scaler: Any) -> Tensor:
     return scaler._scale
 
 
+def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
 def enclosing_function_contexts() -> Iterator[Any]:
     """The `ctx` of each autograd.Function whose forward is running this code."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():

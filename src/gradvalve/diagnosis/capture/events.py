@@ -87,7 +87,7 @@ class GradClipped(NamedTuple):
 
 
 class Unscaled(NamedTuple):
-    """A GradScaler is about to divide the gradients of these weights by `Run.scale`. It may come twice for one step."""
+    """A GradScaler is about to divide the gradients of these weights by `Run.scale`."""
 
     weights: list[Weight]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradvalve._torch.amp import has_unscaled
 from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
 from gradvalve._torch.patches import Patch
 from gradvalve._torch.weak import WeakIdDict
@@ -126,15 +127,13 @@ class StepWatcher:
     @contextlib.contextmanager
     def watch_scalers(self) -> Iterator[None]:
         watch, run = self._watch, self._run
-        unscaled: set[int] = set()  # The ids of the optimizers that are between `unscale_` and `step`.
         originals = {name: getattr(GradScaler, name) for name in ("scale", "get_scale", "unscale_", "step")}
 
         def emit(kind: type, optimizer: Optimizer) -> None:
             watch.guarded(lambda: watch.emit(kind(run.weights.of_optimizer(optimizer))))
 
         def note_unscaling(scaler: GradScaler, optimizer: Optimizer) -> None:
-            if scaler.is_enabled() and run.scale is not None:
-                unscaled.add(id(optimizer))
+            if scaler.is_enabled() and run.scale is not None and not has_unscaled(scaler, optimizer):
                 emit(Unscaled, optimizer)
 
         def scale(scaler: GradScaler, outputs: Any) -> Any:
@@ -153,11 +152,9 @@ class StepWatcher:
                 originals["unscale_"](scaler, optimizer)
 
         def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if id(optimizer) not in unscaled:  # A fused optimizer unscales without a call of `unscale_`.
-                note_unscaling(scaler, optimizer)
+            note_unscaling(scaler, optimizer)  # A fused optimizer unscales without a call of `unscale_`.
             calls = run.step_calls
             result = originals["step"](scaler, optimizer, *args, **kwargs)
-            unscaled.discard(id(optimizer))
             if run.step_calls == calls:
                 emit(StepSkipped, optimizer)
                 watch.guarded(self._count_step, optimizer)
