@@ -1,6 +1,8 @@
 """A step that raises, other hooks on the optimizer, and the wrapper that `attach` puts around `step`."""
 
+import contextlib
 import copy
+import gc
 import inspect
 import pickle
 import weakref
@@ -176,3 +178,17 @@ def test_fabrics_optimizer_is_unwrapped():
     layer(torch.ones(1)).backward()
     optimizer.step()
     assert layer.weight.item() == pytest.approx(before - 0.25)
+
+
+def test_a_failed_step_leaves_no_reference_cycle():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    gv.attach(optimizer, grads=gv.ClipNorm(1))
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        reference = weakref.ref(optimizer)
+        del optimizer
+        assert reference() is None
+    finally:
+        gc.enable()

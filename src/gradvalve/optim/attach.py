@@ -324,7 +324,7 @@ class StepHooks:
                 if UPDATES in attachment.places:
                     if self._copy_watch and self._copy_watch.found:
                         raise weight_copies.refusal(optimizer, self._copy_watch.found)
-                    step.snapshot.unshare(trainable(attachment.chosen(step.everyone)))
+                    step.snapshot.unshare(optimizer, trainable(attachment.chosen(step.everyone)))
             if with_closure is None or not is_standard(optimizer):
                 self._take_snapshot(optimizer, step)
             return with_closure or self._on_gradients(optimizer, step)

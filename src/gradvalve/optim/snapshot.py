@@ -18,12 +18,12 @@ class Snapshot:
     """`buffers` are kept from step to step, since fresh memory costs more than the copy does."""
 
     def __init__(self, optimizer: Optimizer, buffers: dict[int, Tensor]) -> None:
-        self._optimizer = optimizer
         self.members: list[Member] = []
         self.values = buffers  # By each member's number.
-        self._averages: dict[
-            Tensor, tuple[Tensor, Tensor]
-        ] = {}  # ASGD's average of each weight, and its rate.
+        # Not the optimizer itself, which holds this object after a failed step: that would be a reference cycle.
+        self._asgd_state = optimizer.state if isinstance(optimizer, ASGD) else None
+        # ASGD's average of each weight ("ax"), and the rate at which that moves ("mu").
+        self._averages: dict[Tensor, tuple[Tensor, Tensor]] = {}
         # Each parameter that `unshare` has taken, its shared data, and the values that those had then.
         self._unshared: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -57,15 +57,15 @@ class Snapshot:
             state["ax"] += self._averages.get(weight, (None, 1))[1] * (weight - proposed[weight])
 
     def _asgd_states(self, members: list[Member]) -> list[tuple[Tensor, dict[str, Any]]]:
-        weights = [member.weight for member in members] if isinstance(self._optimizer, ASGD) else []
-        return [(weight, state) for weight in weights if (state := self._optimizer.state.get(weight))]
+        states = self._asgd_state
+        return [(m.weight, states[m.weight]) for m in members if states.get(m.weight)] if states else []
 
-    def unshare(self, weights: list[Tensor]) -> None:
+    def unshare(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
         """Points parameters in shared memory, as under Hogwild, to private copies until `publish`.
 
         Old minus new weights would otherwise count other processes' steps as a part of this one.
         """
-        optimizer, shared = self._optimizer, list(filter(_is_shared, weights))
+        shared = list(filter(_is_shared, weights))
         if shared and not is_standard(optimizer) and (viewed := weight_copies.viewed_by(optimizer, shared)):
             raise ValueError(
                 f"{describe(optimizer, viewed[0])} is in shared memory, and {type(optimizer).__name__} keeps a view "
