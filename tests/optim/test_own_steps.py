@@ -1,8 +1,11 @@
 """Subclasses of `optim.Step`, and the built-in steps' own `update`, which must be what their kernels compute."""
 
 import copy
+import functools
 import io
+import operator
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -238,3 +241,92 @@ def test_a_checkpoint_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="has no 'sum', which Adagrad"):
         train(optimizer, weights, [1])
     torch.testing.assert_close(weights, before, rtol=0, atol=0)
+
+
+def stepped(*steps, dtype=torch.float32):
+    """A weight of zero, and its chain, after one step on a gradient of one."""
+    weight = torch.zeros(1, dtype=dtype, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    (optimizer := Chain([weight], *steps)).step()
+    return weight, optimizer
+
+
+def test_writing_to_defaults_without_init_changes_no_other_step():
+    class Times(Step):
+        def __init__(self, factor):
+            self.defaults["factor"] = factor
+
+        def update(self, tensor, weight, state, group):
+            return tensor * group["factor"]
+
+    assert stepped(Times(2), Times(3), LR(1))[0].item() == -6
+    assert Step.defaults == {}
+
+
+def test_it_may_return_a_view_of_the_weight_or_a_buffer_that_it_reuses():
+    weight = torch.arange(4.0).view(2, 2).requires_grad_()
+    weight.grad, expected = torch.ones(2, 2), weight - weight.T
+    Chain([weight], LR(1), Calling(lambda x, weight, *_: weight.T)).step()
+    assert torch.equal(weight, expected)
+
+    buffer, weights = torch.zeros(1), [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    give_gradients(weights, [torch.ones(1), torch.full((1,), 3.0)])
+    Chain(weights, Calling(lambda x, *_: buffer.copy_(x)), LR(1)).step()
+    assert [weight.item() for weight in weights] == [-1, -3]
+
+
+def test_a_write_to_the_group_raises_rather_than_being_lost():
+    with pytest.raises(TypeError, match="item assignment"):
+        stepped(Calling(lambda x, weight, state, group: operator.setitem(group, "count", 1)), LR(1))
+
+
+def test_a_string_in_the_state_survives_a_checkpoint():
+    weight, optimizer = stepped(Calling(lambda x, *_: x, lambda weight: {"phase": "warm"}), LR(1))
+    optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+    assert optimizer.state[weight] == {"phase": "warm"}
+
+
+def test_its_parameters_can_be_swapped_and_are_freed_once_they_leave():
+    weight, optimizer = stepped(Adagrad(), LR(1))
+    torch.utils.swap_tensors(weight, torch.zeros(1, requires_grad=True))
+    give_gradients([new := torch.zeros(1, requires_grad=True)], [torch.ones(1)])
+    optimizer.param_groups[0]["params"], old = [new], weakref.ref(weight)
+    del optimizer.state[weight], weight
+    optimizer.step()
+    assert old() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_subclass_may_add_settings_and_state(dtype):
+    class Damped(Adam):
+        defaults = {"first": 0.5}  # noqa: RUF012
+
+        def __init__(self, lr):
+            super().__init__()
+            self.defaults["second"] = lr
+
+        def init(self, weight):
+            return super().init(weight) | {"later": None}
+
+        def update(self, tensor, weight, state, group):
+            return super().update(tensor, weight, state, group) * group["first"] * group["second"]
+
+    class Rate(LR):
+        pass
+
+    assert stepped(Damped(lr=0.25), Rate(lr=1), dtype=dtype)[0].item() == pytest.approx(-0.125)
+
+
+def test_an_override_runs_even_if_it_wraps_the_original():
+    class Halved(Adam):
+        @functools.wraps(Adam.update)
+        def update(self, *arguments):
+            return super().update(*arguments) / 2
+
+    assert stepped(Halved(), LR(1))[0].item() == pytest.approx(-0.5)
+
+
+def test_a_subclass_of_adam_refuses_a_checkpoint_with_the_other_kind_of_decay():
+    weight, optimizer = stepped(in_python(Adam()), WeightDecay(0.1), LR(1))
+    with pytest.raises(ValueError, match="weight decay before Adam"):
+        optimizer.load_state_dict(torch.optim.Adam([weight], weight_decay=0.1).state_dict())

@@ -14,7 +14,6 @@ from torch.optim.optimizer import ParamsT
 
 from gradvalve import interrupts, trees
 from gradvalve._torch import features
-from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.engine import shards
@@ -152,7 +151,7 @@ class Chain(Optimizer):
         flow = Flow(gradients, widen=True)
         flow.densify()
         python_steps, keys = self._python_steps, iter(self._keys)
-        firsts = [python_steps.prepare(self, weight) for weight in weights] if python_steps else []
+        firsts = python_steps.first_states(self, weights) if python_steps else []
 
         @functools.cache
         def states() -> list[dict[str, Any]]:
@@ -165,18 +164,15 @@ class Chain(Optimizer):
         try:
             for position, (step, names) in enumerate(zip(self.steps, self._names, strict=True)):
                 if isinstance(step, Rule):
-                    acted = run_rule(
-                        step, flow, histories.context_for(self, next(keys), stepping, why_partial)
-                    )
+                    context = histories.context_for(self, next(keys), stepping, why_partial)
+                    acted = run_rule(step, flow, context)
                     rescaled = rescaled if type(step) is ClipValue else rescaled | acted
                     continue
-                if python_steps is None or is_fused(step):
-                    flow.add(step._fused(Batch(weights, groups, states(), names)))  # type: ignore[attr-defined]
-                else:
-                    own = [{**group, **{name: group[key] for name, key in names.items()}} for group in groups]
-                    update = functools.partial(python_steps.update, position)
-                    with autocast_off(weights[0]):
-                        flow.restart(list(map(update, flow.tensors(), weights, states(), own)))
+                batch = Batch(weights, groups, states(), names)
+                if python_steps and position in python_steps.steps:
+                    flow.restart(python_steps.run(position, flow.tensors(), batch))
+                elif isinstance(step, BuiltInStep):
+                    flow.add(step._fused(batch))
                 rescaled = False if isinstance(step, LR) else rescaled
         except SkipStep:
             if (hooks := companion(self, "hooks")) is not None:
@@ -191,10 +187,9 @@ class Chain(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As `Optimizer.state_dict`. The equivalent `torch.optim` optimizer, if there is one, can load it too."""
         checkpoint = super().state_dict()
-        kinds = {type(step) for step in self.steps}
         # Keys that torch's optimizers expect of every group, with the values that do nothing.
         neutral: dict[str, Any] = {"weight_decay": 0.0}
-        if Momentum not in kinds and Adam not in kinds:
+        if not any(isinstance(step, (Momentum, Adam)) for step in self.steps):
             neutral |= {"momentum": 0.0, "dampening": 0.0}
         if (decoupled := self._decay_is_decoupled()) is not None:
             neutral["decoupled_weight_decay"] = decoupled
@@ -214,10 +209,11 @@ class Chain(Optimizer):
         super().load_state_dict({**state_dict, "param_groups": groups})
         histories.record(self)["steps"] = self._outline()
         # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
+        # It also takes a string for a sequence, and garbles it.
         for group, saved in zip(self.param_groups, groups, strict=True) if self._python_steps else ():
             for weight, name in zip(group["params"], saved["params"], strict=True):
                 for key, value in state_dict["state"].get(name, {}).items():
-                    if re.fullmatch(r"step_\d+", str(key)):
+                    if re.fullmatch(r"step_\d+", str(key)) or isinstance(value, str):
                         self.state[weight][key] = copy.deepcopy(value)
 
     def _parts(self) -> list[tuple[Step, dict[str, str]]]:
@@ -251,10 +247,9 @@ class Chain(Optimizer):
         return [step for step in after if isinstance(step, Rule)]
 
     def _decay_is_decoupled(self) -> bool | None:
-        kinds = [type(step) for step in self.steps]
-        return (
-            kinds.index(WeightDecay) > kinds.index(Adam) if WeightDecay in kinds and Adam in kinds else None
-        )
+        """Whether `WeightDecay` comes after `Adam`, as in AdamW. None unless the chain has both."""
+        is_adam = [isinstance(step, Adam) for step in self.steps if isinstance(step, (Adam, WeightDecay))]
+        return is_adam[0] if any(is_adam) and not all(is_adam) else None
 
     def _settings_of(self, group: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
         """Every step's settings for a group, checked."""

@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve import trees
+from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import foreach_add_
-from gradvalve._torch.weak import WeakIdDict
 from gradvalve.engine import shards
 from gradvalve.engine.rule import checked_results
 from gradvalve.kernels.program import in_same_order
@@ -19,43 +21,45 @@ from gradvalve.optim.parameters import describe, writable_values
 _gradient_of = operator.attrgetter("grad")
 
 
+@dataclass
 class Batch:
-    """A fused step's view of all the parameters that have a gradient. `names` says where its keys are stored."""
+    """All the parameters that have a gradient, as one step sees them."""
 
-    def __init__(
-        self, weights: list[Tensor], groups: list[dict], states: list[dict], names: dict[str, str]
-    ) -> None:
-        self.weights, self._groups, self._states, self._names = weights, groups, states, names
+    weights: list[Tensor]
+    groups: list[dict[str, Any]]
+    states: list[dict[str, Any]]
+    names: dict[str, str]  # The stored key of each of the step's settings, and of its state if it is fused.
 
     def setting(self, name: str) -> list[Any]:
-        return list(map(operator.itemgetter(self._names[name]), self._groups))
+        return list(map(operator.itemgetter(self.names[name]), self.groups))
 
     def has(self, name: str) -> list[bool]:
-        return [state.get(self._names[name]) is not None for state in self._states]
+        return [state.get(self.names[name]) is not None for state in self.states]
 
     def buffers(self, *names: str) -> tuple[list[Tensor], ...]:
-        """Those of these states that the step keeps, each as a buffer for a kernel."""
-        return tuple(self._buffer(self._names[name]) for name in names if name in self._names)
+        """Those of these states that the step keeps, each as a buffer for a kernel. A missing one starts at zero."""
+        return tuple(self._buffer(self.names[name]) for name in names if name in self.names)
 
     def _buffer(self, key: str) -> list[Tensor]:
-        for state, weight in zip(self._states, self.weights, strict=True):
+        for state, weight in zip(self.states, self.weights, strict=True):
             if state.get(key) is None:
                 state[key] = torch.zeros_like(weight)
-        return writable_values([state[key] for state in self._states])
+        return writable_values([state[key] for state in self.states])
 
-    def count_step(self) -> list[float]:
-        key = self._names["step"]
+    def count_step(self) -> list[Any]:
+        """Adds one to each parameter's step count, and returns the counts as floats."""
+        key = self.names["step"]
         if key != "step":
             # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
-            for state in self._states:
+            for state in self.states:
                 state[key] = state.get(key, 0.0) + 1
-            return [state[key] for state in self._states]
-        for state in self._states:
+            return [state[key] for state in self.states]
+        for state in self.states:
             if not getattr(state.get(key), "is_cpu", False):
                 state[key] = torch.tensor(float(state.get(key, 0)), dtype=torch.float32, device="cpu")
-        counters = [state[key] for state in self._states]
+        counters = [state[key] for state in self.states]
         foreach_add_(counters, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1.0)
-        return list(map(Tensor.tolist, counters))  # type: ignore[arg-type]
+        return list(map(Tensor.tolist, counters))
 
 
 class PythonSteps:
@@ -65,35 +69,52 @@ class PythonSteps:
     """
 
     def __init__(self, steps: dict[int, Any], fused_keys: set[str]) -> None:
-        self._steps, self._fused_keys = steps, fused_keys  # The steps are by their position in the chain.
-        # For each parameter and step, where each of its keys is stored.
-        self._names: WeakIdDict[dict[int, dict[str, str]]] = WeakIdDict()
+        self.steps, self._fused_keys = steps, fused_keys  # The steps are by their position in the chain.
+        # For each parameter and step, the stored key of each state. A weak reference would break `swap_tensors`.
+        self._names: dict[Tensor, dict[int, dict[str, str]]] = {}
 
-    def prepare(self, optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
-        """Returns the parameter's first state if it has none, and otherwise checks the one that it has."""
-        state, names = optimizer.state.get(weight), self._names.get(weight)
+    def first_states(self, optimizer: Optimizer, weights: list[Tensor]) -> list[dict[str, Any]]:
+        """For each parameter, its first state if it has none. Otherwise {}, after a check of the one that it has."""
+        if len(self._names) > len(optimizer.state):  # Some have left, and must not be kept alive.
+            self._names = {w: names for w, names in self._names.items() if w in optimizer.state}
+        return [self._first_state(optimizer, weight) for weight in weights]
+
+    def _first_state(self, optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+        state, names = optimizer.state.get(weight, {}), self._names.get(weight)
         first: dict[str, Any] = {}
         if names is None or (not state and any(names.values())):
             names, taken = {}, set(self._fused_keys)
+            # A resumed run must draw the same random numbers as one that was never stopped.
             with torch.random.fork_rng([weight.device] if weight.is_cuda else [], enabled=bool(state)):
-                for position, step in self._steps.items():
+                for position, step in self.steps.items():
                     if not isinstance(made := step.init(weight), dict):
-                        raise TypeError(
-                            f"{step!r}.init must return a dict of state, not {type(made).__name__}."
-                        )
+                        kind = type(made).__name__
+                        raise TypeError(f"{step!r}.init must return a dict of state, not {kind}.")
                     names[position] = {key: free_name(key, taken) for key in made}
                     first.update(zip(names[position].values(), made.values(), strict=True))
             self._names[weight] = names
-        for position, own in names.items() if state else ():
-            if missing := [key for key in own.values() if key not in (state or ())]:
+        if not state:
+            return first
+        for position, own in names.items():
+            if missing := [key for key in own.values() if key not in state]:
                 raise ValueError(
                     f"The state of {describe(optimizer, weight)} has no {missing[0]!r}, which "
-                    f"{self._steps[position]!r} keeps. To start afresh, write del optimizer.state[parameter]."
+                    f"{self.steps[position]!r} keeps. To start afresh, write del optimizer.state[parameter]."
                 )
-        return {} if state else first
+        return {}
 
-    def update(self, position: int, tensor: Tensor, weight: Tensor, stored: dict, group: dict) -> Tensor:
-        step, names = self._steps[position], self._names[weight][position]
+    def run(self, position: int, tensors: list[Tensor], batch: Batch) -> list[Tensor]:
+        # Each group with the step's settings under its own names. It is read-only, since a write would be lost.
+        views = {
+            key: MappingProxyType(group | {name: group[stored] for name, stored in batch.names.items()})
+            for key, group in {id(group): group for group in batch.groups}.items()
+        }
+        rows = zip(tensors, batch.weights, batch.states, batch.groups, strict=True)
+        with autocast_off(tensors[0]):
+            return [self._update(position, x, w, state, views[id(group)]) for x, w, state, group in rows]
+
+    def _update(self, position: int, tensor: Tensor, weight: Tensor, stored: dict, group: Any) -> Tensor:
+        step, names = self.steps[position], self._names[weight][position]
         state = {key: stored[name] for key, name in names.items()}
         # A copy, since the step may write to it, and it may be the parameter's `.grad`.
         result = step.update(tensor.to(weight.dtype, copy=True), weight, state, group)
@@ -108,7 +129,8 @@ class PythonSteps:
                 f"{step!r}.update was given {trees.describe(tensor)} but returned {trees.describe(result)}. "
                 "Return a tensor of the same shape."
             )
-        return checked_results(step, [tensor], [result])[0].to(tensor.dtype)
+        # A copy again, since it may be a view of the weight, or a buffer that the next call overwrites.
+        return checked_results(step, [tensor], [result])[0].to(tensor.dtype, copy=True)
 
 
 def free_name(name: str, taken: set[str]) -> str:

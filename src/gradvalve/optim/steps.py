@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -15,28 +15,26 @@ from gradvalve.kernels.program import Op
 from gradvalve.optim.parameters import writable_values
 from gradvalve.optim.step_state import Batch
 
+State = dict[str, Any]
+Group = Mapping[str, Any]
+
 _FRACTION = "at least 0 and below 1"
-_SIZE = "finite and zero or more"
-_RANGES = {
-    "lr": _SIZE,
-    "eps": _SIZE,
-    "weight_decay": _SIZE,
-    "momentum": _SIZE,
-    "dampening": _SIZE,
-    "alpha": _FRACTION,
-}
+_SIZES = ("lr", "eps", "weight_decay", "momentum", "dampening")
+_RANGES = {"alpha": _FRACTION, **dict.fromkeys(_SIZES, "finite and zero or more")}
+_FLAGS = {"nesterov", "amsgrad", "centered", "eps_inside_root", "decoupled"}
 
 
 def checked_setting(name: str, value: Any) -> Any:
+    """Checks a setting of a built-in step. One that a subclass has added is returned as it is."""
     if name == "betas":
         if not isinstance(value, (tuple, list)) or len(value) != 2:
             raise TypeError(f"betas must be two numbers, not {value!r}. Write, say, betas=(0.9, 0.999).")
         return tuple(checks.real("Each of betas", beta, _FRACTION, "betas=(0.9, 0.999)") for beta in value)
-    if name not in _RANGES:
-        if isinstance(value, Tensor) and value.numel() != 1:
-            raise TypeError(f"{name} must be True or False, not a tensor. Write, say, {name}=True.")
-        return bool(value)
-    return (checks.number if name == "lr" else checks.real)(name, value, _RANGES[name], f"{name}=0.01")
+    if name in _RANGES:
+        return (checks.number if name == "lr" else checks.real)(name, value, _RANGES[name], f"{name}=0.01")
+    if name in _FLAGS and isinstance(value, Tensor) and value.numel() != 1:
+        raise TypeError(f"{name} must be True or False, not a tensor. Write, say, {name}=True.")
+    return bool(value) if name in _FLAGS else value
 
 
 class Step:
@@ -62,6 +60,13 @@ class Step:
 
     defaults: dict[str, Any] = {}  # noqa: RUF012
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        step = super().__new__(cls)
+        # A subclass may write to `self.defaults` without calling `__init__`, which must not change the class's dict.
+        if isinstance(defaults := getattr(cls, "defaults", None), dict):
+            vars(step)["defaults"] = dict(defaults)
+        return step
+
     def __init__(self, **defaults: Any) -> None:
         self.defaults = {**self.defaults, **defaults}
 
@@ -72,10 +77,10 @@ class Step:
         """The first state of one parameter, with every key that it will have. It lives in `optimizer.state`."""
         return {}
 
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: Group) -> Tensor:
         """What to pass on for one parameter, given what the part before passed on: at first, the gradient.
 
-        It may change `tensor` and `state`, and must only read `weight`.
+        It may change `tensor` and `state`, and must only read `weight` and `group`.
         """
         raise NotImplementedError
 
@@ -87,17 +92,8 @@ class BuiltInStep(Step):
     _fixed: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else None
-        items = first if isinstance(first, (list, tuple)) else ()
-        is_iterator = isinstance(first, Iterable) and not isinstance(first, (Tensor, list, tuple, str))
-        if (
-            is_iterator
-            or isinstance(first, (torch.nn.Module, torch.nn.Parameter))
-            or any(isinstance(item, (Tensor, dict, tuple)) for item in items)
-            or "params" in kwargs
-            or ("lr" in kwargs and cls is not LR)
-            or ("weight_decay" in kwargs and cls is not WeightDecay)
-        ):
+        # A subclass with an `__init__` of its own may take any arguments.
+        if cls.__init__.__module__ == __name__ and _are_optimizer_arguments(cls, args, kwargs):
             own = "" if cls in (LR, WeightDecay) else f"gv.optim.{cls.__name__}(), "
             raise TypeError(
                 f"gv.optim.{cls.__name__} is one step of a chain, not an optimizer: it takes no parameters. Write "
@@ -106,20 +102,35 @@ class BuiltInStep(Step):
         return super().__new__(cls)
 
     def __init__(self, **defaults: Any) -> None:
-        self.defaults = {name: checked_setting(name, value) for name, value in defaults.items()}
+        super().__init__(**{name: checked_setting(name, value) for name, value in defaults.items()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"defaults" if k == "_settings" else k: v for k, v in state.items()}
-        )  # As in 0.1.0.
+        # The pickles of 0.1.0 have `defaults` under the name `_settings`.
+        vars(self).update({"defaults" if key == "_settings" else key: value for key, value in state.items()})
 
     def _fused(self, batch: Batch) -> Op:
         raise NotImplementedError
 
 
+def _are_optimizer_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    first = args[0] if args else None
+    items = first if isinstance(first, (list, tuple)) else ()
+    return (
+        (isinstance(first, Iterable) and not isinstance(first, (Tensor, list, tuple, str)))
+        or isinstance(first, (torch.nn.Module, torch.nn.Parameter))
+        or any(isinstance(item, (Tensor, dict, tuple)) for item in items)
+        or "params" in kwargs
+        or ("lr" in kwargs and not issubclass(cls, LR))
+        or ("weight_decay" in kwargs and not issubclass(cls, WeightDecay))
+    )
+
+
 def is_fused(step: object) -> bool:
     """A subclass of a built-in step is fused unless it has an `init` or an `update` of its own."""
-    return isinstance(step, BuiltInStep) and step.init.__module__ == step.update.__module__ == __name__
+    if not isinstance(step, BuiltInStep):
+        return False
+    base: Any = next(kind for kind in type(step).__mro__ if "_fused" in vars(kind))
+    return (step.init, step.update) == (base.init.__get__(step), base.update.__get__(step))
 
 
 def _zeros(weight: Tensor, *keys: str, counts: bool = False) -> dict[str, Any]:
@@ -131,11 +142,11 @@ def _on_real_parts(update: Any) -> Any:
     """Lets an update that changes its state in place treat a complex number as two real ones, as torch.optim does."""
 
     @functools.wraps(update)
-    def on_real_parts(self: Step, tensor: Tensor, weight: Tensor, state: dict, group: dict) -> Tensor:
+    def on_real_parts(self: Step, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         if not tensor.is_complex():
             return update(self, tensor, weight, state, group)
-        parts = {key: torch.view_as_real(x) if x.is_complex() else x for key, x in state.items()}
-        return torch.view_as_complex(update(self, torch.view_as_real(tensor), weight, parts, group))
+        parts = {k: torch.view_as_real(x) for k, x in state.items() if torch.is_tensor(x) and x.is_complex()}
+        return torch.view_as_complex(update(self, torch.view_as_real(tensor), weight, state | parts, group))
 
     return on_real_parts
 
@@ -154,7 +165,7 @@ class Momentum(BuiltInStep):
     def init(self, weight: Tensor) -> dict[str, Any]:
         return {"momentum_buffer": None}
 
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         momentum, velocity = group["momentum"], state["momentum_buffer"]
         is_first = velocity is None or not momentum
         velocity = tensor.clone() if is_first else momentum * velocity + (1 - group["dampening"]) * tensor
@@ -190,7 +201,7 @@ class Adam(BuiltInStep):
         )
 
     @_on_real_parts
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         (beta1, beta2), count = group["betas"], state["step"].add_(1).item()
         mean, square = (
             state["exp_avg"].lerp_(tensor, 1 - beta1),
@@ -230,7 +241,7 @@ class RMSprop(BuiltInStep):
         return _zeros(weight, "square_avg", *["grad_avg"] * self.defaults["centered"], counts=True)
 
     @_on_real_parts
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         state["step"].add_(1)
         variance = state["square_avg"].lerp_(tensor**2, 1 - group["alpha"])
         if group["centered"]:
@@ -260,7 +271,7 @@ class Lion(BuiltInStep):
         return _zeros(weight, "exp_avg")
 
     @_on_real_parts
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         blend = state["exp_avg"].lerp(tensor, 1 - group["betas"][0])
         state["exp_avg"].lerp_(tensor, 1 - group["betas"][1])
         return torch.where(blend.isnan(), blend, blend.sign())  # torch.sign turns NaN into 0.
@@ -279,7 +290,7 @@ class WeightDecay(BuiltInStep):
     def __init__(self, weight_decay: float) -> None:
         super().__init__(weight_decay=weight_decay)
 
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         return tensor + group["weight_decay"] * weight if group["weight_decay"] else tensor
 
     def _fused(self, batch: Batch) -> Op:
@@ -295,7 +306,7 @@ class LR(BuiltInStep):
     def __init__(self, lr: Number) -> None:
         super().__init__(lr=lr)
 
-    def update(self, tensor: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         return group["lr"] * tensor
 
     def _fused(self, batch: Batch) -> Op:
