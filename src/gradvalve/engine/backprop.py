@@ -1,4 +1,4 @@
-"""`gv.hook` inside: an identity Function, whose backward takes the loss scale off, runs rules, and puts it back on."""
+"""The Function behind `gv.hook`: an identity whose backward unscales the gradients, runs rules, and rescales them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -25,10 +25,10 @@ from gradvalve.engine.rule import (
     Rules,
     can_be_traced,
     check_rules,
+    checked_leaves,
     count_calls,
     is_built_in,
     is_elementwise_rule,
-    matched,
     operation_of,
     run_rule,
 )
@@ -59,20 +59,18 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
         outputs = _hook_in_graph(tensors, *tracing.encode(rules), *scaling.encode(scale))
     else:
         outputs = hook_tensors(tensors, rules, scale)
-    return rebuild(
-        [leaf if slot is None else outputs[slot] for leaf, slot in zip(leaves, slots, strict=True)]
-    )
+    return rebuild([x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)])
 
 
 def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
-    """The tensors, and each leaf's place among them: one that is listed twice has one gradient, and counts once."""
+    """The distinct tensors, and each leaf's slot: its index among them. A repeated tensor has only one gradient."""
     tensors: list[Tensor] = []
     slots: list[int | None] = []
     known: dict[int, int] = {}
     for leaf in leaves:
         slot = None
         if trees.is_differentiable(leaf):
-            if torch.compiler.is_dynamo_compiling():  # `id` would tie the graph to these very tensors.
+            if torch.compiler.is_dynamo_compiling():  # `id` would make Dynamo guard on these very tensors.
                 slot = ([i for i, tensor in enumerate(tensors) if tensor is leaf] + [len(tensors)])[0]
             else:
                 slot = known.setdefault(id(leaf), len(tensors))
@@ -99,20 +97,16 @@ def _hook_in_graph(tensors: list[Tensor], *encoded: Any) -> list[Tensor]:
 def hook_tensors(
     tensors: list[Tensor], rules: Rules, scale: LossScale | None, outline: Any = None
 ) -> list[Tensor]:
-    """`outline` is for rules that are plain functions: see `_TreeShape`."""
-    live = [
-        slot
-        for slot, tensor in enumerate(tensors)
-        if any(level.requires_grad for level in transform_levels(tensor))
-    ]
-    members = [tensors[slot] for slot in live]
-    check_rules(rules, members)
+    """`outline` describes the tree around the tensors, for a rule that is a plain function: see `_TreeShape`."""
+    live = [slot for slot, x in enumerate(tensors) if any(t.requires_grad for t in transform_levels(x))]
+    inputs = [tensors[slot] for slot in live]
+    check_rules(rules, inputs)
     if not live or not torch.is_grad_enabled():
         return [tensor.clone() for tensor in tensors]
     if transforms_active():
-        members = [batched_per_sample(member) for member in members]
+        inputs = [batched_per_sample(tensor) for tensor in inputs]
     tree = outline and _TreeShape(outline, tensors)
-    outputs = dict(zip(live, _apply_hook(HookedRules(rules, scale, live, tree), *members), strict=True))
+    outputs = dict(zip(live, _apply_hook(HookedRules(rules, scale, live, tree), *inputs), strict=True))
     return [outputs[slot] if slot in outputs else tensor.clone() for slot, tensor in enumerate(tensors)]
 
 
@@ -140,16 +134,14 @@ class Hook(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        return tuple(
-            ctx.zeros[i]() if tangent is None else tangent.clone() for i, tangent in enumerate(tangents)
-        )
+        return tuple(ctx.zeros[i]() if t is None else t.clone() for i, t in enumerate(tangents))
 
 
 _apply_hook = make_apply(Hook)
 
 
 class HookedRules(NodeInfo):
-    """The backward pass of one `Hook`. `live` are the positions, among the hooked tensors, of its inputs."""
+    """The backward pass of one `Hook`. `live` are the slots of its inputs: the tensors that require grad."""
 
     is_hook = True
 
@@ -176,17 +168,17 @@ class HookedRules(NodeInfo):
             return self._run(given, present)
         factor = self.scale.value()
         scaled = [g if g.layout is torch.strided else g.to_dense() for g in shards.summed(given)]
-        true = [_unscaled(gradient, factor) for gradient in scaled]
-        triples = zip(scaled, true, self._run(true, present), strict=True)
+        unscaled = [_unscaled(gradient, factor) for gradient in scaled]
+        triples = zip(scaled, unscaled, self._run(unscaled, present), strict=True)
         rescaled = [self._rescaled(*triple, factor) for triple in triples]
         return [storage.in_layout_of(*pair) for pair in zip(given, rescaled, strict=True)]
 
-    def _rescaled(self, scaled: Tensor, true: Tensor, result: Tensor, factor: Tensor) -> Tensor:
-        """Where the rules changed nothing, and where a GradScaler must see an inf, it is the scaled gradient."""
+    def _rescaled(self, scaled: Tensor, unscaled: Tensor, result: Tensor, factor: Tensor) -> Tensor:
+        """result · factor, but the original bits where the rules changed nothing or a GradScaler must see an inf."""
         rescaled = (result * moved(factor, result.device, result.dtype.to_real())).to(scaled.dtype)
         if torch.is_grad_enabled():  # Equal values may differ in their derivatives.
             return torch.where(scaled.isfinite(), rescaled, scaled) if self.scale.has_scaler else rescaled
-        keep = result == true
+        keep = result == unscaled
         return torch.where(keep | ~scaled.isfinite() if self.scale.has_scaler else keep, scaled, rescaled)
 
     def _run(self, gradients: list[Tensor], present: list[int]) -> list[Tensor]:
@@ -204,35 +196,29 @@ def _unscaled(gradient: Tensor, factor: Tensor) -> Tensor:
 
 
 class _TreeShape:
-    """The hooked tree without its tensors: its other leaves, each leaf's position among the tensors, a builder."""
+    """The hooked tree without its tensors: its other leaves, each leaf's slot, and a function that rebuilds it."""
 
     def __init__(self, outline: Any, tensors: list[Tensor]) -> None:
         self.others, self.slots, self.rebuild = outline
         self.zeros = [shards.zeros_maker(tensor) for tensor in tensors]
 
-    def around(self, gradients: dict[int, Tensor]) -> Any:
-        """The tree of gradients. A member that is unused, frozen or a repeat has zeros."""
-        waiting = dict(gradients)
-        return self.rebuild(
-            [
-                other if slot is None else waiting.pop(slot) if slot in waiting else self.zeros[slot]()
-                for other, slot in zip(self.others, self.slots, strict=True)
-            ]
-        )
-
 
 class _FunctionOfTree(Function):
-    """Shows a plain function the gradients in the shape of the tree that was hooked."""
+    """Calls a plain function with the gradients in the shape of the tree that was hooked."""
 
     def __init__(self, function: Callable[[Any], Any], tree: _TreeShape, present: list[int]) -> None:
         super().__init__(function)
         self._tree, self._present = tree, present
 
     def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
-        given = self._tree.around(dict(zip(self._present, tensors, strict=True)))
-        # The function may rearrange the containers that it is given.
-        leaves, rebuild = trees.flatten(given)
-        results = matched(self, rebuild(leaves), self.function(given))
-        # Backward, so that a tensor that is listed twice gets the result in its first position.
-        by_slot = dict(zip(self._tree.slots[::-1], results[::-1], strict=True))
+        tree, gradients = self._tree, dict(zip(self._present, tensors, strict=True))
+        # A tensor that is unused, frozen or a repeat gets zeros.
+        leaves = [
+            other if slot is None else gradients.pop(slot) if slot in gradients else tree.zeros[slot]()
+            for other, slot in zip(tree.others, tree.slots, strict=True)
+        ]
+        # The tree is built twice, since the function may rearrange the containers that it is given.
+        results = checked_leaves(self, tree.rebuild(leaves), self.function(tree.rebuild(leaves)))
+        # Reversed, so that a repeated tensor gets the result from its first position.
+        by_slot = dict(zip(tree.slots[::-1], results[::-1], strict=True))
         return [by_slot[slot] for slot in self._present]

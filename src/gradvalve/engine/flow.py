@@ -33,7 +33,7 @@ class Flow:
 
     @classmethod
     def of_changes(cls, before: list[Tensor], tensors: list[Tensor]) -> "Flow":
-        """The flow of old − new, where `before` is a copy of the values that `tensors` once stored."""
+        """The flow of old − new, where `before` is a copy of the old `storage.values` of `tensors`."""
         flow = cls(tensors, widen=True)
         flow.program = [Op("difference", (before, flow.program[0].buffers[0]))]
         flow._start = flow.program[0]
@@ -80,7 +80,7 @@ class Flow:
     def norms(self, ord: float) -> Tensor:
         """Each whole tensor's norm at this point, as a float64 vector."""
         if ord != 2 and any(template.is_complex() for template in self.templates):
-            return Flow([_moduli(tensor) for tensor in self.tensors()]).norms(ord)
+            return Flow([_magnitudes(tensor) for tensor in self.tensors()]).norms(ord)
         norms = None if self._is_empty else elementwise.dry_run_norms(self.program, ord)
         if norms is None:
             if not self._is_empty:
@@ -123,19 +123,21 @@ class Flow:
         """
         tensors = self._originals
         if self.is_untouched:
+            # Keep the all-reduce of a `Partial` DTensor, or the optimizer would do it again.
             for i, summed in enumerate(() if self.templates is tensors else self.templates):
-                if shards.is_pending_sum(tensors[i]):  # Or the optimizer would communicate again.
+                if shards.is_pending_sum(tensors[i]):
                     assign(i, summed)
             return
-        shared, tracked = storage.sharing_memory([*tensors, *others]), torch.is_grad_enabled()
-        if not shared and not tracked and storage.all_ordinary(tensors):
+        # With grad enabled the results carry a graph, so all the tensors are replaced.
+        replaced = range(len(tensors)) if torch.is_grad_enabled() else storage.overlapping(tensors + others)
+        if not replaced and storage.all_ordinary(tensors):
             return self.finish(Op("store", (tensors,)))
-        writable = [storage.is_writable(t) and i not in shared and not tracked for i, t in enumerate(tensors)]
+        writable = [storage.is_writable(tensor) and i not in replaced for i, tensor in enumerate(tensors)]
         if all(writable):
             return self.finish(Op("store", ([storage.values(tensor) for tensor in tensors],)))
         for i, result in enumerate(self.results()):
             tensors[i].copy_(result) if writable[i] else assign(i, result)
 
 
-def _moduli(tensor: Tensor) -> Tensor:
+def _magnitudes(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor

@@ -35,31 +35,23 @@ class Context:
     ) -> None:
         self._weights, self._indices, self._history, self._name_of = weights, indices, history, name_of
         self._scratch = {} if scratch is None else scratch
-        self._why_partial = (
-            why_partial  # Why the tensors are only one rank's share of the model, if they are.
-        )
-        self._norm: float | Tensor | None = None  # The last that the rule measured.
+        self._why_partial = why_partial  # If the tensors are only one rank's share of the model, the reason.
+        self._norm: float | Tensor | None = None  # The last norm that the rule measured.
 
     @property
     def weights(self) -> list[Tensor]:
         """The parameter that each tensor belongs to. Read them only."""
-        if self._weights is None:
-            raise _needs_an_optimizer("weights")
-        return self._weights
+        return _from_optimizer("weights", self._weights)
 
     @property
     def indices(self) -> list[int]:
         """Each parameter's number in the optimizer, a lasting key: those without a gradient are left out."""
-        if self._indices is None:
-            raise _needs_an_optimizer("indices")
-        return self._indices
+        return _from_optimizer("indices", self._indices)
 
     @property
     def history(self) -> dict[str, Any]:
         """The rule's own dict, empty at first and saved with the optimizer. Keep tensors and numbers in it."""
-        if self._history is None:
-            raise _needs_an_optimizer("history")
-        return self._history()
+        return _from_optimizer("history", self._history)()
 
     def norm(self, tensors: Sequence[Tensor] | Flow, ord: float = 2, *, per_tensor: bool = False) -> Tensor:
         """The float64 norm of all the tensors together, or a vector of one each, across all shards."""
@@ -79,11 +71,13 @@ class Context:
         self._norm = norm
 
 
-def _needs_an_optimizer(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"This rule asked for context.{name}, which only an optimizer has. "
-        "Use the rule in gv.attach(optimizer, grads=rule) or in gv.optim.Chain."
-    )
+def _from_optimizer(name: str, value: Any) -> Any:
+    if value is None:
+        raise RuntimeError(
+            f"This rule asked for context.{name}, which only an optimizer has. "
+            "Use the rule in gv.attach(optimizer, grads=rule) or in gv.optim.Chain."
+        )
+    return value
 
 
 def scratch(context: Context) -> dict[str, Any]:
@@ -113,7 +107,7 @@ def rms(tensors: Tensors, context: Context) -> Tensor:
 
 
 def clamp(tensors: Tensors, low: Number, high: Number, context: Context, *, keeps_zero: bool) -> Tensors:
-    """Unless it `keeps_zero`, the zeros that a sparse tensor does not store must be clamped too."""
+    """`keeps_zero` says that low <= 0 <= high. Otherwise sparse tensors are made dense."""
     flow = _flow_of(tensors)
     if not keeps_zero:
         flow.densify()
@@ -141,20 +135,20 @@ def rescale(tensors: Tensors, factors: Tensor, context: Context) -> Tensors:
 def rescale_slices(
     tensors: Tensors,
     dims_of: Callable[[Tensor], tuple[int, ...]],
-    decide: Callable[..., tuple[list[Tensor], list[Tensor]]],
+    factors_of: Callable[..., tuple[list[Tensor], list[Tensor]]],
     context: Context,
     weights: list[Tensor] | None = None,
 ) -> Tensors:
     """Multiplies each tensor by factors that broadcast over it.
 
-    `decide(tensors)`, or `decide(tensors, weights)`, returns the factors and the norms behind them. It gets dense,
-    local tensors: of a DTensor, a part that is whole along `dims_of(tensor)`.
+    `factors_of` takes the tensors, and the weights if given, and returns the factors and the norms behind them.
+    It gets dense, local tensors: of a DTensor, a part that is whole along `dims_of(tensor)`.
     """
     (flow := _flow_of(tensors)).densify()
     given = flow.tensors()
     wholes = [shards.whole_along(tensor, dims_of(tensor)) for tensor in given]
     columns = [wholes] if weights is None else [wholes, list(map(shards.placed_like, wholes, weights))]
-    factors, norms = decide(*(list(map(shards.local, column)) for column in columns))
+    factors, norms = factors_of(*(list(map(shards.local, column)) for column in columns))
     scaled = [
         shards.from_local(whole, times(shards.local(whole), factor).to(whole.dtype))
         for whole, factor in zip(wholes, factors, strict=True)

@@ -1,4 +1,4 @@
-"""The protocol that every rule follows, and the functions with which a place checks and runs rules.
+"""The protocol that every rule follows, and the functions with which hooks and optimizers check and run rules.
 
 Every rule implements `apply(tensors, context)`. A user's rule is given copies of the tensors. A built-in rule is
 given a `Flow` in their place, on which the functions of ops.py only queue their work, so that it can be fused.
@@ -116,6 +116,7 @@ class Function(Rule):
 
 RuleLike = Rule | Callable[[Any], Any] | Sequence["RuleLike"]
 Rules = tuple[Rule, ...]
+_NO_CONTEXT = Context()
 
 
 def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules:
@@ -128,9 +129,8 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
         items = trees.unnested(given)
         return tuple(rule for item in items for rule in resolve(item, place, at_optimizer=at_optimizer))
     if isinstance(given, type):
-        raise TypeError(
-            f"{place} was given the class {given.__name__}. Write {given.__name__}(...) to make one."
-        )
+        name = given.__name__
+        raise TypeError(f"{place} was given the class {name}. Write {name}(...) to make one.")
     if callable(given) and not isinstance(given, torch.nn.Module):
         return (Function(given),)
     raise TypeError(
@@ -139,7 +139,7 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
     )
 
 
-def _refuse_without_optimizer(rule: Any, place: str) -> None:
+def _refuse_without_optimizer(rule: Rule, place: str) -> None:
     if rule.needs_weights or rule.keeps_history:
         need = "needs the weights" if rule.needs_weights else "keeps a history from step to step"
         name = type(rule).__name__
@@ -161,11 +161,6 @@ def can_be_traced(rules: Sequence[Rule]) -> bool:
 def may_raise(rules: Sequence[Rule]) -> bool:
     """Whether one of them may fail after `check_rules` has passed, as any code of the user's may."""
     return not all(rule._is_built_in for rule in rules)
-
-
-def history_only_grows(rule: Rule) -> bool:
-    """Whether each key and list item that its history holds now will be there at every later step."""
-    return rule._is_built_in
 
 
 def is_elementwise_rule(rule: Any) -> bool:
@@ -192,7 +187,7 @@ def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     if not rule._is_built_in:
         return _run_on_copies(rule, flow, context)
     outcome: bool | Tensor = False
-    recorded = flow.recorded  # The flow will hold `report`, which must not hold the flow.
+    recorded = flow.recorded  # The flow will hold `report`, so using `flow` there would make a cycle.
 
     def report(acted: bool | Tensor, norm: float | Tensor | None) -> None:
         nonlocal outcome
@@ -206,11 +201,8 @@ def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
 
 
 def operation_of(rule: Any) -> Op:
-    """The kernel operation of an element-wise rule, for a place that calls a kernel without a `Flow`."""
+    """The kernel operation of an element-wise rule, for code that calls a kernel without a `Flow`."""
     return rule.apply(ops.OpCollector(), _NO_CONTEXT).op
-
-
-_NO_CONTEXT = Context()
 
 
 def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
@@ -219,15 +211,15 @@ def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
     # A gradient may be shared with another branch of the graph, and the user's code may write to it.
     copies = [tensor.clone() for tensor in given]
     with autocast_off(given[0]):
-        results = checked_results(rule, given, matched(rule, given, rule.apply(copies, context)))
-    results = [result.to(tensor.dtype) for tensor, result in zip(given, results, strict=True)]
+        leaves = checked_leaves(rule, given, rule.apply(copies, context))
+    results = [checked_result(rule, x, leaf).to(x.dtype) for x, leaf in zip(given, leaves, strict=True)]
     changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
     count_calls(rule, 1, acted := stacked(changes).any(), context._norm)
     flow.restart(results)
     return acted
 
 
-def matched(rule: Rule, given: Any, returned: Any) -> list[Any]:
+def checked_leaves(rule: Rule, given: Any, returned: Any) -> list[Any]:
     """The leaves of what the rule returned, which must have the structure and the shapes of what it was given."""
     if (leaves := trees.matching_leaves(given, returned)) is None:
         raise ValueError(
@@ -237,15 +229,14 @@ def matched(rule: Rule, given: Any, returned: Any) -> list[Any]:
     return leaves
 
 
-def checked_results(author: object, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+def checked_result(author: object, given: Tensor, result: Tensor) -> Tensor:
     """What a user's rule or step returned, sharded like what it was given."""
-    for tensor, result in zip(given, results, strict=True):
-        if not trees.is_differentiable(result) or _kind(result) != _kind(tensor):
-            raise TypeError(
-                f"{author!r} was given a {_kind(tensor)} tensor of {tensor.dtype} and returned a "
-                f"{_kind(result)} one of {result.dtype}. Return the same kind, as with result.to(given)."
-            )
-    return list(map(shards.placed_like, given, results))
+    if not trees.is_differentiable(result) or _kind(result) != _kind(given):
+        raise TypeError(
+            f"{author!r} was given a {_kind(given)} tensor of {given.dtype} and returned a "
+            f"{_kind(result)} one of {result.dtype}. Return the same kind, as with result.to(given)."
+        )
+    return shards.placed_like(given, result)
 
 
 def _kind(tensor: Tensor) -> str:

@@ -24,7 +24,7 @@ class LossScale:
 
     constants: tuple[Tensor, ...] = ()
     scalers: tuple[GradScaler, ...] = ()
-    # As an operator's argument a scaler's scale becomes one of the constants, and this remembers the scaler.
+    # Separate from `scalers`, since in an operator's arguments a scaler's scale becomes one of the constants.
     has_scaler: bool = False
 
     def factors(self) -> list[Tensor]:
@@ -51,8 +51,8 @@ class _Process:
     """The declarations in force. They are not thread-local, since autograd's own threads must see them."""
 
     def __init__(self) -> None:
-        self.lasting: LossScale | None = None
-        # Each with the autograd node that was running when it began, if any.
+        self.lasting: LossScale | None = None  # From `set_loss_scale`.
+        # The open `loss_scale` blocks, each with the autograd node that was running when it began, if any.
         self.blocks: list[tuple[LossScale, object]] = []
         self.current: LossScale | None = None
         self.warned = False
@@ -76,7 +76,7 @@ def _product(declarations: list[LossScale | None]) -> LossScale | None:
 
 
 _process = _Process()
-_AT_ENTRY = "gradvalve_loss_scale"
+_AT_ENTRY = "gradvalve_loss_scale"  # On a reentrant checkpoint's node: the declaration at its forward pass.
 
 
 def loss_scale(scale: GradScaler | float | Tensor) -> contextlib.AbstractContextManager[None]:
@@ -101,7 +101,7 @@ def _block(scale: GradScaler | float | Tensor) -> Generator[None, None, None]:
     block = _declaration(scale)
     node = None
     if not torch.compiler.is_compiling():
-        declared()  # A checkpoint that this block lies in must remember what held outside it.
+        declared()  # Records the outer declaration on any reentrant checkpoint around this block.
         node = running_node()
     try:
         _process.blocks.append((block, node))
@@ -155,20 +155,16 @@ def _guard_replay_now(dummy: Tensor) -> None:
 
 
 def _require_same(expected: LossScale | None, _: object) -> None:
-    facts = [
-        scale and (scale.scalers, [c.tolist() for c in scale.constants])
-        for scale in (expected, _process.current)
-    ]
-    if facts[0] != facts[1]:
+    then, now = (s and (s.scalers, [c.tolist() for c in s.constants]) for s in (expected, _process.current))
+    if then != now:
         raise RuntimeError(
             "A checkpoint is about to run compiled code again, outside the loss_scale block that it first ran in. "
             "Call backward() inside that block, or declare the scale with gv.set_loss_scale."
         )
 
 
-_guard_replay = opaque_operator(
-    "guard_replay", "(Tensor(a!) anchor) -> ()", _guard_replay_now, lambda _: None
-)
+_GUARD_SCHEMA = "(Tensor(a!) anchor) -> ()"
+_guard_replay = opaque_operator("guard_replay", _GUARD_SCHEMA, _guard_replay_now, lambda _: None)
 
 
 def warn_of_undeclared_float16() -> None:
@@ -190,9 +186,8 @@ def _declaration(scale: GradScaler | float | Tensor) -> LossScale:
             return LossScale()
         amp.create_scale(scale)
         return LossScale(scalers=(scale,), has_scaler=True)
-    value = checks.number(
-        "The loss scale", scale, "finite and positive", "loss_scale(scaler) or loss_scale(1024)"
-    )
+    example = "loss_scale(scaler) or loss_scale(1024)"
+    value = checks.number("The loss scale", scale, "finite and positive", example)
     if isinstance(value, Tensor):
         return LossScale((value.detach(),))
     # As a tensor it is an input of compiled code, and another value needs no recompile.

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import features, parallel
-from gradvalve._torch.parallel import has_flat_shards, is_tensor_parallel
 from gradvalve.kernels.numerics import joint_norm, moved, stacked
 
 
@@ -23,7 +22,7 @@ def is_pending_sum(tensor: Any) -> bool:
 
 def refuse_flat_shards(weights: list[Tensor]) -> None:
     """The older FSDP gives each rank plain tensors, which do not say how to combine their norms."""
-    if has_flat_shards(weights):
+    if parallel.has_flat_shards(weights):
         raise ValueError(
             "These parameters belong to FullyShardedDataParallel, so a rule would see one rank's slice as if it "
             "were the whole. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2) instead."
@@ -31,8 +30,8 @@ def refuse_flat_shards(weights: list[Tensor]) -> None:
 
 
 def require_sharded_inputs(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    """A hook that is older than a module's parallel style runs before its input has become a DTensor."""
-    if is_tensor_parallel(module) and args and not any(map(is_sharded, args)):
+    """A hook that was registered before `parallelize_module` runs before the input has become a DTensor."""
+    if parallel.is_tensor_parallel(module) and args and not any(map(is_sharded, args)):
         raise RuntimeError(
             f"hook_module(inputs=...) got no DTensor in a tensor-parallel {type(module).__name__}, so it might "
             "take one rank's slice for the whole. Call hook_module after parallelize_module."
@@ -56,7 +55,7 @@ def zeros_maker(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _from_local_like(template: Any) -> Callable[[Tensor], Tensor]:
-    """Wraps local parts as the template is sharded. Where that is a pending sum, the parts are taken to be summed."""
+    """A function that wraps a local part with the template's placements, but `Replicate` for `Partial`."""
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh, shape, stride = template.device_mesh, template.shape, template.stride()
@@ -65,7 +64,7 @@ def _from_local_like(template: Any) -> Callable[[Tensor], Tensor]:
 
 
 def summed(tensors: list[Any]) -> list[Tensor]:
-    """With pending sums done, in one collective for all that are alike."""
+    """The tensors with `Partial` placements all-reduced, in one collective for each mesh, placement and dtype."""
     if not any(map(is_pending_sum, tensors)):
         return tensors
     from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -96,7 +95,7 @@ def placed_like(template: Any, tensor: Any) -> Tensor:
 
 
 def whole_along(tensor: Any, dims: tuple[int, ...]) -> Tensor:
-    """With pending sums done, and with every rank holding the full length of `dims`."""
+    """The tensor with `Partial` placements all-reduced, and with every rank holding the full length of `dims`."""
     if not is_sharded(tensor):
         return tensor
     from torch.distributed.tensor import Replicate
@@ -114,9 +113,8 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
 
     The parts are gathered, not summed, so nothing overflows and all ranks get the same bits.
     """
-    split = [
-        i for i, t in enumerate(tensors) if is_sharded(t) and not all(p.is_replicate() for p in t.placements)
-    ]
+    sharded = (i for i, tensor in enumerate(tensors) if is_sharded(tensor))
+    split = [i for i in sharded if not all(placement.is_replicate() for placement in tensors[i].placements)]
     if not split:
         return norms
     if norms.requires_grad:
@@ -127,8 +125,12 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
     features.SHARDED_NORMS.require()
     by_mesh: dict[Any, list[int]] = {}
     for i in split:
-        _check_membership(tensors[i].device_mesh)
-        by_mesh.setdefault((tensors[i].device, parallel.groups_of(tensors[i].device_mesh)), []).append(i)
+        if (mesh := tensors[i].device_mesh).get_coordinate() is None:
+            raise ValueError(
+                "A DTensor lies on a mesh that leaves out this rank, which therefore cannot know its norm. "
+                "Give each rank only the tensors of meshes that it belongs to."
+            )
+        by_mesh.setdefault((tensors[i].device, parallel.groups_of(mesh)), []).append(i)
     results = list(norms.unbind())
     for (device, groups), positions in by_mesh.items():
         parts = [results[i] if _counts_here(tensors[i]) else torch.zeros_like(results[i]) for i in positions]
@@ -138,14 +140,6 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
         for i, value in zip(positions, whole.unbind(), strict=True):
             results[i] = value
     return stacked(results)
-
-
-def _check_membership(mesh: Any) -> None:
-    if mesh.get_coordinate() is None:
-        raise ValueError(
-            "A DTensor lies on a mesh that leaves out this rank, which therefore cannot know its norm. "
-            "Give each rank only the tensors of meshes that it belongs to."
-        )
 
 
 def _counts_here(tensor: Any) -> bool:

@@ -39,9 +39,9 @@ Owner = TypeVar("Owner")
 
 
 class Tokens(Generic[Owner]):
-    """Lets compiled code refer to a Python object by a 0-d tensor, so that equal objects can share one graph.
+    """Lets compiled code refer to a Python object by a 0-d tensor, so that one graph serves many such objects.
 
-    A token is random, so that one from another process names nothing here. It keeps nothing alive.
+    A token is random, so that one from another process matches no object here. It does not keep its object alive.
     """
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Tokens(Generic[Owner]):
 
 
 class Tally:
-    """The counters behind `Stats`."""
+    """The counters behind `Stats`. Counts on a GPU stay there until `read`."""
 
     def __init__(self, calls: int = 0, acted: int = 0, norm: float | None = None) -> None:
         self.restart(calls, acted, norm)

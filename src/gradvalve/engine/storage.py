@@ -1,4 +1,4 @@
-"""The dense real values inside a sparse, complex or sharded tensor, and the way back."""
+"""The dense real values inside a sparse, complex or sharded tensor, and how to rebuild it from them."""
 
 import operator
 
@@ -12,15 +12,10 @@ _layout_of = operator.attrgetter("layout")
 
 
 def all_ordinary(tensors: list[Tensor]) -> bool:
-    """Whether each tensor is its own `values`. It runs at every step, so its loops stay in C."""
-    return (
-        set(map(_layout_of, tensors)) <= {torch.strided}
-        and not any(map(Tensor.is_complex, tensors))
-        and (
-            set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
-            or not any(map(shards.is_sharded, tensors))
-        )
-    )
+    """Whether all are dense, real and not sharded. It runs at every step, so its loops stay in C."""
+    if not set(map(_layout_of, tensors)) <= {torch.strided} or any(map(Tensor.is_complex, tensors)):
+        return False
+    return set(map(type, tensors)) <= {Tensor, torch.nn.Parameter} or not any(map(shards.is_sharded, tensors))
 
 
 def is_writable(tensor: Tensor) -> bool:
@@ -29,7 +24,7 @@ def is_writable(tensor: Tensor) -> bool:
 
 
 def coalesced(tensors: list[Tensor]) -> list[Tensor]:
-    """Equal tensors in which each stored value is a whole element: coalesced, and with pending sums done."""
+    """Equal tensors in which each stored value is a whole element: coalesced, and all-reduced if `Partial`."""
     return [
         t.coalesce() if t.is_sparse else t if t.layout is torch.strided else t.to_dense()
         for t in shards.summed(tensors)
@@ -54,7 +49,7 @@ def from_values(template: Tensor, inner: Tensor) -> Tensor:
 
 
 def in_layout_of(original: Tensor, result: Tensor) -> Tensor:
-    """A sparse gradient's result as a sparse tensor. Optimizers tell its stored zeros from absent ones."""
+    """The result in the original's sparse layout. Stored zeros stay stored, since optimizers update those rows."""
     if not original.is_sparse:
         if original.layout is torch.strided:
             return result
@@ -69,7 +64,7 @@ def in_layout_of(original: Tensor, result: Tensor) -> Tensor:
     return original if same and not result.requires_grad else result
 
 
-def sharing_memory(tensors: list[Tensor]) -> set[int]:
+def overlapping(tensors: list[Tensor]) -> set[int]:
     """Positions of those that may overlap themselves or one another, as `autograd.grad`'s results can."""
     shared, spans = set(), []
     for i, whole in enumerate(tensors):

@@ -19,7 +19,7 @@ from gradvalve.kernels.numerics import detached
 
 SCHEMA = "str rules, float[] numbers, Tensor[] settings"
 
-CLASSES: dict[str, Any] = {}
+CLASSES: dict[str, Any] = {}  # The built-in rules by name.
 
 
 def encode(rules: Sequence[Any]) -> tuple[str, list[float], list[Tensor]]:
@@ -66,7 +66,7 @@ def decode(text: str, numbers: Sequence[float], tensors: Sequence[Tensor]) -> tu
 
 
 class _TracedTally:
-    """Counts from inside a graph, by an operator. It returns that operator's result: see `Flow.recorded`."""
+    """Counts from inside a graph, by an operator. `add` returns that operator's 1, for `Flow.recorded`."""
 
     def __init__(self, token: Tensor) -> None:
         self._token = token
@@ -96,6 +96,5 @@ def _one(token: Tensor, calls: int, acted: Tensor, norm: Tensor | None) -> Tenso
     return acted.new_ones(())
 
 
-_record = opaque_operator(
-    "record", "(Tensor token, int calls, Tensor acted, Tensor? norm) -> Tensor", _record_now, _one
-)
+_RECORD_SCHEMA = "(Tensor token, int calls, Tensor acted, Tensor? norm) -> Tensor"
+_record = opaque_operator("record", _RECORD_SCHEMA, _record_now, _one)

@@ -22,19 +22,10 @@ from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.tensors import version
 from gradvalve.engine import shards
 from gradvalve.engine.rule import Rule, RuleLike, Rules, may_raise, resolve
-from gradvalve.optim import freezing, histories, weight_copies
+from gradvalve.optim import freezing, histories, parameters, weight_copies
 from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
 from gradvalve.optim.chain import Chain
-from gradvalve.optim.parameters import (
-    Member,
-    Parameters,
-    is_standard,
-    listed,
-    members,
-    names_in,
-    trainable,
-    transform_gradients,
-)
+from gradvalve.optim.parameters import Member, Parameters, is_standard, members, trainable
 from gradvalve.optim.snapshot import Snapshot
 from gradvalve.rules import SkipNonFinite
 from gradvalve.rules.skipping import SkipStep
@@ -103,7 +94,7 @@ def attach(
     _check_skipping(optimizer, places, hooks)
     attachment = Attachment(places, None if params is None else _own_parameters(optimizer, params))
     everyone = members(optimizer)
-    attachment.follow(everyone, params)
+    attachment.update_selection(everyone, params)
     attachment.check(optimizer, everyone)
     freezing.warn_if_below_spacing(places.get(UPDATES, ()), trainable(attachment.chosen(everyone)))
     attachment.register_rules(optimizer)
@@ -167,11 +158,11 @@ def _places(
         raise TypeError(
             "attach needs grads=, updates= or state=. Write, say, attach(optimizer, grads=ClipNorm(1.0))."
         )
-    resolved = {
-        place: resolve(rule, f"attach({place.partition('.')[0]}=...)", at_optimizer=True)
-        for place, rule in given.items()
-    }
-    return {place: rules for place, rules in resolved.items() if rules}
+    places = {}
+    for place, rule in given.items():
+        if rules := resolve(rule, f"attach({place.partition('.')[0]}=...)", at_optimizer=True):
+            places[place] = rules
+    return places
 
 
 def _check_skipping(optimizer: Optimizer, places: dict[str, Rules], hooks: "StepHooks") -> None:
@@ -193,11 +184,11 @@ def _check_skipping(optimizer: Optimizer, places: dict[str, Rules], hooks: "Step
 
 def _own_parameters(optimizer: Optimizer, params: Parameters) -> list[Tensor]:
     held = {id(member.weight) for member in members(optimizer)}
-    weights = listed(params, "attach(params=...)")
+    weights = parameters.listed(params, "attach(params=...)")
     foreign = [weight for weight in weights if id(weight) not in held]
     if len(foreign) == len(weights) or any(weight.requires_grad for weight in foreign):
         first = next((weight for weight in foreign if weight.requires_grad), foreign[0])
-        name = names_in(params).get(id(first))
+        name = parameters.names_in(params).get(id(first))
         which = f"being {name!r}" if name else f"of shape {list(first.data.shape)}"
         raise ValueError(
             f"attach(params=...) names {len(foreign)} parameters that are not in this optimizer, the first "
@@ -212,8 +203,8 @@ class _StepCall:
     def __init__(self, optimizer: Optimizer, buffers: dict[int, Tensor]) -> None:
         self.everyone, self.snapshot = members(optimizer), Snapshot(optimizer, buffers)
         self.with_gradient: set[int] = set()
-        self.withheld: list[tuple[Tensor, Tensor | None]] = []
-        self.skipped = self.has_closure = self.has_evaluated = False
+        self.hidden_gradients: list[tuple[Tensor, Tensor | None]] = []
+        self.skipped = self.has_closure = self.closure_has_run = False
         # The attachments whose rules on the state are still to run, even if the step fails.
         self.awaiting_state: list[Attachment] = []
         self.state_versions: list[Any] = []
@@ -222,12 +213,12 @@ class _StepCall:
         """A hook cannot cancel a step, but an optimizer leaves alone a parameter whose `.grad` is None."""
         self.skipped = True
         self.awaiting_state = []
-        self.withheld = [(member.weight, member.weight.grad) for member in self.everyone]
-        for weight, _ in self.withheld:
+        self.hidden_gradients = [(member.weight, member.weight.grad) for member in self.everyone]
+        for weight, _ in self.hidden_gradients:
             weight.grad = None
 
-    def return_gradients(self) -> None:
-        for weight, gradient in self.withheld:
+    def restore_gradients(self) -> None:
+        for weight, gradient in self.hidden_gradients:
             weight.grad = gradient
 
     def stepping(self) -> list[Member]:
@@ -235,7 +226,7 @@ class _StepCall:
 
 
 class StepHooks:
-    """An optimizer's companion that runs all its attachments."""
+    """Runs all the attachments of one optimizer. `before_step` and `after_step` are that optimizer's step hooks."""
 
     _copy_watch: weight_copies.CopyWatch | None = None  # On the class, since the pickles of 0.1.0 lack it.
 
@@ -261,14 +252,12 @@ class StepHooks:
         return {**vars(self), "_step": None, "_before": {}}
 
     def note_skipped_step(self) -> None:
-        """For a Chain that has skipped its own step."""
+        """A Chain calls this when its own `SkipNonFinite` has skipped the step."""
         if self._step is not None:
             self._step.skipped, self._step.awaiting_state = True, []
 
-    def around_step(
-        self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Undoes a step that raises between the optimizer's update and the rules. Ctrl-C waits for its end."""
+    def around_step(self, optimizer: Optimizer, step: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        """Undoes a step that raises between the optimizer's update and the rules. It defers Ctrl-C to the end."""
         if not self._is_outermost(optimizer):
             return step(*args, **kwargs)
         deferral = interrupts.Deferral()
@@ -306,20 +295,20 @@ class StepHooks:
             )
 
     @never_compiled
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
         if optimizers.in_nested_step(optimizer):
             return None
         self._drop_unfinished_step()
         self._step = step = _StepCall(optimizer, self._before)
         if amp.scaler_found_inf(optimizer):
             return step.skip()
-        wrap = functools.partial(self._followed_by_rules, optimizer, step)
+        wrap = functools.partial(self._wrap_closure, optimizer, step)
         with_closure = optimizers.with_closure_wrapped(args, kwargs, wrap)
         step.has_closure = with_closure is not None
         with self._undone_on_error(optimizer):
             features.OPTIMIZERS.require()
             for attachment in self.attachments:
-                attachment.follow(step.everyone)
+                attachment.update_selection(step.everyone)
                 attachment.check(optimizer, step.everyone, is_stepping=True)
                 if UPDATES in attachment.places:
                     if self._copy_watch and self._copy_watch.found:
@@ -330,15 +319,15 @@ class StepHooks:
             return with_closure or self._on_gradients(optimizer, step)
 
     @never_compiled
-    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def after_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
         if optimizers.in_nested_step(optimizer) or (step := self._step) is None:
             return
         with torch.no_grad(), self._undone_on_error(optimizer):
-            step.return_gradients()
+            step.restore_gradients()
             if step.skipped:
                 if not is_standard(optimizer):  # It may move a weight that has no gradient.
                     step.snapshot.restore()
-            elif step.has_closure and not step.has_evaluated:
+            elif step.has_closure and not step.closure_has_run:
                 raise RuntimeError(
                     f"{type(optimizer).__name__} did not call the closure that it was given, after which the "
                     "rules were to act. Run the backward pass yourself, and call step() without it."
@@ -356,7 +345,7 @@ class StepHooks:
         moved = [member for member in step.snapshot.members if self._has_stepped(optimizer, step, member)]
         if not is_standard(optimizer):
             self._copy_watch = self._copy_watch or weight_copies.CopyWatch()
-            self._copy_watch.look(optimizer, [m for a in on_updates for m in a.chosen(moved)], self._before)
+            self._copy_watch.check(optimizer, [m for a in on_updates for m in a.chosen(moved)], self._before)
         proposed = {m.weight: m.weight.clone() for m in moved} if isinstance(optimizer, (LBFGS, ASGD)) else {}
         for attachment in on_updates:
             attachment.on_updates(optimizer, moved, self._before)
@@ -377,13 +366,12 @@ class StepHooks:
             try:
                 step.awaiting_state[0].on_state(optimizer, step.stepping())
             except Exception:
-                del step.awaiting_state[
-                    0
-                ]  # It would only fail again. One that Ctrl-C cut short is run again.
+                # It would only fail again in `_undo`. One that Ctrl-C cut short stays, and is run again there.
+                del step.awaiting_state[0]
                 raise
             del step.awaiting_state[0]
 
-    def _followed_by_rules(self, optimizer: Optimizer, step: _StepCall, closure: Callable[..., Any]) -> Any:
+    def _wrap_closure(self, optimizer: Optimizer, step: _StepCall, closure: Callable[..., Any]) -> Any:
         """A closure computes the gradients inside the step, so the rules on them run after each of its calls."""
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -392,9 +380,10 @@ class StepHooks:
             interrupts.set_holding(False)
             loss = closure(*args, **kwargs)
             interrupts.set_holding(True)
-            if is_at_start:  # What a forward pass does to the weights, as max_norm does, is not the update.
+            # A forward pass may change weights, as Embedding(max_norm=...) does, and that is no part of the update.
+            if is_at_start:
                 self._take_snapshot(optimizer, step)
-            step.has_evaluated = True
+            step.closure_has_run = True
             with self._undone_on_error(optimizer):
                 if step.skipped:
                     step.skip()
@@ -409,7 +398,7 @@ class StepHooks:
     def _is_at_start(self, optimizer: Optimizer, step: _StepCall) -> bool:
         """Whether the closure is about to run for the first time, on weights that have not moved."""
         may_skip = any(isinstance(rule, SkipNonFinite) for rule in self.rules_at(GRADS))
-        if step.has_evaluated and not may_skip:
+        if step.closure_has_run and not may_skip:
             return False
         has_moved = any(map(step.snapshot.has_moved, step.snapshot.members))
         if has_moved and may_skip:
@@ -417,24 +406,23 @@ class StepHooks:
                 f"SkipNonFinite cannot skip a step of {type(optimizer).__name__}, which moves the weights before "
                 "it calls the closure. Check the loss in the closure instead."
             )
-        return not (has_moved or step.has_evaluated)
+        return not (has_moved or step.closure_has_run)
 
     @never_compiled
-    def _on_gradients(self, optimizer: Any, step: _StepCall) -> None:
+    def _on_gradients(self, optimizer: Optimizer, step: _StepCall) -> None:
         stepping = [member for member in step.everyone if member.weight.grad is not None]
         step.with_gradient.update(member.number for member in stepping)
-        if stepping and (on_gradients := [a for a in self.attachments if GRADS in a.places]):
-            self._transform_gradients(optimizer, step, stepping, on_gradients)
+        self._transform_gradients(optimizer, step, stepping)
         step.state_versions = step.state_versions or self._state_versions(optimizer, stepping)
         step.awaiting_state = [] if step.skipped else list(self.attachments)
 
-    def _transform_gradients(
-        self, optimizer: Any, step: _StepCall, stepping: list[Member], on_gradients: list[Attachment]
-    ) -> None:
+    def _transform_gradients(self, optimizer: Optimizer, step: _StepCall, stepping: list[Member]) -> None:
+        if not stepping or not (on_gradients := [a for a in self.attachments if GRADS in a.places]):
+            return
         weights: list[Any] = [member.weight for member in stepping]
         if (scale := amp.take_pending_scale(optimizer)) is not None:
             inverse = scale.double().reciprocal().reshape(())
-            transform_gradients(weights, lambda flow: flow.scale(inverse))
+            parameters.transform_gradients(weights, lambda flow: flow.scale(inverse))
         # One attachment writes nothing until all its rules have run, but the one before it has written by then.
         may_fail_late = any(may_raise(attachment.places[GRADS]) for attachment in on_gradients[1:])
         copies = [(weight, weight.grad.clone()) for weight in weights if may_fail_late]
@@ -451,18 +439,19 @@ class StepHooks:
     @never_compiled
     @torch.no_grad()
     def _take_snapshot(self, optimizer: Optimizer, step: _StepCall) -> None:
+        """Copies the weights that have `updates=` rules, or all of them if the step may have to be undone."""
         kept = [m for m in step.everyone if m.weight.requires_grad or m.weight.grad is not None]
         kept = [member for member in kept if not is_lazy(member.weight)]
-        is_trial = step.has_closure and not (self._closure_is_tried or is_standard(optimizer))
-        may_fail = is_trial or any(a.may_fail_after_the_step(optimizer, kept) for a in self.attachments)
+        may_fail = step.has_closure and not (self._closure_is_tried or is_standard(optimizer))
+        may_fail = may_fail or any(a.may_fail_after_the_step(optimizer, kept) for a in self.attachments)
         if not (may_fail or isinstance(optimizer, LBFGS)):
-            ruled = {m.number for a in self.attachments if UPDATES in a.places for m in a.chosen(kept)}
-            kept = [member for member in kept if member.number in ruled]
+            limited = {m.number for a in self.attachments if UPDATES in a.places for m in a.chosen(kept)}
+            kept = [member for member in kept if member.number in limited]
         step.snapshot.take(kept)
 
     def _state_versions(self, optimizer: Optimizer, stepping: list[Member]) -> list[Any]:
-        """Changes when the optimizer writes to state that has rules. A fused kernel may show only in the count."""
-        keys = [p.removeprefix(STATE) for a in self.attachments for p in a.places if p.startswith(STATE)]
+        """The version counters of the state that has rules, and of `step`, since a fused kernel may bump no other."""
+        keys = [key for attachment in self.attachments for key in attachment.state_keys]
         states = [optimizer.state.get(member.weight, {}) for member in stepping if keys]
         values = (state.get(key) for state in states for key in (*keys, "step"))
         return [(id(value), version(value)) if isinstance(value, Tensor) else id(value) for value in values]
@@ -481,11 +470,11 @@ class StepHooks:
         """Puts the weights back. The state has no copy to go back to, so its rules still act on it."""
         if (step := self._step) is None:
             return
-        step.return_gradients()
+        step.restore_gradients()
         step.snapshot.restore()
         step.snapshot.publish()
         amp.forget_scaler(optimizer)
-        if isinstance(optimizer, LBFGS) and step.snapshot.members and step.has_evaluated:
+        if isinstance(optimizer, LBFGS) and step.snapshot.members and step.closure_has_run:
             optimizer.state.clear()
         has_advanced = self._state_versions(optimizer, step.stepping()) != step.state_versions
         while step.awaiting_state and has_advanced:

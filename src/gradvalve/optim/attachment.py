@@ -14,17 +14,8 @@ from gradvalve.engine import shards, storage
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import Rules, check_rules, may_raise, run_rule
 from gradvalve.kernels.program import Op
-from gradvalve.optim import freezing, histories, weight_copies
-from gradvalve.optim.parameters import (
-    Member,
-    OverlapCheck,
-    describe,
-    is_standard,
-    refuse_overlaps,
-    refuse_partitions,
-    trainable,
-    transform_gradients,
-)
+from gradvalve.optim import freezing, histories, parameters, weight_copies
+from gradvalve.optim.parameters import Member, OverlapCheck, describe, is_standard, transform_gradients
 
 GRADS, UPDATES, STATE = "grads", "updates", "state."
 
@@ -40,19 +31,21 @@ class Attachment:
         self.places, self.only = places, only
         self.keys: dict[str, list[str]] = {}
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
-        self._state_is_known = not any(place.startswith(STATE) for place in places)
+        self._state_is_known = not self.state_keys  # Whether a step has shown that the optimizer keeps them.
+
+    @property
+    def state_keys(self) -> list[str]:
+        return [place.removeprefix(STATE) for place in self.places if place.startswith(STATE)]
 
     def register_rules(self, optimizer: Optimizer) -> None:
-        keys = iter(
-            histories.register(optimizer, [(place, r) for place, rules in self.places.items() for r in rules])
-        )
+        placed = [(place, rule) for place, rules in self.places.items() for rule in rules]
+        keys = iter(histories.register(optimizer, placed))
         self.keys = {place: [next(keys) for _ in rules] for place, rules in self.places.items()}
 
-    def follow(self, members: list[Member], params: object = None) -> None:
-        """Brings `params=` up to date with the optimizer's parameters. The first call passes that argument."""
+    def update_selection(self, members: list[Member], params: object = None) -> None:
+        """Brings `params=` up to date with the optimizer's parameters. `attach` passes that argument, once."""
         if self.only is not None:
-            module = params if isinstance(params, torch.nn.Module) else None
-            self._selection = self._selection or _Selection(members, module)
+            self._selection = self._selection or _Selection(members, params)
             self.only = self._selection.update(self.only, members)
 
     def chosen(self, members: list[Member]) -> list[Member]:
@@ -64,24 +57,20 @@ class Attachment:
     def may_fail_after_the_step(self, optimizer: Optimizer, members: list[Member]) -> bool:
         """If so, the snapshot must have all the weights, so that the step can be undone."""
         late = [rule for place, rules in self.places.items() if place != GRADS for rule in rules]
-        on_state = [rule for place, rules in self.places.items() if place.startswith(STATE) for rule in rules]
-        # The state of a parameter that gets its first gradient later may not suit these, or may be quantised.
-        depends_on_shapes = any(
-            rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state
-        )
-        if on_state and not is_standard(optimizer):
-            depends_on_shapes |= any(
-                m.weight.grad is not None and not optimizer.state.get(m.weight) for m in members
-            )
-        return not self._state_is_known or may_raise(late) or depends_on_shapes
+        on_state = [rule for key in self.state_keys for rule in self.places[STATE + key]]
+        # The state of a parameter that gets its first gradient later may have a shape that these rules refuse.
+        may_refuse = any(rule.needs_weights or getattr(rule, "dim", None) is not None for rule in on_state)
+        if on_state and not is_standard(optimizer):  # Or it may be quantised.
+            may_refuse |= any(w.grad is not None and not optimizer.state.get(w) for _, w, _ in members)
+        return not self._state_is_known or may_raise(late) or may_refuse
 
     def check(self, optimizer: Optimizer, members: list[Member], *, is_stepping: bool = False) -> None:
         """Raises every error that can be foreseen, so that it comes before the step changes anything."""
         every_rule = [rule for rules in self.places.values() for rule in rules]
-        self._why_partial = refuse_partitions(every_rule, [member.weight for member in members])
-        weights = trainable(self.chosen(members))
+        self._why_partial = parameters.refuse_partitions(every_rule, [member.weight for member in members])
+        weights = parameters.trainable(self.chosen(members))
         if UPDATES in self.places:
-            (self._overlaps if is_stepping else refuse_overlaps)(optimizer, weights)
+            (self._overlaps if is_stepping else parameters.refuse_overlaps)(optimizer, weights)
             weight_copies.refuse_swapped_weights(optimizer)
         for place, rules in self.places.items():
             check_rules(rules, [] if place.startswith(STATE) else weights)
@@ -89,14 +78,15 @@ class Attachment:
                 _refuse_quantised(optimizer, weights, place.removeprefix(STATE))
 
     def on_gradients(self, optimizer: Optimizer, stepping: list[Member]) -> None:
-        if GRADS in self.places and (chosen := self.chosen(stepping)):
-            taken = {member.number for member in chosen}
-            others = [member.weight for member in stepping if member.number not in taken]
-            weights = [member.weight for member in chosen]
-            transform_gradients(weights, lambda flow: self._run(GRADS, flow, optimizer, chosen), others)
+        if not (chosen := self.chosen(stepping)):
+            return
+        taken = {member.number for member in chosen}
+        others = [member.weight for member in stepping if member.number not in taken]
+        weights = [member.weight for member in chosen]
+        transform_gradients(weights, lambda flow: self._run(GRADS, flow, optimizer, chosen), others)
 
     def on_updates(self, optimizer: Optimizer, stepping: list[Member], before: dict[int, Tensor]) -> None:
-        if UPDATES not in self.places or not (chosen := self.chosen(stepping)):
+        if not (chosen := self.chosen(stepping)):
             return
         weights, old = [member.weight for member in chosen], [before[member.number] for member in chosen]
         flow = Flow.of_changes(old, weights)
@@ -109,8 +99,7 @@ class Attachment:
     def on_state(self, optimizer: Optimizer, stepping: list[Member]) -> None:
         if not (chosen := self.chosen(stepping)):
             return
-        keys = [place.removeprefix(STATE) for place in self.places if place.startswith(STATE)]
-        holders = {key: self._holders(optimizer, chosen, key) for key in keys}
+        holders = {key: self._holders(optimizer, chosen, key) for key in self.state_keys}
         for key, members in holders.items():
             if members:
                 self._on_state_key(optimizer, members, key)
@@ -119,19 +108,18 @@ class Attachment:
     def _on_state_key(self, optimizer: Optimizer, holders: list[Member], key: str) -> None:
         states = [optimizer.state[member.weight] for member in holders]
         tensors = [state[key] for state in states]
-        check_rules(self.places[STATE + key], tensors)
-        for rule in self.places[STATE + key]:
-            if rule.needs_weights and any(
-                t.shape != m.weight.shape for t, m in zip(tensors, holders, strict=True)
-            ):
-                raise ValueError(
-                    f"{rule!r} needs tensors shaped like the weights, and {key!r} is not. Use ClipNorm."
-                )
+        check_rules(rules := self.places[STATE + key], tensors)
+        rule = next((rule for rule in rules if rule.needs_weights), None)
+        if rule is not None and any(t.shape != m.weight.shape for t, m in zip(tensors, holders, strict=True)):
+            raise ValueError(
+                f"{rule!r} needs tensors shaped like the weights, and {key!r} is not. Use ClipNorm."
+            )
         flow = Flow(tensors)
         self._run(STATE + key, flow, optimizer, holders)
         flow.write_back(lambda i, result: states[i].update({key: result}), [])
 
     def _holders(self, optimizer: Optimizer, chosen: list[Member], key: str) -> list[Member]:
+        """Those that have this state. At the first step it is an error if none has."""
         _refuse_quantised(optimizer, [member.weight for member in chosen], key)
         kept = [_clippable(optimizer.state.get(member.weight, {})) for member in chosen]
         holders = [member for member, keys in zip(chosen, kept, strict=True) if key in keys]
@@ -191,37 +179,36 @@ def _unknown_key(optimizer: str, key: str, kept: list[str]) -> str:
 class _Selection:
     """Keeps `params=` up to date: quantisation and sharding put new `Parameter`s into an existing optimizer."""
 
-    def __init__(self, members: list[Member], module: torch.nn.Module | None = None) -> None:
-        self._note(members)
-        self._module = None if module is None else weakref.ref(module)
+    def __init__(self, members: list[Member], params: object) -> None:
+        self._remember(members)
+        self._module = weakref.ref(params) if isinstance(params, torch.nn.Module) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_module": None}  # Pickling an optimizer must not pickle its model.
 
     def update(self, chosen: list[Tensor], members: list[Member]) -> list[Tensor]:
-        """A newcomer is chosen if it is in the module, or has the position of a chosen parameter that has left."""
+        """A new parameter is chosen if it is in the module, or has the position of a chosen one that has left."""
         weights = [member.weight for member in members]
         if len(weights) == len(self._weights) and all(map(operator.is_, weights, self._weights)):
             return chosen
         before, now, wanted = (set(map(id, tensors)) for tensors in (self._weights, weights, chosen))
         gone = wanted - now
         left = {n for n, weight in zip(self._numbers, self._weights, strict=True) if id(weight) in gone}
-        newcomers = [member for member in members if id(member.weight) not in before]
-        module = None if self._module is None else self._module()
-        if module is not None:
+        added = [member for member in members if id(member.weight) not in before]
+        if self._module is not None and (module := self._module()) is not None:
             wanted |= set(map(id, module.parameters()))
         if len(members) == len(self._weights):
-            wanted |= {id(member.weight) for member in newcomers if member.number in left}
-        taken = [member.weight for member in newcomers if id(member.weight) in wanted]
-        if len(taken) < min(len(left), len(newcomers)):
+            wanted |= {id(member.weight) for member in added if member.number in left}
+        taken = [member.weight for member in added if id(member.weight) in wanted]
+        if len(taken) < min(len(left), len(added)):
             warnings.warn(
                 f"{len(left)} of the parameters that attach(params=...) named have left the optimizer, and it is not "
                 "clear which of the new ones replace them, so those get no rules. Attach again, and name them.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self._note(members)
+        self._remember(members)
         return [weight for weight in chosen if id(weight) in now or id(weight) not in before] + taken
 
-    def _note(self, members: list[Member]) -> None:
+    def _remember(self, members: list[Member]) -> None:
         self._weights, self._numbers = [m.weight for m in members], [m.number for m in members]

@@ -20,16 +20,8 @@ from gradvalve.engine import shards
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import RuleLike, check_rules, resolve, run_rule
 from gradvalve.kernels.program import Op
-from gradvalve.optim import checkpoints, freezing, histories
-from gradvalve.optim.parameters import (
-    Member,
-    OverlapCheck,
-    members,
-    refuse_overlaps,
-    refuse_partitions,
-    trainable,
-    writable_values,
-)
+from gradvalve.optim import checkpoints, freezing, histories, parameters
+from gradvalve.optim.parameters import Member, OverlapCheck, members, refuse_partitions, writable_values
 from gradvalve.optim.step_state import Batch, PythonSteps, free_name, match_state
 from gradvalve.optim.steps import (
     LR,
@@ -45,7 +37,8 @@ from gradvalve.optim.steps import (
 from gradvalve.rules import ClipValue, Rule, SkipNonFinite
 from gradvalve.rules.skipping import SkipStep
 
-# What a group may ask for, and the step that would have to be there to do it.
+_RESERVED = {"params", "param_names", histories.KEY}
+# Settings that a group may have, and the step without which each would be ignored.
 _NEEDS = {
     "weight_decay": "WeightDecay(...)",
     "momentum": "Momentum()",
@@ -63,8 +56,8 @@ class Chain(Optimizer):
     subtracted from the weights. `.grad` is left alone.
 
     Parameter groups override `lr`, `betas`, `momentum`, `eps` and `weight_decay`. If two steps have a
-    setting or a state of the same name, the second one's is stored with `_2` after it. A step of your own comes
-    second to the built-in ones, wherever it stands.
+    setting or a state of the same name, the second one's is stored with `_2` after it. The built-in steps get
+    their names before any step of your own.
 
     >>> from gradvalve.optim import LR, Adam, Chain
     >>> weight = torch.zeros(1, requires_grad=True)
@@ -87,17 +80,15 @@ class Chain(Optimizer):
         self.steps = tuple(_flattened(steps))
         _check_order(self.steps)
         self._names = _stored_names(self.steps)
-        defaults = {
-            names[name]: value for step, names in self._parts() for name, value in step.defaults.items()
-        }
+        defaults = {key: step.defaults[name] for step, name, key in self._settings}
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         self._keys = histories.register(self, [("chain", rule) for rule in self._rules])
-        histories.record(self)["steps"] = self._outline()
+        histories.record(self)["steps"] = self._step_names()
         histories.learn_names(self, params)
         refuse_partitions(self._rules, [member.weight for member in members(self)])
-        weights = trainable(members(self))
+        weights = parameters.trainable(members(self))
         check_rules(self._rules, weights)
-        refuse_overlaps(self, weights)
+        parameters.refuse_overlaps(self, weights)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
         warn_of_float16_squares(self.steps, weights)
@@ -108,7 +99,7 @@ class Chain(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            param_group.update(self._settings_of(param_group))
+            param_group.update(self._settings_of(param_group, "A parameter group"))
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -132,7 +123,7 @@ class Chain(Optimizer):
         check_rules(self._rules, weights)
         self._overlaps(self, weights)
         match_state(self, weights, [key for key in self._fused_keys if not key.startswith("step")])
-        # Or Ctrl-C could leave the step counts and the histories ahead of the moments.
+        # Otherwise Ctrl-C could leave the step counts and the histories ahead of the moments.
         deferral = interrupts.Deferral()
         try:
             deferral.start()
@@ -199,15 +190,14 @@ class Chain(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `Optimizer.load_state_dict`, also from the equivalent `torch.optim` optimizer."""
         checkpoints.check_structure(state_dict, histories.PATH)
+        saved_groups = state_dict["param_groups"]
         try:
-            groups = [
-                {**group, **self._settings_of(group, stored=True)} for group in state_dict["param_groups"]
-            ]
-            self._check_checkpoint(state_dict["param_groups"], state_dict["state"])
+            groups = [{**group, **self._settings_of(group, "The checkpoint")} for group in saved_groups]
+            self._check_checkpoint(saved_groups, state_dict["state"])
         except TypeError as error:
             raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
-        histories.record(self)["steps"] = self._outline()
+        histories.record(self)["steps"] = self._step_names()
         # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
         # It also takes a string for a sequence, and garbles it.
         for group, saved in zip(self.param_groups, groups, strict=True) if self._python_steps else ():
@@ -216,9 +206,11 @@ class Chain(Optimizer):
                     if re.fullmatch(r"step_\d+", str(key)) or isinstance(value, str):
                         self.state[weight][key] = copy.deepcopy(value)
 
-    def _parts(self) -> list[tuple[Step, dict[str, str]]]:
-        """Each step that is not a rule, and where its settings and its state are stored."""
-        return [pair for pair in zip(self.steps, self._names, strict=True) if isinstance(pair[0], Step)]  # type: ignore[misc]
+    @functools.cached_property
+    def _settings(self) -> list[tuple[Step, str, str]]:
+        """Every setting: its step, the step's name for it, and its key in a parameter group."""
+        pairs = zip(self.steps, self._names, strict=True)
+        return [(s, name, keys[name]) for s, keys in pairs if isinstance(s, Step) for name in s.defaults]
 
     @functools.cached_property
     def _rules(self) -> list[Rule]:
@@ -226,21 +218,17 @@ class Chain(Optimizer):
 
     @functools.cached_property
     def _fused_keys(self) -> set[str]:
-        """Those of the fused steps in each parameter's state."""
-        return {
-            key for step, names in self._parts() for name, key in names.items() if name not in step.defaults
-        }
+        """The keys that the fused steps use in each parameter's state."""
+        return {key for names in self._names for key in names.values()} - {key for *_, key in self._settings}
 
     @functools.cached_property
     def _python_steps(self) -> PythonSteps | None:
-        steps = {
-            i: step for i, step in enumerate(self.steps) if isinstance(step, Step) and not is_fused(step)
-        }
+        steps = {i: s for i, s in enumerate(self.steps) if isinstance(s, Step) and not is_fused(s)}
         return PythonSteps(steps, self._fused_keys) if steps else None
 
-    def _outline(self) -> tuple[str, ...]:
+    def _step_names(self) -> tuple[str, ...]:
         """The steps that a checkpoint must have been saved with. Rules and weight decay may differ between runs."""
-        return tuple(type(step).__name__ for step, _ in self._parts() if not isinstance(step, WeightDecay))
+        return tuple(type(step).__name__ for step in self.steps if not isinstance(step, (Rule, WeightDecay)))
 
     def _rules_after_lr(self) -> list[Rule]:
         after = itertools.dropwhile(lambda step: not isinstance(step, LR), self.steps)
@@ -251,107 +239,85 @@ class Chain(Optimizer):
         is_adam = [isinstance(step, Adam) for step in self.steps if isinstance(step, (Adam, WeightDecay))]
         return is_adam[0] if any(is_adam) and not all(is_adam) else None
 
-    def _settings_of(self, group: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
-        """Every step's settings for a group, checked."""
-        settings = {
-            names[name]: checked_setting(name, value) if isinstance(step, BuiltInStep) else value
-            for step, names in self._parts()
-            for name, default in step.defaults.items()
-            for value in [group.get(names[name], group.get(name, default))]
-        }
-        self._refuse_ignored_settings(
-            {**group, **settings}, "The checkpoint" if stored else "A parameter group"
-        )
+    def _settings_of(self, group: dict[str, Any], source: str) -> dict[str, Any]:
+        """Every step's settings for a group, checked. `source` names the group in an error."""
+        settings = {}
+        for step, name, key in self._settings:
+            value = group.get(key, group.get(name, step.defaults[name]))
+            settings[key] = checked_setting(name, value) if isinstance(step, BuiltInStep) else value
+        self._refuse_ignored_settings({**group, **settings}, source)
         return settings
 
     def _refuse_ignored_settings(self, group: dict[str, Any], source: str) -> None:
         """It runs at every step too, since a schedule may write any key into a group."""
-        for key, name, step in self._fixed_settings:
+        for step, name, key in self._fixed_settings:
             if bool(group.get(key, step.defaults[name])) != step.defaults[name]:
                 raise ValueError(
                     f"{source} has {name}={group[key]}, but the chain has {step!r}, and that holds for every group. "
                     f"Write {type(step).__name__}({name}={group[key]})."
                 )
         for name in self._unused_settings:
-            if (value := group.get(name)) is not None and (
-                value.any() if isinstance(value, Tensor) else value
-            ):
+            value = group.get(name)
+            if value is not None and (value.any() if isinstance(value, Tensor) else value):
                 raise ValueError(
                     f"{source} has {name}={value}, which no step of this chain would use. "
                     f"Add {_NEEDS[name]} to the chain, or leave {name} out."
                 )
 
     @functools.cached_property
-    def _fixed_settings(self) -> list[tuple[str, str, Step]]:
-        """Each with its key in a group, its own name and its step."""
-        return [
-            (names[name], name, step) for step, names in self._parts() for name in getattr(step, "_fixed", ())
-        ]
+    def _fixed_settings(self) -> list[tuple[Step, str, str]]:
+        return [(s, n, key) for s, n, key in self._settings if isinstance(s, BuiltInStep) and n in s._fixed]
 
     @functools.cached_property
     def _unused_settings(self) -> list[str]:
-        return [name for name in _NEEDS if not any(name in step.defaults for step, _ in self._parts())]
+        used = {name for _, name, _ in self._settings}
+        return [name for name in _NEEDS if name not in used]
 
     def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, dict[str, Any]]) -> None:
         record = groups[0].get(histories.KEY) if groups else None
-        saved = record.get("steps") if isinstance(record, dict) else None
-        if saved is not None and not (
-            isinstance(saved, (tuple, list)) and all(isinstance(n, str) for n in saved)
-        ):
+        saved = record.get("steps") if isinstance(record, dict) else None  # None if it is not from a Chain.
+        is_named = isinstance(saved, (tuple, list)) and all(isinstance(name, str) for name in saved)
+        if saved is not None and not is_named:
             raise checkpoints.damaged("it does not name the steps of its chain")
         if not all(isinstance(entry, dict) for entry in state.values()):
             raise checkpoints.damaged("the state of a parameter is not a dict")
-        outline = self._outline() if saved is None else tuple(saved)
+        if saved is not None and tuple(saved) != (names := self._step_names()):
+            raise _misfit(f"was saved from a chain of {', '.join(saved)}, and this one is {', '.join(names)}")
         # Another optimizer's checkpoint may lack a setting, and so may one from before a WeightDecay was added.
-        own = [
-            names[name]
-            for step, names in self._parts()
-            for name in step.defaults
-            if type(step) is not WeightDecay
-        ]
-        lost = [
-            name for name in (["lr"] if saved is None else own) if any(name not in group for group in groups)
-        ]
+        own = [key for step, _, key in self._settings if not isinstance(step, WeightDecay)]
+        for key in ["lr"] if saved is None else own:
+            if any(key not in group for group in groups):
+                raise _misfit(f"has no {key!r}")
         wanted = self._fused_keys
-        held = [{key for key, value in entry.items() if value is not None} for entry in state.values()]
-        fits = wanted.issubset if self._python_steps else wanted.__eq__
-        odd = next((keys for keys in held if keys and not fits(keys)), None)
-        decoupled = self._decay_is_decoupled()
-        if outline != self._outline():
-            reason = f"was saved from a chain of {', '.join(outline)}, and this one is {', '.join(self._outline())}"
-        elif lost:
-            reason = f"has no {lost[0]!r}"
-        elif odd is not None:
-            reason = f"keeps the state {sorted(odd)}, and this chain keeps {sorted(wanted)}"
-        elif decoupled is not None and any(
+        for entry in state.values():
+            held = {key for key, value in entry.items() if value is not None}
+            # `PythonSteps` checks its own keys, at the next step.
+            if held and not (held >= wanted if self._python_steps else held == wanted):
+                raise _misfit(f"keeps the state {sorted(held)}, and this chain keeps {sorted(wanted)}")
+        if (decoupled := self._decay_is_decoupled()) is not None and any(
             checked_setting("decoupled", group.get("decoupled_weight_decay", decoupled)) != decoupled
             and group.get("weight_decay", self.defaults["weight_decay"])
             for group in groups
         ):
-            reason = (
-                f"has its weight decay {'before' if decoupled else 'after'} Adam, and this chain does not"
-            )
-        else:
-            return
-        raise ValueError(
-            f"The checkpoint {reason}. Nothing was loaded. Build the chain as it was when it was saved."
-        )
+            side = "before" if decoupled else "after"
+            raise _misfit(f"has its weight decay {side} Adam, and this chain does not")
+
+
+def _misfit(reason: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint {reason}. Nothing was loaded. Build the chain as it was when it was saved."
+    )
 
 
 def _flattened(steps: Any) -> Iterator[Step | Rule]:
     for step in trees.unnested(steps):
         if isinstance(step, Step):
+            name = type(step).__name__
             if type(step).update is Step.update:
+                raise TypeError(f"{name} must implement update(self, tensor, weight, state, group).")
+            if not isinstance(step.defaults, dict) or step.defaults.keys() & _RESERVED:
                 raise TypeError(
-                    f"{type(step).__name__} must implement update(self, tensor, weight, state, group)."
-                )
-            if not isinstance(step.defaults, dict) or step.defaults.keys() & {
-                "params",
-                "param_names",
-                histories.KEY,
-            }:
-                raise TypeError(
-                    f"{type(step).__name__}.defaults must be a dict of settings, without the keys that a parameter "
+                    f"{name}.defaults must be a dict of settings, without the keys that a parameter "
                     f"group has already: 'params', 'param_names' and {histories.KEY!r}."
                 )
             yield step
@@ -379,7 +345,7 @@ def _check_order(steps: tuple[Step | Rule, ...]) -> None:
 
 
 def _stored_names(steps: tuple[Any, ...]) -> list[dict[str, str]]:
-    """For each step, where its settings are stored, and also its state if it is fused."""
+    """For each step, the stored key of each setting, and of each state if it is fused. Built-in steps go first."""
     taken: set[str] = set()
     names: list[dict[str, str]] = [{} for _ in steps]
     for i, step in sorted(enumerate(steps), key=lambda pair: not isinstance(pair[1], BuiltInStep)):

@@ -1,9 +1,9 @@
 """Checks an optimizer's `state_dict` before any of it is loaded. Each fault is a ValueError."""
 
 import math
-import numbers
 import re
 from collections.abc import Collection, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +16,8 @@ from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, is_standard, name
 Path = tuple[str | int, ...]
 
 # A checkpoint that lacks one of an optimizer's settings of these names is from another kind of optimizer.
-_TELLING_SETTINGS = {"lr", "eps", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "etas"}
-_TELLING_SETTINGS |= {"lr_decay", "lambd", "history_size"}
+_REQUIRED_SETTINGS = {"lr", "eps", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "etas"}
+_REQUIRED_SETTINGS |= {"lr_decay", "lambd", "history_size"}
 # These choose a kernel and change no result, so people drop them when they move a checkpoint.
 _IMPLEMENTATIONS = {"foreach", "fused", "capturable", "differentiable"}
 _ADAMS = ("step", "exp_avg", "exp_avg_sq")
@@ -33,7 +33,7 @@ _STATE_KEYS = {
     "RMSprop": ("step", "square_avg"),
     "Rprop": ("step", "prev", "step_size"),
 }
-_KEPT_WITH = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
+_FLAG_STATE = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
@@ -49,21 +49,15 @@ def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[P
     """
     groups = checkpoint["param_groups"]
     entries = [(name, entry) for name, entry in checkpoint["state"].items() if isinstance(entry, Mapping)]
-    paths: list[Path] = [
-        ("state", name, key) for name, entry in entries for key in entry if entry[key] is not None
-    ]
-    paths += [
-        ("param_groups", i, key)
-        for i, group in enumerate(groups)
-        for key in optimizer.defaults
-        if key in group and key not in _IMPLEMENTATIONS
-    ]
+    paths: list[Path] = [("state", n, key) for n, entry in entries for key in entry if entry[key] is not None]
+    settings = [key for key in optimizer.defaults if key not in _IMPLEMENTATIONS]
+    paths += [("param_groups", i, key) for i, group in enumerate(groups) for key in settings if key in group]
     contents = {"params": [list(group["params"]) for group in groups], "paths": paths + more}
     checkpoint["state"] = with_metadata(checkpoint["state"], {"gradvalve": contents})
 
 
 def check_structure(checkpoint: Any, optional: Path) -> None:
-    """`optional` is a part that may have been deleted as a whole."""
+    """Checks the containers, and that all that `list_contents` recorded is there. `optional` may be gone whole."""
     if not isinstance(checkpoint, Mapping) or not isinstance(checkpoint.get("state"), Mapping):
         raise damaged('it has no dict under "state"', "Pass what optimizer.state_dict() returned.")
     groups = checkpoint.get("param_groups")
@@ -71,17 +65,15 @@ def check_structure(checkpoint: Any, optional: Path) -> None:
         raise damaged('it has no list of dicts under "param_groups"')
     for i, group in enumerate(groups):
         names = group.get("params")
-        if not isinstance(names, (list, tuple)) or not all(
-            isinstance(n, (numbers.Integral, str)) for n in names
-        ):
+        if not isinstance(names, (list, tuple)) or not all(isinstance(n, (Integral, str)) for n in names):
             raise damaged(f"group {i} does not list its parameters")
         if not isinstance(known := group.get("param_names", names), (list, tuple)) or len(known) < len(names):
             raise damaged(f"group {i} does not name all of its parameters")
     contents = metadata_of(checkpoint["state"]).get("gradvalve")
     if contents and contents["params"] == [list(group["params"]) for group in groups]:
-        is_excused = not _holds(checkpoint, optional)
+        optional_is_gone = not _holds(checkpoint, optional)
         for path in contents["paths"]:
-            if not (_holds(checkpoint, path) or (is_excused and path[: len(optional)] == optional)):
+            if not (_holds(checkpoint, path) or (optional_is_gone and path[: len(optional)] == optional)):
                 raise damaged(
                     f"it was saved with {''.join(f'[{key!r}]' for key in path)}, which is gone",
                     'If you deleted that on purpose, first write state_dict["state"] = dict(state_dict["state"]).',
@@ -98,14 +90,12 @@ def _holds(tree: Any, path: Path) -> bool:
 
 
 def check_fit(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-    """The settings and the state of a well-formed checkpoint, against the optimizer that is to load it."""
+    """Checks the settings and the state of a well-formed checkpoint against the optimizer that is to load it."""
     groups, state = checkpoint["param_groups"], checkpoint["state"]
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     for group in groups if is_torchs else ():
         _check_settings(optimizer, group)
-    if [len(group["params"]) for group in groups] != [
-        len(group["params"]) for group in optimizer.param_groups
-    ]:
+    if [len(g["params"]) for g in groups] != [len(g["params"]) for g in optimizer.param_groups]:
         return  # PyTorch refuses this one itself.
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     saved = [(name, group) for group in groups for name in group["params"]]
@@ -114,9 +104,8 @@ def check_fit(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
         raise damaged(f"it holds state under {strays.pop()!r}, which is none of its parameters")
     for number, (weight, (name, group)) in enumerate(zip(weights, saved, strict=True)):
         entry = state.get(name, {})
-        if is_standard(optimizer) and (
-            fault := _fault_in(entry, _state_keys(optimizer, group) if is_torchs else ())
-        ):
+        required = _state_keys(optimizer, group) if is_torchs else ()
+        if is_standard(optimizer) and (fault := _fault_in(entry, required)):
             raise damaged(f"the state of {name_of(optimizer, number)} {fault}")
         for key, value in entry.items() if isinstance(entry, Mapping) else ():
             # Another library's optimizer may use the same name for a state of another shape.
@@ -130,16 +119,15 @@ def check_fit(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
 
 
 def _check_settings(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+    kind = type(optimizer).__name__
     for name, default in optimizer.defaults.items():
-        if name in _TELLING_SETTINGS and name not in group:
+        if name in _REQUIRED_SETTINGS and name not in group:
             raise ValueError(
-                f"The checkpoint has no {name!r}, so it was not saved by {type(optimizer).__name__}. Nothing was "
+                f"The checkpoint has no {name!r}, so it was not saved by {kind}. Nothing was "
                 "loaded. Build the optimizer as it was when it was saved."
             )
         if not (name.endswith("_fn") or _is_like(group.get(name, default), default)):
-            raise damaged(
-                f"its {name!r} is {group[name]!r:.60}, where {type(optimizer).__name__} has {default!r}"
-            )
+            raise damaged(f"its {name!r} is {group[name]!r:.60}, where {kind} has {default!r}")
 
 
 def _is_like(value: Any, default: Any) -> bool:
@@ -156,15 +144,12 @@ def _is_like(value: Any, default: Any) -> bool:
 def _is_number(value: Any) -> bool:
     if hasattr(value, "shape") and math.prod(value.shape) == 1:
         value = 0 if getattr(value, "is_meta", False) else value.item()
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def _state_keys(optimizer: Optimizer, group: Mapping[str, Any]) -> tuple[str, ...]:
-    always = _STATE_KEYS.get(type(optimizer).__name__, ())
-    return (
-        *always,
-        *(key for option, key in _KEPT_WITH.items() if option in optimizer.defaults and group.get(option)),
-    )
+    optional = [key for flag, key in _FLAG_STATE.items() if flag in optimizer.defaults and group.get(flag)]
+    return (*_STATE_KEYS.get(type(optimizer).__name__, ()), *optional)
 
 
 def _fault_in(entry: Any, required: tuple[str, ...]) -> str | None:
@@ -173,9 +158,8 @@ def _fault_in(entry: Any, required: tuple[str, ...]) -> str | None:
     if entry and (missing := [key for key in required if entry.get(key) is None]):
         return f"has no {missing[0]!r}"
     for key, value in entry.items():
-        if _stem(key) in _COUNTERS and not (
-            _is_number(value) and (getattr(value, "is_meta", False) or value >= 0)
-        ):
+        is_meta = getattr(value, "is_meta", False)
+        if _stem(key) in _COUNTERS and not (_is_number(value) and (is_meta or value >= 0)):
             return f"has {value!r:.60} as its {key!r}"
         if _stem(key) in SHAPED_LIKE_THE_WEIGHT and not (value is None or isinstance(value, Tensor)):
             return f"has a {type(value).__name__} as its {key!r}"

@@ -1,4 +1,4 @@
-"""A limit on the update can be too small for a weight to move by, which freezes it. This warns of that."""
+"""Warns when a limit on the update is below a weight's floating-point spacing, so that the weight cannot move."""
 
 import math
 import warnings
@@ -36,7 +36,7 @@ def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
 
 
 def final_bounds(steps: Sequence[object]) -> tuple[Number, Number]:
-    """Those of a chain's last `ClipValue`, if what follows it can only shrink the update."""
+    """The bounds of a chain's last `ClipValue`, if what follows it can only shrink the update. Otherwise ±inf."""
     last = next(step for step in reversed(steps) if type(step) not in (ClipNorm, ClipRMS))
     low, high = (last.min, last.max) if type(last) is ClipValue else (None, None)
     return -math.inf if low is None else low, math.inf if high is None else high

@@ -5,9 +5,9 @@ torch.distributed.checkpoint both carry uncast:
 
     {"version": 1, "histories": (("grads/ZClip/0", {...}), ...), "steps": ("Adam", "LR")}
 
-A key is the place, the rule's class and its rank among its like. `steps` is for a Chain only. They are
-tuples because distributed checkpointing stores a tuple whole, where it wants every key and shape of a dict
-or list to be there before loading.
+A key is the place, the rule's class, and an index among the rules of that class there. `steps` is for a Chain only.
+They are tuples because distributed checkpointing stores a tuple whole, whereas it wants every key and shape of a
+dict or list to be there before loading.
 """
 
 import functools
@@ -18,9 +18,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
-from gradvalve.engine.rule import fault_in_history, history_only_grows
+from gradvalve.engine.rule import fault_in_history, is_built_in
 from gradvalve.optim import checkpoints
-from gradvalve.optim.parameters import Member, members, name_of, names_in
+from gradvalve.optim.parameters import Member, has_known_class, members, name_of, names_in
 from gradvalve.rules import Context, Rule
 
 KEY = "gradvalve"
@@ -30,31 +30,28 @@ _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KE
 
 
 class RuleRegistry:
-    """An optimizer's companion that has all its rules by the keys of their histories, and hooks its checkpoints."""
+    """All the rules of one optimizer, by key. Its methods are that optimizer's `state_dict` hooks."""
 
     def __init__(self) -> None:
         self.rules: dict[str, Rule] = {}
-        # For messages: the parameters' names by number, and each rule's `ops.scratch`.
-        self.names: dict[int, str] = {}
-        self.notes: dict[str, dict[str, Any]] = {}
+        self.names: dict[int, str] = {}  # The parameters' names by number, for messages.
+        self.notes: dict[str, dict[str, Any]] = {}  # Each rule's `ops.scratch`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"names": {}, "notes": {}, **state})  # 0.1.0 had neither.
 
     def after_save(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-        if not type(optimizer).__module__.startswith(("torch.optim.", "gradvalve.")):
+        if not has_known_class(optimizer):
             return
         stored = optimizer.param_groups[0].get(KEY, {})
         paths: list[checkpoints.Path] = [(*PATH, name) for name in stored]
         for i, (key, found) in enumerate(stored.get("histories", ())):
             paths.append(at := (*PATH, "histories", i, 1))
-            # The state_dict shares the history with the optimizer, so only what cannot go away is listed.
-            for name, value in (
-                found.items() if key in self.rules and history_only_grows(self.rules[key]) else ()
-            ):
-                paths.append(
-                    (*at, name, len(value) - 1) if isinstance(value, list) and value else (*at, name)
-                )
+            # The state_dict shares the history with the optimizer, and a user's rule may yet delete entries from it.
+            if key in self.rules and is_built_in(self.rules[key]):
+                for name, value in found.items():
+                    last_item = (len(value) - 1,) if isinstance(value, list) and value else ()
+                    paths.append((*at, name, *last_item))
         checkpoints.list_contents(optimizer, checkpoint, paths)
 
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
@@ -62,7 +59,7 @@ class RuleRegistry:
         groups = checkpoint["param_groups"] = parallel.with_entry_intact(checkpoint["param_groups"], KEY)
         if groups and KEY in groups[0]:
             _check_form(groups[0][KEY])
-            stored = _without_gaps(groups[0][KEY], self.rules)
+            stored = _renumbered(groups[0][KEY], self.rules)
             checkpoint["param_groups"] = [{**groups[0], KEY: stored}, *groups[1:]]
             _check_histories(stored, self.rules, optimizer)
         checkpoints.check_fit(optimizer, checkpoint)
@@ -78,7 +75,7 @@ def register(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
     registry = optimizers.companion(optimizer, "claims") or RuleRegistry()
     rules, keys = dict(registry.rules), []
     for place, rule in placed:
-        candidates = (f"{place}/{type(rule).__name__}/{rank}" for rank in itertools.count())
+        candidates = (f"{place}/{type(rule).__name__}/{index}" for index in itertools.count())
         keys.append(next(key for key in candidates if key not in rules))
         rules[keys[-1]] = rule
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
@@ -91,7 +88,7 @@ def register(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
 
 
 def learn_names(optimizer: Optimizer, module: object) -> None:
-    """Lets messages name the parameters, if `module` is one. A longer name is from further up the model."""
+    """Lets messages name the parameters, if `module` is one. The longest name wins: it is from an outer module."""
     if (registry := optimizers.companion(optimizer, "claims")) is not None and (names := names_in(module)):
         for number, weight, _ in members(optimizer):
             registry.names[number] = max(registry.names.get(number, ""), names.get(id(weight), ""), key=len)
@@ -110,19 +107,19 @@ def unregister(optimizer: Optimizer, keys: list[str]) -> None:
             del optimizer.param_groups[0][KEY]
 
 
-def _without_gaps(stored: Any, rules: dict[str, Rule]) -> Any:
-    """The record under the keys of these rules, if it differs only by the ranks that removed rules left empty."""
-    wanted = sorted((key for key, rule in rules.items() if rule.keeps_history), key=_stem_and_rank)
-    saved = sorted(stored["histories"], key=lambda pair: _stem_and_rank(pair[0]))
-    if [_stem_and_rank(pair[0])[0] for pair in saved] != [_stem_and_rank(key)[0] for key in wanted]:
+def _renumbered(stored: Any, rules: dict[str, Rule]) -> Any:
+    """The record under the keys of these rules, if it differs only by the indices that removed rules left unused."""
+    wanted = sorted((key for key, rule in rules.items() if rule.keeps_history), key=_split_key)
+    saved = sorted(stored["histories"], key=lambda pair: _split_key(pair[0]))
+    if [_split_key(pair[0])[0] for pair in saved] != [_split_key(key)[0] for key in wanted]:
         return stored
     renamed = {pair[0]: key for pair, key in zip(saved, wanted, strict=True)}
     return {**stored, "histories": tuple((renamed[pair[0]], *pair[1:]) for pair in stored["histories"])}
 
 
-def _stem_and_rank(key: str) -> tuple[str, int]:
-    stem, _, rank = key.rpartition("/")
-    return stem, int(rank)
+def _split_key(key: str) -> tuple[str, int]:
+    stem, _, index = key.rpartition("/")
+    return stem, int(index)
 
 
 def record(optimizer: Optimizer) -> dict[str, Any]:
@@ -158,10 +155,9 @@ def _check_form(stored: Any) -> None:
             f"The checkpoint's gradvalve record has format version {version}, and this release reads version "
             f"{VERSION}. Nothing was changed. Upgrade gradvalve. {_START_AFRESH}"
         )
-    pairs = stored.get("histories") if type(version) is int and version == VERSION else None
-    if not (
-        isinstance(pairs, (tuple, list)) and all(map(_is_history, pairs)) and len(dict(pairs)) == len(pairs)
-    ):
+    pairs: Any = stored.get("histories") if type(version) is int and version == VERSION else None
+    is_list = isinstance(pairs, (tuple, list)) and all(map(_is_history, pairs))
+    if not is_list or len(dict(pairs)) != len(pairs):
         raise ValueError(
             f"The checkpoint's gradvalve record is damaged. Nothing was changed. {_START_AFRESH}"
         )

@@ -16,9 +16,7 @@ from gradvalve.engine import shards, storage
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import BuiltIn, Rule
 from gradvalve.kernels.program import span
-from gradvalve.rules.adaptive import AGC
-from gradvalve.rules.by_norm import ClipNorm, ClipRMS, Normalize
-from gradvalve.rules.by_value import ClipValue, NanToNum, Scale
+from gradvalve.rules import AGC, ClipNorm, ClipRMS, ClipValue, NanToNum, Normalize, Scale
 from gradvalve.rules.functions import Each
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
@@ -65,10 +63,13 @@ def members(optimizer: Optimizer) -> list[Member]:
     return list(found.values())
 
 
+def has_known_class(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
+
+
 def is_standard(optimizer: Optimizer) -> bool:
-    """Whether all its code is PyTorch's or ours: then state has the weights' shapes, and a closure is called first."""
-    is_known_class = type(optimizer).__module__.startswith(("torch.optim.", "gradvalve."))
-    return is_known_class and getattr(optimizer, "_python_steps", None) is None
+    """Whether it runs no code but PyTorch's and ours. Then its state is known, and it calls a closure first."""
+    return has_known_class(optimizer) and getattr(optimizer, "_python_steps", None) is None
 
 
 def trainable(members: list[Member]) -> list[Tensor]:
@@ -78,13 +79,12 @@ def trainable(members: list[Member]) -> list[Tensor]:
 
 def names_in(module: object) -> dict[int, str]:
     """Each parameter's name by its `id`, if this is a module."""
-    return (
-        {id(w): name for name, w in module.named_parameters()} if isinstance(module, torch.nn.Module) else {}
-    )
+    named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+    return {id(weight): name for name, weight in named}
 
 
 def name_of(optimizer: Optimizer, number: int) -> str:
-    """For messages: the name from the optimizer's groups, or from a module that gradvalve was shown."""
+    """For messages: the name from the optimizer's groups, or from a module given to `attach` or `Chain`."""
     learned = getattr(companion(optimizer, "claims"), "names", {}).get(number)
     for group in optimizer.param_groups:
         if number < len(group["params"]):
@@ -103,7 +103,7 @@ def describe(optimizer: Optimizer, weight: Tensor) -> str:
 
 
 class OverlapCheck:
-    """`refuse_overlaps` at every step would be slow, so it looks when given more parameters than ever before."""
+    """Runs `refuse_overlaps` only when given more parameters than ever before: at every step it would be slow."""
 
     def __init__(self) -> None:
         self._most = 0
@@ -117,7 +117,7 @@ class OverlapCheck:
 def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
     """Refuses parameters that share memory, since a pass over all the weights would update that twice."""
     ranges = sorted(
-        (str(part.device), part.data_ptr(), _sure_bytes(part), i)
+        (str(part.device), part.data_ptr(), _owned_bytes(part), i)
         for i, part in enumerate(map(shards.local, weights))
         if part.layout is torch.strided and part.numel() and part.data_ptr() and not part.is_meta
     )
@@ -130,7 +130,7 @@ def refuse_overlaps(optimizer: Optimizer, weights: list[Tensor]) -> None:
             )
 
 
-def _sure_bytes(tensor: Tensor) -> int:
+def _owned_bytes(tensor: Tensor) -> int:
     """How many bytes from its address on are surely its own. The gaps of a slice may be another parameter's."""
     return tensor.nbytes if span(tensor) == tensor.numel() else tensor.itemsize
 
@@ -147,18 +147,14 @@ def writable_values(weights: list[Tensor]) -> list[Tensor]:
     return [storage.values(weight) for weight in weights]
 
 
-def transform_gradients(
-    weights: list[Any], work: Callable[[Flow], object], others: Sequence[Any] = ()
-) -> None:
+def transform_gradients(weights: list[Any], work: Callable[[Flow], Any], others: Sequence[Any] = ()) -> None:
     """Replaces each weight's `.grad`, after all of `work` has succeeded. Those of `others` are left as they are."""
     gradients = [weight.grad for weight in weights]
     # A gradient made with create_graph=True keeps its graph, and the rule becomes part of it.
     with torch.set_grad_enabled(any(gradient.requires_grad for gradient in gradients)):
         work(flow := Flow(gradients))
-        flow.write_back(
-            lambda i, result: setattr(weights[i], "grad", result),
-            [x.grad for x in others if x.grad is not None],
-        )
+        untouched = [weight.grad for weight in others if weight.grad is not None]
+        flow.write_back(lambda i, result: setattr(weights[i], "grad", result), untouched)
 
 
 def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | None:
@@ -173,17 +169,15 @@ def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | Non
         return None
     name, splits_tensors = found
     if splits_tensors:
-        share, advice = "flat slices of the parameters", f"Use {name}'s own clipping, or FSDP2 (fully_shard)."
+        reason = f"{name} gives this optimizer only flat slices of the parameters"
+        advice = f"Use {name}'s own clipping, or FSDP2 (fully_shard)."
     else:
-        share, advice = (
-            "one rank's parameters",
-            f"Call gv.attach on the {name}, not on the optimizer inside it.",
-        )
-    reason = f"{name} gives this optimizer only {share}"
+        reason = f"{name} gives this optimizer only one rank's parameters"
+        advice = f"Call gv.attach on the {name}, not on the optimizer inside it."
     for rule in rules:
-        if isinstance(rule, (ClipValue, Scale, NanToNum)):
-            continue
-        if _takes_tensors_singly(rule) and not splits_tensors:
+        is_per_tensor = isinstance(rule, (AGC, ClipRMS, Each))
+        is_per_tensor |= isinstance(rule, (ClipNorm, Normalize)) and bool(rule.per_tensor)
+        if isinstance(rule, (ClipValue, Scale, NanToNum)) or (is_per_tensor and not splits_tensors):
             continue
         if isinstance(rule, BuiltIn):
             raise ValueError(f"{reason}, so {rule!r} would judge a part as if it were the whole. {advice}")
@@ -193,9 +187,3 @@ def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | Non
             stacklevel=2,
         )
     return f"{reason}, so context.norm cannot span the model. {advice}"
-
-
-def _takes_tensors_singly(rule: Rule) -> bool:
-    return isinstance(rule, (AGC, ClipRMS, Each)) or (
-        isinstance(rule, (ClipNorm, Normalize)) and rule.per_tensor
-    )

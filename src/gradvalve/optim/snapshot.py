@@ -33,13 +33,12 @@ class Snapshot:
         self.values.clear()
         for member, source in zip(members, sources, strict=True):
             copy = spare.pop(member.number, None)
-            fits = copy is not None and _form(copy) == _form(source)
-            self.values[member.number] = copy if copy is not None and fits else torch.empty_like(source)
+            if copy is None or _metadata(copy) != _metadata(source):
+                copy = torch.empty_like(source)
+            self.values[member.number] = copy
         if sources:
             elementwise.run([Op("load", (sources,)), Op("store", (list(self.values.values()),), (1.0,))])
-        self._averages = {
-            w: (state["ax"].clone(), state["mu"].clone()) for w, state in self._asgd_states(members)
-        }
+        self._averages = {w: (s["ax"].clone(), s["mu"].clone()) for w, s in self._asgd_states(members)}
         self.members = members
 
     def has_moved(self, member: Member) -> bool:
@@ -52,7 +51,7 @@ class Snapshot:
             state["ax"].copy_(self._averages.get(weight, (weight,))[0])
 
     def correct_averages(self, members: list[Member], proposed: dict[Tensor, Tensor]) -> None:
-        """ASGD has averaged the weights that it `proposed`, before the rules limited them."""
+        """ASGD has averaged the `proposed` weights. This puts the limited weights in their place in the average."""
         for weight, state in self._asgd_states(members):
             state["ax"] += self._averages.get(weight, (None, 1))[1] * (weight - proposed[weight])
 
@@ -82,11 +81,11 @@ class Snapshot:
             weight, shared, start = self._unshared[-1]
             private, weight.data = weight.data, shared
             del self._unshared[-1]
-            # Ctrl-C came before it was taken, or as it was put back.
+            # Ctrl-C came before `unshare` replaced the data, or just after an earlier `publish` put it back.
             if private.data_ptr() == shared.data_ptr():
                 continue
             shared += (change := torch.where(private == start, 0, private - start))
-            # What that sum has rounded away, so that a lone writer gets the very bits that it computed.
+            # Adds that sum's rounding error, so that a single process gets exactly the bits that it computed.
             if (rest := (private - (start + change)).nan_to_num(0, 0, 0)).any():
                 shared += rest
 
@@ -96,5 +95,5 @@ def _is_shared(weight: Tensor) -> bool:
     return is_ordinary and weight.untyped_storage().is_shared()
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()

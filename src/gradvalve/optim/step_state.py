@@ -14,7 +14,7 @@ from gradvalve import trees
 from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import foreach_add_
 from gradvalve.engine import shards
-from gradvalve.engine.rule import checked_results
+from gradvalve.engine.rule import checked_result
 from gradvalve.kernels.program import in_same_order
 from gradvalve.optim.parameters import describe, writable_values
 
@@ -130,7 +130,7 @@ class PythonSteps:
                 "Return a tensor of the same shape."
             )
         # A copy again, since it may be a view of the weight, or a buffer that the next call overwrites.
-        return checked_results(step, [tensor], [result])[0].to(tensor.dtype, copy=True)
+        return checked_result(step, tensor, result).to(tensor.dtype, copy=True)
 
 
 def free_name(name: str, taken: set[str]) -> str:
@@ -146,23 +146,21 @@ def match_state(optimizer: Optimizer, weights: list[Tensor], keys: list[str]) ->
     A checkpoint keeps its own strides, and the fused kernel takes only tensors that agree in theirs. This runs at
     every step, so its loops stay in C.
     """
-    _refuse_other_shapes(optimizer, weights, list(map(_gradient_of, weights)), "gradient")
+    _check_shapes(optimizer, weights, list(map(_gradient_of, weights)), "gradient")
     states = list(map(optimizer.state.get, weights, itertools.repeat({})))
     are_contiguous = all(map(Tensor.is_contiguous, weights))
     for key in keys:
         found: list[Any] = list(map(dict.get, states, itertools.repeat(key)))
         if type(None) in set(map(type, found)):
             found = [weight if x is None else x for weight, x in zip(weights, found, strict=True)]
-        _refuse_other_shapes(optimizer, weights, found, repr(key))
+        _check_shapes(optimizer, weights, found, repr(key))
         if not (are_contiguous and all(map(Tensor.is_contiguous, found))):
             for state, weight, tensor in zip(states, weights, found, strict=True):
                 if _can_be_reordered(tensor, weight):
                     state[key] = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
 
 
-def _refuse_other_shapes(
-    optimizer: Optimizer, weights: list[Tensor], tensors: list[Tensor], name: str
-) -> None:
+def _check_shapes(optimizer: Optimizer, weights: list[Tensor], tensors: list[Tensor], name: str) -> None:
     if list(map(Tensor.size, tensors)) != list(map(Tensor.size, weights)):
         weight, tensor = next((w, x) for w, x in zip(weights, tensors, strict=True) if w.shape != x.shape)
         raise ValueError(
@@ -174,5 +172,5 @@ def _refuse_other_shapes(
 def _can_be_reordered(tensor: Tensor, weight: Tensor) -> bool:
     if weight.layout is not torch.strided or tensor.stride() == weight.stride() or shards.is_sharded(weight):
         return False
-    # The weight must have no gaps.
+    # The first test is that the weight has no gaps in memory.
     return in_same_order(weight, weight) and not in_same_order(tensor, weight)

@@ -92,8 +92,17 @@ class BuiltInStep(Step):
     _fixed: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # A subclass with an `__init__` of its own may take any arguments.
-        if cls.__init__.__module__ == __name__ and _are_optimizer_arguments(cls, args, kwargs):
+        first = args[0] if args else None
+        items = first if isinstance(first, (list, tuple)) else ()
+        # Refuses the arguments of a torch.optim optimizer, unless a subclass has an `__init__` that may want them.
+        if cls.__init__.__module__ == __name__ and (
+            (isinstance(first, Iterable) and not isinstance(first, (Tensor, list, tuple, str)))
+            or isinstance(first, (torch.nn.Module, torch.nn.Parameter))
+            or any(isinstance(item, (Tensor, dict, tuple)) for item in items)
+            or "params" in kwargs
+            or ("lr" in kwargs and not issubclass(cls, LR))
+            or ("weight_decay" in kwargs and not issubclass(cls, WeightDecay))
+        ):
             own = "" if cls in (LR, WeightDecay) else f"gv.optim.{cls.__name__}(), "
             raise TypeError(
                 f"gv.optim.{cls.__name__} is one step of a chain, not an optimizer: it takes no parameters. Write "
@@ -112,19 +121,6 @@ class BuiltInStep(Step):
         raise NotImplementedError
 
 
-def _are_optimizer_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    first = args[0] if args else None
-    items = first if isinstance(first, (list, tuple)) else ()
-    return (
-        (isinstance(first, Iterable) and not isinstance(first, (Tensor, list, tuple, str)))
-        or isinstance(first, (torch.nn.Module, torch.nn.Parameter))
-        or any(isinstance(item, (Tensor, dict, tuple)) for item in items)
-        or "params" in kwargs
-        or ("lr" in kwargs and not issubclass(cls, LR))
-        or ("weight_decay" in kwargs and not issubclass(cls, WeightDecay))
-    )
-
-
 def is_fused(step: object) -> bool:
     """A subclass of a built-in step is fused unless it has an `init` or an `update` of its own."""
     if not isinstance(step, BuiltInStep):
@@ -133,8 +129,8 @@ def is_fused(step: object) -> bool:
     return (step.init, step.update) == (base.init.__get__(step), base.update.__get__(step))
 
 
-def _zeros(weight: Tensor, *keys: str, counts: bool = False) -> dict[str, Any]:
-    count = {"step": torch.zeros((), dtype=torch.float32, device="cpu")} if counts else {}
+def _zeros(weight: Tensor, *keys: str, with_step: bool = False) -> State:
+    count = {"step": torch.zeros((), dtype=torch.float32, device="cpu")} if with_step else {}
     return count | {key: torch.zeros_like(weight) for key in keys}
 
 
@@ -162,7 +158,7 @@ class Momentum(BuiltInStep):
     def __init__(self, momentum: float = 0.9, *, dampening: float = 0.0, nesterov: bool = False) -> None:
         super().__init__(momentum=momentum, dampening=dampening, nesterov=nesterov)
 
-    def init(self, weight: Tensor) -> dict[str, Any]:
+    def init(self, weight: Tensor) -> State:
         return {"momentum_buffer": None}
 
     def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
@@ -176,9 +172,8 @@ class Momentum(BuiltInStep):
         momenta = batch.setting("momentum")
         triples = zip(batch.has("momentum_buffer"), momenta, batch.setting("dampening"), strict=True)
         gains = [1 - dampening if started and momentum else 1.0 for started, momentum, dampening in triples]
-        return Op(
-            "momentum", batch.buffers("momentum_buffer"), (momenta, gains, float(self.defaults["nesterov"]))
-        )
+        nesterov = float(self.defaults["nesterov"])
+        return Op("momentum", batch.buffers("momentum_buffer"), (momenta, gains, nesterov))
 
 
 class Adam(BuiltInStep):
@@ -195,18 +190,15 @@ class Adam(BuiltInStep):
     ) -> None:
         super().__init__(betas=betas, eps=eps, amsgrad=amsgrad)
 
-    def init(self, weight: Tensor) -> dict[str, Any]:
-        return _zeros(
-            weight, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.defaults["amsgrad"], counts=True
-        )
+    def init(self, weight: Tensor) -> State:
+        peak = ["max_exp_avg_sq"] if self.defaults["amsgrad"] else []
+        return _zeros(weight, "exp_avg", "exp_avg_sq", *peak, with_step=True)
 
     @_on_real_parts
     def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
         (beta1, beta2), count = group["betas"], state["step"].add_(1).item()
-        mean, square = (
-            state["exp_avg"].lerp_(tensor, 1 - beta1),
-            state["exp_avg_sq"].lerp_(tensor**2, 1 - beta2),
-        )
+        mean = state["exp_avg"].lerp_(tensor, 1 - beta1)
+        square = state["exp_avg_sq"].lerp_(tensor**2, 1 - beta2)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
         return mean / (1 - beta1**count) / ((square / (1 - beta2**count)).sqrt() + group["eps"])
@@ -237,8 +229,8 @@ class RMSprop(BuiltInStep):
     ) -> None:
         super().__init__(alpha=alpha, eps=eps, centered=centered, eps_inside_root=eps_inside_root)
 
-    def init(self, weight: Tensor) -> dict[str, Any]:
-        return _zeros(weight, "square_avg", *["grad_avg"] * self.defaults["centered"], counts=True)
+    def init(self, weight: Tensor) -> State:
+        return _zeros(weight, "square_avg", *["grad_avg"] * self.defaults["centered"], with_step=True)
 
     @_on_real_parts
     def update(self, tensor: Tensor, weight: Tensor, state: State, group: Group) -> Tensor:
@@ -253,9 +245,8 @@ class RMSprop(BuiltInStep):
         batch.count_step()  # torch.optim.RMSprop wants it in a checkpoint.
         eps = batch.setting("eps")
         inside, outside = (eps, 0.0) if self.defaults["eps_inside_root"] else (0.0, eps)
-        return Op(
-            "rmsprop", batch.buffers("square_avg", "grad_avg"), (batch.setting("alpha"), inside, outside)
-        )
+        buffers = batch.buffers("square_avg", "grad_avg")
+        return Op("rmsprop", buffers, (batch.setting("alpha"), inside, outside))
 
 
 class Lion(BuiltInStep):
@@ -267,7 +258,7 @@ class Lion(BuiltInStep):
     def __init__(self, betas: tuple[float, float] = (0.9, 0.99)) -> None:
         super().__init__(betas=betas)
 
-    def init(self, weight: Tensor) -> dict[str, Any]:
+    def init(self, weight: Tensor) -> State:
         return _zeros(weight, "exp_avg")
 
     @_on_real_parts

@@ -1,7 +1,7 @@
 """Finds an optimizer that keeps weights of its own: schedule-free, Lookahead, or float32 masters.
 
 `updates=` corrects the parameters after the step. Such a copy keeps the unclipped update, and a later step or
-`eval()` brings it back. No list of names could cover other people's optimizers, so the copy is known by value:
+`eval()` brings it back. No list of names could cover other people's optimizers, so the copy is found by value:
 it is a tensor of the optimizer's that equals the new weights, and not the old ones.
 """
 
@@ -17,8 +17,8 @@ from gradvalve.engine import shards
 from gradvalve.optim.parameters import SHAPED_LIKE_THE_WEIGHT, Member
 
 _SAMPLE = 4096  # Leading elements of a tensor that are compared.
-_MOST_PROBES = 16
-_DEEPEST = 6
+_MAX_PROBES = 16
+_MAX_DEPTH = 6
 _MOMENTS = frozenset(SHAPED_LIKE_THE_WEIGHT) - {"ax"}
 
 
@@ -31,9 +31,8 @@ def refusal(optimizer: Optimizer, where: str) -> ValueError:
 
 def refuse_swapped_weights(optimizer: Any) -> None:
     """A schedule-free optimizer's copy differs from the weights after its first step, so it is known by its methods."""
-    if not isinstance(optimizer, torch.nn.Module) and all(
-        hasattr(optimizer, name) for name in ("train", "eval")
-    ):
+    has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+    if has_modes and not isinstance(optimizer, torch.nn.Module):
         raise refusal(optimizer, "its train() and eval() swap them")
 
 
@@ -48,21 +47,21 @@ class _Probe(NamedTuple):
 
 
 class CopyWatch:
-    """Looks at each of an optimizer's buffers until it is seen to be far from the weights, usually once."""
+    """Compares each of an optimizer's buffers with the weights at every step, until it is far from them."""
 
     def __init__(self) -> None:
         self.found: str | None = None
         self._cleared: set[str] = set()
-        self._settled_at: int | None = None
+        self._settled_at: int | None = None  # How many entries the optimizer had when all were cleared.
 
-    def look(self, optimizer: Optimizer, moved: list[Member], before: dict[int, Tensor]) -> None:
-        """Comes after the optimizer's own step, and before the rules."""
+    def check(self, optimizer: Optimizer, moved: list[Member], before: dict[int, Tensor]) -> None:
+        """Raises if a buffer is a copy. Call it after the optimizer's own step, and before the rules."""
         entries = len(vars(optimizer)) + sum(len(e) for e in optimizer.state.values() if isinstance(e, dict))
         if entries == self._settled_at or not (probes := _probes(moved, before)):
             return
         buffers = _buffers(optimizer)
         for label in sorted(buffers.keys() - self._cleared):
-            verdicts = {_judge(buffer, probe) for buffer in buffers[label] for probe in probes}
+            verdicts = {_compare(buffer, probe) for buffer in buffers[label] for probe in probes}
             if "copy" in verdicts:
                 self.found = label
                 raise refusal(optimizer, label)
@@ -73,7 +72,7 @@ class CopyWatch:
         self._settled_at = entries if self._cleared.issuperset(buffers) else None
 
 
-def _judge(buffer: Tensor, probe: _Probe) -> str:
+def _compare(buffer: Tensor, probe: _Probe) -> str:
     """Whether the buffer is a "copy" of the weight, "near" or "far" from it, "blank" (zeros) or "unlike" it in size.
 
     One that is near may yet prove a copy: Lookahead's slow weights are one only at every k-th step.
@@ -97,7 +96,7 @@ def _probes(moved: list[Member], before: dict[int, Tensor]) -> list[_Probe]:
     """One weight of each size and dtype, since an optimizer may keep copies of some only."""
     kinds = {(m.weight.numel(), m.weight.dtype): m for m in reversed(moved) if _is_comparable(m.weight)}
     probes = []
-    for number, weight, _ in sorted(kinds.values(), key=lambda member: member.number)[:_MOST_PROBES]:
+    for number, weight, _ in sorted(kinds.values(), key=lambda member: member.number)[:_MAX_PROBES]:
         old, new = _sample(before[number]), _sample(weight)
         has_gradient = weight.grad is not None and _is_comparable(weight.grad)
         gradient = _sample(weight.grad) if has_gradient else torch.zeros_like(new)
@@ -113,10 +112,8 @@ def _sample(tensor: Any) -> Tensor:
 
 def _is_comparable(tensor: Tensor) -> bool:
     part = shards.local(tensor)
-    is_plain = (
-        type(part) in (Tensor, torch.nn.Parameter) and part.layout is torch.strided and not part.is_meta
-    )
-    return is_plain and part.is_floating_point() and part.numel() > 0
+    is_plain = type(part) in (Tensor, torch.nn.Parameter) and part.layout is torch.strided
+    return is_plain and not part.is_meta and part.is_floating_point() and part.numel() > 0
 
 
 def _buffers(optimizer: Optimizer) -> dict[str, list[Tensor]]:
@@ -146,10 +143,8 @@ def _tensors_in(value: Any, label: str, seen: set[int], depth: int) -> Iterator[
     if isinstance(value, Tensor):
         yield label, value
     elif isinstance(value, torch.nn.Module) and not isinstance(value, Optimizer):
-        yield from (
-            (label, tensor) for tensor in (*value.parameters(), *value.buffers()) if not is_lazy(tensor)
-        )
-    elif isinstance(value, (Optimizer, dict, list, tuple)) and id(value) not in seen and depth < _DEEPEST:
+        yield from ((label, x) for x in (*value.parameters(), *value.buffers()) if not is_lazy(x))
+    elif isinstance(value, (Optimizer, dict, list, tuple)) and id(value) not in seen and depth < _MAX_DEPTH:
         seen.add(id(value))
         named = vars(value) if isinstance(value, Optimizer) else value
         for key, item in named.items() if isinstance(named, dict) else enumerate(named):

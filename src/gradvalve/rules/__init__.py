@@ -1,4 +1,4 @@
-"""The built-in rules: formulas, which know nothing of the place where they run."""
+"""The built-in rules: formulas only, the same in a hook and at an optimizer."""
 
 from gradvalve.engine.ops import Context
 from gradvalve.engine.rule import Rule

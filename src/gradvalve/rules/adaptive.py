@@ -1,7 +1,7 @@
 """Rules that find their limit from the weights or from earlier steps.
 
 A norm that is zero or not finite never enters a history: distributed checkpointing runs a step of zeros,
-and one zero gradient must not freeze a tensor.
+and one zero gradient must not set a limit of zero.
 """
 
 import heapq
@@ -21,7 +21,8 @@ from gradvalve.engine.stats import Alarm
 from gradvalve.kernels.numerics import joint_norm, moved, norm
 from gradvalve.rules.by_norm import clip_factors, to_like
 
-LONGEST_WINDOW = 10_000_000
+History = dict[str, Any]
+_NON_NEGATIVE = "finite and zero or more"
 _OUTLIERS_IN_A_ROW = 50
 
 
@@ -42,15 +43,13 @@ class AGC(BuiltIn):
 
     def _validate(self) -> None:
         self.limit = checks.number("AGC's limit", self.limit, "zero or more", "AGC(0.01)")
-        self.eps = checks.real("AGC's eps", self.eps, "finite and zero or more", "eps=1e-3")
+        self.eps = checks.real("AGC's eps", self.eps, _NON_NEGATIVE, "eps=1e-3")
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         weights = [weight.detach() for weight in context.weights]
-        return ops.rescale_slices(tensors, _unit_dims, self._unit_factors, context, weights)
+        return ops.rescale_slices(tensors, _unit_dims, self._factors, context, weights)
 
-    def _unit_factors(
-        self, tensors: list[Tensor], weights: list[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def _factors(self, tensors: list[Tensor], weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         norms, sizes = ([norm(x, 2, _unit_dims(x)) for x in column] for column in (tensors, weights))
         limits = [to_like(self.limit, size) * size.clamp(min=self.eps) for size in sizes]
         return list(map(clip_factors, norms, limits)), norms
@@ -83,13 +82,11 @@ class AutoClip(BuiltIn):
             "AutoClip's percentile", self.percentile, "between 0 and 100", "AutoClip(10)"
         )
         if self.history is not None:
-            self.history = checks.count(
-                "AutoClip's history", self.history, 1, "history=1000", most=LONGEST_WINDOW
-            )
+            self.history = checks.count("AutoClip's history", self.history, 1, "history=1000", most=10**7)
 
-    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+    def _check_history(self, history: History, parameter_count: int) -> str | None:
         if self.history is not None:
-            return _mismatch(history, {"window": (self.history,)}, may_be_nan=True)
+            return _fault_in(history, {"window": (self.history,)}, may_be_nan=True)
         if set(history) != {"lower", "upper"} or not all(isinstance(heap, list) for heap in history.values()):
             return "it was not saved with history=None"
         for name, sign in (("lower", -1), ("upper", 1)):
@@ -102,11 +99,11 @@ class AutoClip(BuiltIn):
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         total = context.norm(tensors)
-        percentile = self._of_all if self.history is None else self._of_window
+        percentile = self._running_percentile if self.history is None else self._window_percentile
         limit = percentile(context.history, total.detach())
         return ops.rescale(tensors, clip_factors(total, limit), context)
 
-    def _of_window(self, history: dict[str, Any], total: Tensor) -> Tensor:
+    def _window_percentile(self, history: History, total: Tensor) -> Tensor:
         assert self.history is not None
         window = _stored(history, "window", total, math.nan, (self.history,))
         history["window"] = torch.where(_enters_history(total), torch.cat([window[1:], total[None]]), window)
@@ -116,7 +113,7 @@ class AutoClip(BuiltIn):
         below, above = ordered[torch.stack([rank.floor(), rank.ceil()]).long()]
         return below + (above - below) * rank.frac()
 
-    def _of_all(self, history: dict[str, Any], total: Tensor) -> float:
+    def _running_percentile(self, history: History, total: Tensor) -> float:
         """The norms below and above the percentile are in two heaps, of which the lower holds them negated."""
         lower, upper = history.setdefault("lower", []), history.setdefault("upper", [])
         value = total.item()
@@ -167,16 +164,13 @@ class ZClip(BuiltIn):
         self.z = checks.real("ZClip's z", self.z, "finite and positive", "z=2.5")
         self.warmup = checks.count("ZClip's warmup", self.warmup, 1, "warmup=25")
         self.max_norm = _checked_max_norm("ZClip", self.max_norm)
-        self.eps = checks.real("ZClip's eps", self.eps, "finite and zero or more", "eps=1e-6")
+        self.eps = checks.real("ZClip's eps", self.eps, _NON_NEGATIVE, "eps=1e-6")
         self.min_relative_std = checks.real(
-            "ZClip's min_relative_std",
-            self.min_relative_std,
-            "finite and zero or more",
-            "min_relative_std=0.05",
+            "ZClip's min_relative_std", self.min_relative_std, _NON_NEGATIVE, "min_relative_std=0.05"
         )
 
-    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
-        return _mismatch(history, {"steps": (), "mean": (), "variance": ()})
+    def _check_history(self, history: History, parameter_count: int) -> str | None:
+        return _fault_in(history, {"steps": (), "mean": (), "variance": ()})
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         measured, history = context.norm(tensors), context.history
@@ -194,11 +188,11 @@ class ZClip(BuiltIn):
         gain = torch.where(warming, 1 / (steps + 1), 1 - self.alpha)
         new_mean = mean + gain * (target - mean)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
-        counts = _enters_history(total)
+        enters = _enters_history(total)
         history.update(
-            steps=steps + counts,
-            mean=torch.where(counts, new_mean, mean),
-            variance=torch.where(counts, variance + gain * (square - variance), variance),
+            steps=steps + enters,
+            mean=torch.where(enters, new_mean, mean),
+            variance=torch.where(enters, variance + gain * (square - variance), variance),
         )
 
         limit = target if self.max_norm is None else target.clamp(max=to_like(self.max_norm, total))
@@ -242,30 +236,29 @@ class AdaGC(BuiltIn):
         self.warmup = checks.count("AdaGC's warmup", self.warmup, 0, "warmup=100")
         self.max_norm = _checked_max_norm("AdaGC", self.max_norm)
 
-    def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
+    def _check_history(self, history: History, parameter_count: int) -> str | None:
         gamma = history.get("gamma")
         known = min(gamma.numel(), parameter_count) if isinstance(gamma, Tensor) else parameter_count
-        return _mismatch(history, {"steps": (), "gamma": (known,)})
+        return _fault_in(history, {"steps": (), "gamma": (known,)})
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         norms, history = context.norm(tensors, per_tensor=True), context.history
         total = joint_norm(norms, 2)
-        steps, every = _stored(history, "steps", total, 0), _stored(history, "gamma", total, math.inf, (0,))
-        missing = max(max(context.indices) + 1 - len(every), 0)
-        every = torch.cat([every, every.new_full((missing,), math.inf)])
+        steps, gammas = _stored(history, "steps", total, 0), _stored(history, "gamma", total, math.inf, (0,))
+        missing = max(max(context.indices) + 1 - len(gammas), 0)
+        gammas = torch.cat([gammas, gammas.new_full((missing,), math.inf)])
         indices = moved(torch.tensor(context.indices, device="cpu"), norms.device)
-        gamma = every[indices]
+        gamma = gammas[indices]
 
         warming = (steps < self.warmup) | gamma.isinf()
         globally = clip_factors(total, math.inf if self.max_norm is None else self.max_norm)
         factors = torch.where(warming, globally, clip_factors(norms, self.relative * gamma))
         clipped = (norms * factors).detach()
-        new_gamma = torch.where(
-            warming, gamma.minimum(clipped), self.beta * gamma + (1 - self.beta) * clipped
-        )
-        counts = _enters_history(clipped) & (~warming | _enters_history(total))
-        every = every.index_copy(0, indices, torch.where(counts, new_gamma, gamma))
-        history.update(gamma=every, steps=steps + _enters_history(total))
+        average = self.beta * gamma + (1 - self.beta) * clipped
+        new_gamma = torch.where(warming, gamma.minimum(clipped), average)
+        enters = _enters_history(clipped) & (~warming | _enters_history(total))
+        gammas = gammas.index_copy(0, indices, torch.where(enters, new_gamma, gamma))
+        history.update(gamma=gammas, steps=steps + _enters_history(total))
         return ops.rescale(tensors, factors, context)
 
 
@@ -274,23 +267,18 @@ def _enters_history(norms: Tensor) -> Tensor:
 
 
 def _checked_max_norm(rule: str, max_norm: Number | None) -> Number | None:
-    return (
-        None
-        if max_norm is None
-        else checks.number(f"{rule}'s max_norm", max_norm, "positive", "max_norm=1.0")
-    )
+    if max_norm is None:
+        return None
+    return checks.number(f"{rule}'s max_norm", max_norm, "positive", "max_norm=1.0")
 
 
-def _stored(
-    history: dict[str, Any], key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()
-) -> Tensor:
+def _stored(history: History, key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()) -> Tensor:
     """The history's tensor on the device of `like`, or a new one that is filled with `start`."""
     return moved(history[key], like.device, like.dtype) if key in history else like.new_full(shape, start)
 
 
-def _mismatch(
-    history: dict[str, Any], shapes: dict[str, tuple[int, ...]], *, may_be_nan: bool = False
-) -> str | None:
+def _fault_in(history: History, shapes: dict[str, Any], *, may_be_nan: bool = False) -> str | None:
+    """Why a loaded history is not non-negative float tensors of these shapes, if it is not."""
     found = {key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in history.items()}
     if found != shapes:
         return f"it holds the shapes {found}, where this rule keeps {shapes}"

@@ -28,7 +28,7 @@ def ratio_where(acts: Tensor, target: Number, norms: Tensor) -> Tensor:
 
 
 def clip_factors(norms: Tensor, limit: Number) -> Tensor:
-    """What brings each finite norm down to the limit."""
+    """min(1, limit / norm) for each norm, and 1 for one that is not finite."""
     if isinstance(limit, float) and norms.ndim == 0 and is_readable(norms):
         total = norms.item()
         return scalar(limit / total if limit < total < math.inf else 1.0)
@@ -49,13 +49,12 @@ class _ByNorm(BuiltIn):
     def _validate(self) -> None:
         name = type(self).__name__
         self.ord = checks.real(f"{name}'s ord", self.ord, "positive", "ord=2 or ord=math.inf")
-        if self.dim is not None:
-            dims = tuple(self.dim) if isinstance(self.dim, (tuple, list)) else (self.dim,)
-            if not dims or not all(isinstance(d, int) and not isinstance(d, bool) for d in dims):
-                raise TypeError(
-                    f"{name}'s dim must be one or more integers. Write, say, dim=-1 or dim=(1, 2)."
-                )
-            self.dim = dims if isinstance(self.dim, (tuple, list)) else self.dim
+        if self.dim is None:
+            return
+        self.dim = tuple(self.dim) if isinstance(self.dim, (tuple, list)) else self.dim
+        dims = self.dim if isinstance(self.dim, tuple) else (self.dim,)
+        if not dims or not all(isinstance(d, int) and not isinstance(d, bool) for d in dims):
+            raise TypeError(f"{name}'s dim must be one or more integers. Write, say, dim=-1 or dim=(1, 2).")
 
     @property
     def _dims(self) -> tuple[int, ...]:

@@ -68,17 +68,14 @@ class ClipValue(BuiltIn):
         if self._max is not None:
             self._max = checks.number("ClipValue's max", self._max, "a number", _CLIP_VALUE)
         if self._min is not None and self._max is not None:
-            checks.require(
-                self._min <= self._max, "ClipValue's min is above its max. Write the lower bound first."
-            )
+            message = "ClipValue's min is above its max. Write the lower bound first."
+            checks.require(self._min <= self._max, message)
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         if self.limit is not None:
             return ops.clamp(tensors, -self.limit, self.limit, context, keeps_zero=True)
-        low, high = (
-            -math.inf if self._min is None else self._min,
-            math.inf if self._max is None else self._max,
-        )
+        low = -math.inf if self._min is None else self._min
+        high = math.inf if self._max is None else self._max
         keeps_zero = not (isinstance(low, Tensor) or isinstance(high, Tensor)) and low <= 0 <= high
         return ops.clamp(tensors, low, high, context, keeps_zero=bool(keeps_zero))
 

@@ -23,7 +23,6 @@ def each(function: Callable[[Tensor], Tensor]) -> Rule:
     [tensor(-1.), tensor(1.)]
     """
     if not callable(function):
-        raise TypeError(
-            f"each takes a function, not {type(function).__name__}. Write, say, each(torch.sign)."
-        )
+        kind = type(function).__name__
+        raise TypeError(f"each takes a function, not {kind}. Write, say, each(torch.sign).")
     return Each(function)
