@@ -115,3 +115,12 @@ def test_a_compiled_layer_runs_a_list_natively(native_calls):
     found = case.run(layer, torch.compile(layer, fullgraph=True, backend="aot_eager"))
     assert_same(found, oracle.run(layer, case, by_hand(["nan", "norm"]), by_hand(["scale", "value"]))[0])
     assert native_calls == ["forward", "backward"]
+
+
+def test_per_tensor_may_be_set_to_anything_false(native_calls):
+    layer = layer_with("LSTM", ["norm"], ["norm"])
+    case = Case(layer)
+    expected = case.run(layer)
+    layer.gate_grad[0].per_tensor = layer.state_grad[0].per_tensor = None
+    assert_same(case.run(layer), expected)
+    assert native_calls == ["forward", "backward"] * 2

@@ -170,8 +170,8 @@ def among_operands(gradients: Gradients, wanted: Wanted) -> Gradients:
 
 def _scaled_operation(rule: Any, factor: Any) -> Op:
     if type(rule) is ClipNorm:
-        per_sample = rule.dim is not None
-        return Op("clip_norm", (), (_times(rule.limit, factor), rule.ord, per_sample, rule.per_tensor))
+        options = rule.ord, rule.dim is not None, bool(rule.per_tensor)
+        return Op("clip_norm", (), (_times(rule.limit, factor), *options))
     op = operation_of(rule)
     return Op(op.name, (), tuple(_times(x, 1.0 if op.name == "scale" else factor) for x in op.scalars))
 
