@@ -79,8 +79,11 @@ def _nan_to_num(values: Tensors, op: Op) -> Tensors:
     results = []
     for value, *numbers in zip(values, *_scalars(op, values), strict=True):
         nan, posinf, neginf = (_like(number, value) for number in numbers)
-        result = torch.where(value == math.inf, posinf, torch.where(value == -math.inf, neginf, value))
-        results.append(torch.where(value.isnan(), nan, result))
+        if _torch.derivatives_are_transformed() or any(isinstance(number, Tensor) for number in numbers):
+            result = torch.where(value == math.inf, posinf, torch.where(value == -math.inf, neginf, value))
+            results.append(torch.where(value.isnan(), nan, result))
+        else:  # Masks know that `nan_to_num` keeps zeros. But it would let a NaN tangent through.
+            results.append(value.where(value.isfinite(), detached(value).nan_to_num(nan, posinf, neginf)))
     _report(op, values, [~value.isfinite() for value in values])
     return results
 
