@@ -101,8 +101,9 @@ def test_a_list_acts_on_the_true_gradient_and_a_scaler_still_sees_an_overflow(na
     assert sum(statistics(ours), []) == pytest.approx(sum(statistics(reference), []), rel=1e-4, nan_ok=True)  # noqa: RUF017
 
 
-def test_nan_to_num_does_not_hide_what_masks_would_have_repaired(kernel):
-    layer, x = make("GRU", gate_grad=[gv.NanToNum(nan=7), gv.ClipValue(1)]), torch.randn(4, 2, 4).double()
+@pytest.mark.parametrize("seven", [7, torch.tensor(7.0)])
+def test_nan_to_num_does_not_hide_what_masks_would_have_repaired(kernel, seven):
+    layer, x = make("GRU", gate_grad=[gv.NanToNum(nan=seven), gv.ClipValue(1)]), torch.randn(4, 2, 4).double()
     expected = torch.autograd.grad(layer(x[:, :1])[0].sum(), list(layer.parameters()))
     x[:, 1] = math.nan
     found = torch.autograd.grad(gv.respect_masks(layer(x)[0][:, 0].sum()), list(layer.parameters()))

@@ -76,14 +76,18 @@ def _clamp(values: Tensors, op: Op) -> Tensors:
 
 
 def _nan_to_num(values: Tensors, op: Op) -> Tensors:
-    results = []
+    results, is_transformed = [], _torch.derivatives_are_transformed()
     for value, *numbers in zip(values, *_scalars(op, values), strict=True):
         nan, posinf, neginf = (_like(number, value) for number in numbers)
-        if _torch.derivatives_are_transformed() or any(isinstance(number, Tensor) for number in numbers):
-            result = torch.where(value == math.inf, posinf, torch.where(value == -math.inf, neginf, value))
-            results.append(torch.where(value.isnan(), nan, result))
-        else:  # Masks know that `nan_to_num` keeps zeros. But it would let a NaN tangent through.
-            results.append(value.where(value.isfinite(), detached(value).nan_to_num(nan, posinf, neginf)))
+        # Masks stay through `torch.nan_to_num`, unlike through `where`. But it takes no tensors, and lets a NaN
+        # tangent through.
+        if is_transformed or any(isinstance(number, Tensor) for number in numbers):
+            infinities = torch.where(value > 0, posinf, torch.where(value < 0, neginf, value))
+            masked_one = 1 if is_transformed else detached(value).nan_to_num(1, 1, 1)
+            replacements = torch.where(value.isnan(), nan, infinities) * masked_one
+        else:
+            replacements = detached(value).nan_to_num(nan, posinf, neginf)
+        results.append(torch.where(value.isfinite(), value, replacements))
     _report(op, values, [~value.isfinite() for value in values])
     return results
 
