@@ -5,6 +5,7 @@ import math
 from array import array
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from gradvalve._torch.tensors import plain_addresses
@@ -64,7 +65,8 @@ class Launch:
         count, device = len(self._sizes), self._sources[0].device
         words, outline, resident = array("q", self._first_blocks + self._sizes), [], {}
         for op in program:
-            outline.append((op.name, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
+            name = tl.constexpr(op.name)  # Triton 3.5 cannot compile a bare string inside a tuple.
+            outline.append((name, len(words) // count, len(op.scalars), len(op.buffers), bool(op.report)))
             words.frombytes(bytes(16 * count))
             for scalar in op.scalars:
                 if isinstance(scalar, Tensor) and scalar.device == device:
