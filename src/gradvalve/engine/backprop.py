@@ -27,7 +27,6 @@ from gradvalve.engine.rule import (
     check_rules,
     checked_leaves,
     count_calls,
-    is_built_in,
     is_elementwise_rule,
     operation_of,
     run_rule,
@@ -41,7 +40,7 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
     features.FUNCTIONS.require()
     is_plain = type(tree) is Tensor and tree.requires_grad and not (is_traced(tree) or transforms_active())
-    if is_plain and all(map(is_built_in, rules)):
+    if is_plain and can_be_traced(rules):
         check_rules(rules, [tree])
         return _apply_hook(HookedRules(rules, scale, [0], None), tree)[0]
     leaves, rebuild = trees.flatten(tree)

@@ -9,7 +9,8 @@ from gradvalve._torch.backward import Signature
 from gradvalve._torch.tensors import storage_of
 from gradvalve.masks.nodes import NodeContext
 from gradvalve.masks.store import MaskInfo
-from gradvalve.masks.usage import NOWHERE, Used, both, either, fit, is_floating, shrink, simplify
+from gradvalve.masks.usage import NOWHERE, Used, both, either, fit, shrink, simplify
+from gradvalve.trees import is_differentiable
 
 
 class UnsupportedError(RuntimeError):
@@ -77,7 +78,7 @@ class AtenCall:
         """Whether the operand is a constant, or the outcome of a comparison in a node such as `amax` or `clamp`."""
         if storage_of(operand) is None:
             return False
-        if operand.is_floating_point() or operand.is_complex():
+        if is_differentiable(operand):
             if self.context.is_variable(operand):
                 return self.context.selects and self.context.label(operand) == "choice"
             return id(operand) not in self.infos
@@ -121,7 +122,7 @@ class AtenCall:
     def floating(self) -> dict[str, Tensor]:
         """The floating and complex tensors among the operands, by name."""
         named = {**dict(zip(self.signature.names, self.args, strict=False)), **self.kwargs}
-        return {name: value for name, value in named.items() if is_floating(value)}
+        return {name: value for name, value in named.items() if is_differentiable(value)}
 
 
 class MaskRule(NamedTuple):

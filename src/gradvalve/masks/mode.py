@@ -18,7 +18,8 @@ from gradvalve.masks.nodes import NodeContext
 from gradvalve.masks.ops import rule_for
 from gradvalve.masks.ops.collectives import can_carry_mask, run_with_mask
 from gradvalve.masks.store import MaskInfo, MaskStore
-from gradvalve.masks.usage import NOWHERE, Used, has_nonfinite, is_floating, keep, simplify
+from gradvalve.masks.usage import NOWHERE, Used, has_nonfinite, keep, simplify
+from gradvalve.trees import is_differentiable
 
 _ZEROS = MaskInfo(NOWHERE, NOWHERE, is_gradient=False)
 # These read only the shape of their operand, and so do not inherit its mask.
@@ -116,7 +117,7 @@ class MaskMode(NodeMode):
             result = operator(*args, **kwargs)
         if infos or any(map(context.is_variable, operands)):
             for tensor in _tensors((result,)):
-                if not (is_gradient and is_floating(tensor)):
+                if not (is_gradient and is_differentiable(tensor)):
                     context.label_computed(tensor, operands, is_gradient)
         return result
 
@@ -168,7 +169,7 @@ class MaskMode(NodeMode):
         if lost_at and is_gradient and not signature.is_view and has_nonfinite(results):
             self.owner.warn(lost_at)
         for result, mask, strict_mask in zip(results, used, strict, strict=True):
-            if is_floating(result):
+            if is_differentiable(result):
                 info = MaskInfo(mask, _share_if_equal(strict_mask, mask), is_gradient, lost_at)
                 if signature.is_inplace_view:
                     self.store.write(result, info, version(result) + 1)
@@ -181,16 +182,16 @@ class MaskMode(NodeMode):
 
 def _repair(call: AtenCall, rule: MaskRule, results: list[Any], used: list[Used]) -> None:
     for result, mask in zip(results, used, strict=True):
-        if is_floating(result):
+        if is_differentiable(result):
             keep(result, mask, inplace=True)
     if rule.recompute and has_nonfinite(results):
         for result, mask, again in zip(results, used, rule.recompute(call, results), strict=True):
-            if is_floating(result) and again is not result:
+            if is_differentiable(result) and again is not result:
                 keep(result.copy_(again), mask, inplace=True)
 
 
 def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:
-    if name in _ALLOCATING or not is_floating(result):
+    if name in _ALLOCATING or not is_differentiable(result):
         return False
     if name == "lift_fresh":  # The number in `gradient[mask] = 0`.
         return result.ndim == 0 and not result.is_meta and bool(result == 0)
@@ -199,7 +200,11 @@ def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:
 
 
 def _is_constant_with_zeros(call: AtenCall, operand: Tensor) -> bool:
-    return is_floating(operand) and not call.context.is_variable(operand) and call.factor(operand) is not None
+    return (
+        is_differentiable(operand)
+        and not call.context.is_variable(operand)
+        and call.factor(operand) is not None
+    )
 
 
 def _share_if_equal(strict: Used, used: Used) -> Used:

@@ -16,7 +16,8 @@ from torch import Tensor
 from gradvalve._torch import nodes
 from gradvalve._torch.nodes import Node, kind_of, saved
 from gradvalve._torch.tensors import storage_of, transforms_active
-from gradvalve.masks.usage import Used, is_floating, simplify
+from gradvalve.masks.usage import Used, simplify
+from gradvalve.trees import is_differentiable
 
 # In these, an input that ties with the bound is used. A custom Function or an in-place operation may be a clamp.
 _CLAMP_LIKE = nodes.CLAMPS | {nodes.CUSTOM, "CopySlices"}
@@ -86,7 +87,7 @@ class NodeContext:
     def is_variable(self, tensor: Tensor) -> bool:
         if tensor.requires_grad or self.label(tensor):
             return True
-        return not self.can_tell_constants and is_floating(tensor)
+        return not self.can_tell_constants and is_differentiable(tensor)
 
     def is_masked_weights(self, tensor: Tensor) -> bool:
         """Whether it is a masked softmax's result. Never in float16, where unmasked weights often underflow."""

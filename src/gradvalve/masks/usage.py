@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve.trees import is_differentiable
+
 Used = Tensor | None
 
 NOWHERE = torch.zeros((), dtype=torch.bool, device="cpu")
@@ -87,12 +89,8 @@ def indicator(used: Used, tensor: Tensor, dtype: torch.dtype | None = None) -> T
     return result.fill_(1) if used is None else result.copy_(used)
 
 
-def is_floating(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
-
-
 def has_nonfinite(results: list[Any]) -> bool:
-    return any(is_floating(x) and x.layout == torch.strided and not is_finite(x) for x in results)
+    return any(is_differentiable(x) and x.layout == torch.strided and not is_finite(x) for x in results)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from gradvalve.kernels.recurrent import (
     Wanted,
     Weights,
     live_rows,
+    saved_width,
     split,
 )
 from gradvalve.kernels.selection import native_function
@@ -79,11 +80,10 @@ def takes_rules(rules: StepRules) -> bool:
 
 def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
     """The output with the last state, and, if asked, what `backward` needs."""
-    launch = _Launch(scan, *split(operands))
+    input, state, weights = split(operands)
+    launch = _Launch(scan, input, state, weights)
     results = [launch.write("output", launch.output_shape)]
-    for (name_in, name_out), part, shape in zip(
-        _STATE, split(operands)[1], launch.state_shapes, strict=False
-    ):
+    for (name_in, name_out), part, shape in zip(_STATE, state, launch.state_shapes, strict=False):
         launch.read(name_in, part, shape)
         results.append(launch.write(name_out, shape))
     saved = launch.point("saved", buffers.borrow(launch.saved_shape, launch.dtype)) if save else None
@@ -153,13 +153,13 @@ class _Launch:
         biases = (height,), (height,)
         self.weight_shapes = (height, inputs), (height, outputs), *biases, (outputs, hidden), (3, hidden)
         self.output_shape, self.state_shapes = (rows, outputs), ((batch, outputs), (batch, hidden))
-        self.saved_shape = rows, cell.saved * hidden + outputs
         if scan.batch_sizes is not None:
             self.point("batch_sizes", scan.batch_sizes.to(_CPU, torch.int64).contiguous())
         self.read("input", input, (rows, inputs))
         for name, weight, shape in zip(_WEIGHTS, weights, self.weight_shapes, strict=True):
             if weight is not None:
                 self.read(name, weight, shape)
+        self.saved_shape = rows, saved_width(scan.cell, weights)
 
     def point(self, name: str, tensor: Tensor) -> Tensor:
         self.kept_alive.append(tensor)

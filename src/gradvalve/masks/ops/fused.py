@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list
 from gradvalve.masks.ops.movement import probe
-from gradvalve.masks.usage import Used, has_nonfinite, is_finite, is_floating, keep, simplify
+from gradvalve.masks.usage import Used, has_nonfinite, is_finite, keep, simplify
+from gradvalve.trees import is_differentiable
 
 # These hold values of the forward pass in a buffer of bytes, in which a NaN cannot be replaced.
 _BYTE_BUFFERS = ("workspace", "reserve")
@@ -39,7 +40,7 @@ def _masks(call: AtenCall) -> list[Used]:
     probes = {name: probe(call.term(x), x) for name, x in gradients.items()}
     probes |= {name: _filled(x, _FILLS[0], keep_infinities=0) for name, x in values.items()}
     results = as_list(call.rerun(probes))
-    return [simplify(result.bool()) if is_floating(result) else None for result in results]
+    return [simplify(result.bool()) if is_differentiable(result) else None for result in results]
 
 
 def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
@@ -63,7 +64,7 @@ def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
         tried = fillings[0]
         trials = [_rerun_in_float64(call, randomised | filling) for filling in fillings]
         for i, (again, first, second) in enumerate(zip(as_list(call.rerun(tried)), *trials, strict=True)):
-            if is_floating(results[i]):
+            if is_differentiable(results[i]):
                 independent = (first == second) & first.isfinite() & ~results[i].isfinite()
                 results[i] = torch.where(independent, again, results[i])
         if not has_nonfinite(results):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list, mask_rule
-from gradvalve.masks.usage import NOWHERE, Used, along, both, is_floating, shrink, simplify
+from gradvalve.masks.usage import NOWHERE, Used, along, both, shrink, simplify
 from gradvalve.masks.views import translate, view_of
+from gradvalve.trees import is_differentiable
 
 
 def _view(call: AtenCall) -> Used | list[Used]:
@@ -135,20 +136,20 @@ def _probed(call: AtenCall) -> Used | list[Used]:
     for name in call.signature.names:
         operand = call[name]
         for item in as_list(operand):
-            if isinstance(item, Tensor) and not is_floating(item) and not call.is_fixed_index(item):
+            if isinstance(item, Tensor) and not is_differentiable(item) and not call.is_fixed_index(item):
                 raise UnsupportedError
         if name in call.signature.outs or (name == "self" and "backward" in call.name):
             continue
-        if is_floating(operand):
+        if is_differentiable(operand):
             probes[name] = probe(call.term(operand), operand)
-        elif isinstance(operand, (list, tuple)) and any(map(is_floating, operand)):
+        elif isinstance(operand, (list, tuple)) and any(map(is_differentiable, operand)):
             probes[name] = [probe(call.term(item), item) for item in operand]
     return [simplify(result.bool()) for result in as_list(call.rerun(probes))]
 
 
 def probe(used: Used, tensor: Tensor) -> Tensor:
     """NaN for each used element of the tensor, and zero for each unused one."""
-    if tensor.layout != torch.strided or not is_floating(tensor):
+    if tensor.layout != torch.strided or not is_differentiable(tensor):
         raise UnsupportedError
     if used is None or used is NOWHERE:
         return tensor.new_full(tensor.shape, torch.nan if used is None else 0)
