@@ -7,6 +7,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests import standin
+
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.copy_.default)
 # Other element-wise operations take a 0-d host tensor as a number. These may copy it, or refuse it.
@@ -46,6 +48,10 @@ class _NoUploads(TorchFunctionMode):
 def no_waiting(device):
     if device.type == "meta":
         with _AsOnCuda(), _NoUploads():
+            yield
+        return
+    if device.type == standin.NAME:
+        with standin.waits_forbidden():
             yield
         return
     torch.cuda.set_sync_debug_mode("error")

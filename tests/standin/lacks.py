@@ -1,0 +1,35 @@
+"""What the stand-in lacks, by name. These are the only reasons for which a test is skipped on it.
+
+A test that needs one says `@pytest.mark.needs(name)`, unless the stand-in's own error shows it.
+"""
+
+import traceback
+from pathlib import Path
+
+import gradvalve
+from tests import standin
+
+_PRODUCT = str(Path(gradvalve.__file__).parent)
+
+# Each with a part of the error that shows it, if there is one.
+_ALWAYS = {
+    "sparse tensors": "'SparsePrivateUse1' backend",
+    "compressed sparse tensors": "'SparseCsrPrivateUse1' backend",
+    "nested tensors": "'NestedTensorPrivateUse1' backend",
+}
+_LIKE_MPS = {"float64": "This device does not support float64"}
+NAMES = (*_ALWAYS, *_LIKE_MPS)
+
+
+def lacking():
+    if standin.state.mode is None:
+        return {}
+    return _ALWAYS | (_LIKE_MPS if standin.state.mode == "sim-mps" else {})
+
+
+def shown_by(error):
+    """The lack that this error shows. If gradvalve asked for float64, and not the test, that is a failure."""
+    name = next((name for name, text in lacking().items() if text and text in str(error)), None)
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    ours = [file for file in files if file.startswith((_PRODUCT, str(Path(__file__).parents[1])))]
+    return None if name == "float64" and ours and ours[-1].startswith(_PRODUCT) else name
