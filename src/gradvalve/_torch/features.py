@@ -99,6 +99,7 @@ FUNCTIONS = Feature(
     """
     _C._are_functorch_transforms_active _C._len_torch_dispatch_stack autograd.forward_ad._current_level
     _C._functorch.is_functorch_wrapped_tensor _C._functorch.is_legacy_batchedtensor _C._functorch.get_unwrapped
+    _C._DisableTorchDispatch _C._DisableFuncTorch
     """,
 )
 FORWARD_MODE = Feature("surrogates and hooks in forward mode", "autograd.forward_ad._set_fwd_grad_enabled")
@@ -106,7 +107,7 @@ TRANSFORMS = Feature(
     "surrogates and hooks under torch.func",
     """
     _C._functorch.maybe_get_level _C._functorch.get_interpreter_stack _C._functorch.TransformType
-    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim _C._DisableFuncTorch
+    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim
     """,
     needs=(FUNCTIONS,),
 )
@@ -182,7 +183,7 @@ DOCTOR = Feature(
     "the doctor",
     """
     autograd._engine_run_backward autograd.function._SingleLevelFunction _C._FunctionBase _C._set_grad_enabled
-    _C.DisableTorchFunction _C._DisableTorchDispatch _C._len_torch_function_stack overrides._push_mode
+    _C.DisableTorchFunction _C._len_torch_function_stack overrides._push_mode
     overrides._pop_mode overrides._pop_mode_temporarily overrides._get_current_function_mode
     Tensor._base optim.Optimizer.profile_hook_step utils.checkpoint:CheckpointFunction
     """,

@@ -1,5 +1,6 @@
 """What is behind a tensor (plain memory, a wrapper of torch.func, no data at all), and which transforms are on."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -74,6 +75,13 @@ def derivatives_are_transformed() -> bool:
 def operations_are_traced() -> bool:
     """Whether a tracer, a transform or forward mode would miss work done outside PyTorch."""
     return dispatch_mode_active() or derivatives_are_transformed() or is_jit_tracing()
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Hides work from dispatch modes and torch.func, such as a question to the device that is no part of a graph."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
 
 
 def plain_addresses(tensors: list[Tensor]) -> list[int] | None:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import is_readable
+from gradvalve._torch.tensors import derivatives_are_transformed, has_values, is_readable, untraced
+from gradvalve.kernels import capture
+
+_widest: dict[torch.device, torch.dtype] = {}
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -14,12 +17,41 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    """float64, or float32 on a device that lacks it, as Apple's MPS and some Intel GPUs do."""
+    if device.type in ("cpu", "cuda", "meta"):
+        return torch.float64
+    if device not in _widest:
+        try:
+            with untraced():
+                _widest[device] = torch.ones(1, dtype=torch.float64, device=device).dtype
+        except (TypeError, RuntimeError):
+            _widest[device] = torch.float32
+    return _widest[device]
 
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`tensor.to`, without waiting for the device where that is safe."""
-    return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
+    """`tensor.to`, without waiting for the device where that is safe. float64 becomes the device's widest dtype."""
+    if tensor.device == device:
+        return tensor.to(dtype=dtype)
+    if (dtype := dtype or tensor.dtype) == torch.float64:
+        dtype = widest_dtype(device)
+    if not tensor.is_cpu:
+        # MPS cannot convert to float64 even on the way out.
+        return tensor.to(device).to(dtype)
+    capture.refuse(device, "This call", *capture.ON_THE_CPU)
+    # Only CUDA is known to have read a temporary by the time that a non-blocking copy returns.
+    if device.type in ("cuda", "meta"):
+        return tensor.to(device, dtype, non_blocking=True)
+    tensor = tensor.to(dtype)
+    if (
+        tensor.ndim == 0
+        and has_values(tensor)
+        and not (tensor.requires_grad or derivatives_are_transformed())
+    ):
+        with untraced():
+            value = tensor.item()
+        return torch.full((), value, dtype=dtype, device=device)
+    return tensor.to(device)
 
 
 def detached(tensor: Tensor) -> Tensor:
