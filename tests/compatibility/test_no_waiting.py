@@ -1,6 +1,6 @@
 """Rules, hooks, attach and Chain never make the host wait for the device, and never mix devices.
 
-With `--device cuda`, PyTorch itself reports each wait. Otherwise `meta` stands in for a GPU.
+With `--device`, the device itself reports each wait. Otherwise `meta` stands in for a GPU.
 """
 
 import pytest
@@ -31,7 +31,7 @@ WITH_LIMIT = {
 
 @pytest.fixture
 def gpu(device, monkeypatch):
-    if device.type == "cuda":
+    if device.type != "cpu":
         return device
     monkeypatch.setattr(stats, "has_values", lambda tensor: True)  # So that rules count, as on a GPU.
     return torch.device("meta")

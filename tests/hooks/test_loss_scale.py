@@ -18,7 +18,7 @@ def nothing_declared(monkeypatch):
 
 
 def clipped(x, rule=None):
-    return (gv.hook(rule or gv.ClipValue(1), x) * torch.tensor([0.5, 3.0], dtype=x.dtype)).float().sum()
+    return (gv.hook(rule or gv.ClipValue(1), x) * x.new_tensor([0.5, 3.0])).float().sum()
 
 
 def pair(dtype=torch.float32):

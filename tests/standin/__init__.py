@@ -73,9 +73,10 @@ def _built():
 
 
 def _device_module():
-    """What PyTorch expects of `torch.sim`. Random numbers come from the CPU's generator."""
-    module = types.ModuleType(NAME)
+    """What PyTorch expects of `torch.sim`."""
+    module, generator = types.ModuleType(NAME), torch.Generator(NAME)
     vars(module).update(
+        default_generator=generator,
         is_available=lambda: True,
         is_initialized=lambda: True,
         is_current_stream_capturing=lambda: state.is_capturing,
@@ -83,9 +84,9 @@ def _device_module():
         device_count=lambda: 1,
         device=lambda device: contextlib.nullcontext(),
         synchronize=lambda device=None: None,
-        manual_seed_all=lambda seed: None,
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda rng_state, device=None: torch.set_rng_state(rng_state),
+        manual_seed_all=generator.manual_seed,
+        get_rng_state=lambda device=None: generator.get_state(),
+        set_rng_state=lambda rng_state, device=None: generator.set_state(rng_state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,

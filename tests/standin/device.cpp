@@ -21,6 +21,7 @@ using Maybe = std::optional<T>;
 namespace {
 
 const c10::Device DEVICE(c10::DeviceType::PrivateUse1, 0);
+constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);
 std::atomic<long> live_bytes{0}, peak_bytes{0}, waits{0};
 std::atomic<bool> has_float64{true}, waits_are_errors{false};
 // The fallback copies its arguments to the CPU and back, which a real device would not do.
@@ -60,6 +61,31 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
+// Random numbers: a CPU generator that says it is the device's, since CUDA takes no other.
+
+struct Generator : c10::GeneratorImpl {
+  at::Generator host;
+  explicit Generator(at::Generator host) : GeneratorImpl(DEVICE, KEYS), host(std::move(host)) {}
+  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
+  void set_offset(uint64_t offset) override { host.set_offset(offset); }
+  uint64_t get_offset() const override { return host.get_offset(); }
+  uint64_t current_seed() const override { return host.current_seed(); }
+  uint64_t seed() override { return host.seed(); }
+  void set_state(const c10::TensorImpl& state) override { host.unsafeGetGeneratorImpl()->set_state(state); }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return host.getIntrusivePtr()->get_state(); }
+  Generator* clone_impl() const override { return new Generator(host.clone()); }
+};
+
+// The first one that is made, which `install` keeps as `torch.sim.default_generator`.
+auto& default_generator = *new at::Generator;
+
+at::Generator host_generator(const c10::IValue& given, bool on_device) {
+  auto generator = given.isNone() ? default_generator : given.toGenerator();
+  TORCH_CHECK(on_device && generator.device() == DEVICE, "Expected a '", on_device ? "sim" : "cpu",
+              "' device type for generator but found '", generator.device().type(), "'");
+  return generator.get<Generator>()->host;
+}
+
 // One device, one stream, and events that have always happened.
 
 struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1> {
@@ -80,7 +106,11 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
-  at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::detail::createCPUGenerator(); }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override {
+    auto generator = at::make_generator<Generator>(at::detail::createCPUGenerator());
+    if (!default_generator.defined()) default_generator = generator;
+    return generator;
+  }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
   }
@@ -89,8 +119,6 @@ struct Hooks : at::PrivateUse1HooksInterface {
 const bool hooks_are_registered = (at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 
 // The operators that the fallback itself needs.
-
-constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);
 
 at::ScalarType supported(Maybe<at::ScalarType> wanted) {
   auto dtype = c10::dtype_or_default(wanted);
@@ -150,9 +178,23 @@ Tensor as_strided(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef s
 
 // Every other operator runs on the CPU, after CUDA's check of its devices.
 
-const std::set<std::string> READS = {"aten::nonzero",  "aten::equal",      "aten::masked_select",     "aten::_unique2",
-                                     "aten::bincount", "aten::unique_dim", "aten::unique_consecutive"};
+const std::set<std::string> READS = {
+    "aten::nonzero",  "aten::equal",      "aten::masked_select",      "aten::_unique",          "aten::_unique2",
+    "aten::bincount", "aten::unique_dim", "aten::unique_consecutive", "aten::repeat_interleave"};
+const std::set<std::string> TAKE_NO_INTEGERS = {"aten::mm",    "aten::addmm", "aten::bmm",        "aten::baddbmm",
+                                                "aten::addmv", "aten::dot",   "aten::convolution"};
 const std::set<std::string> TAKE_NO_HOST_NUMBERS = {"aten::cat", "aten::stack", "aten::clamp"};
+
+// A boolean index must be counted, and one on the CPU must be copied. CUDA turns `x[mask] = number` into a fill.
+bool assignment_waits(at::ArrayRef<c10::IValue> arguments) {
+  int count = 0, masks = 0, on_cpu = 0;
+  for (const auto& index : arguments[1].toListRef()) {
+    if (!index.isTensor() || !index.toTensor().defined()) continue;
+    count++, masks += index.toTensor().scalar_type() == at::kBool, on_cpu += index.toTensor().is_cpu();
+  }
+  bool fills = count == 1 && !arguments[2].toTensor().dim();
+  return on_cpu || (masks && !fills);
+}
 
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -173,7 +215,15 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   TORCH_CHECK(!(on_device && on_cpu), "Expected all tensors to be on the same device, but ", schema.name(),
               " got sim:0 and cpu");
-  if (READS.count(schema.name())) host_waits(schema.name());
+  const auto& name = schema.name();
+  TORCH_CHECK_NOT_IMPLEMENTED(!name.starts_with("aten::mkldnn") && name.find("_for_cpu") == name.npos, name,
+                              " runs only on the CPU");
+  if (TAKE_NO_INTEGERS.count(name))
+    TORCH_CHECK_NOT_IMPLEMENTED(!isIntegralType(arguments[0].toTensor().scalar_type(), true), name,
+                                " is not implemented for integers on a GPU");
+  if (READS.count(name) || (name == "aten::_index_put_impl_" && assignment_waits(arguments))) host_waits(name);
+  if (auto i = schema.argumentIndexWithName("generator"))
+    torch::jit::peek(stack, *i, arguments.size()) = host_generator(arguments[*i], on_device);
   struct Inside {
     Inside() { fallback_depth++; }
     ~Inside() { fallback_depth--; }

@@ -13,9 +13,9 @@ _PRODUCT = str(Path(gradvalve.__file__).parent)
 
 # Each with a part of the error that shows it, if there is one.
 _ALWAYS = {
-    "sparse tensors": "'SparsePrivateUse1' backend",
-    "compressed sparse tensors": "'SparseCsrPrivateUse1' backend",
-    "nested tensors": "'NestedTensorPrivateUse1' backend",
+    "sparse tensors": "'Sparsesim' backend",
+    "compressed sparse tensors": "'SparseCsrsim' backend",
+    "nested tensors": "'NestedTensorsim' backend",
 }
 _LIKE_MPS = {"float64": "This device does not support float64"}
 NAMES = (*_ALWAYS, *_LIKE_MPS)
