@@ -16,6 +16,7 @@ _ALWAYS = {
     "sparse tensors": "'Sparsesim' backend",
     "compressed sparse tensors": "'SparseCsrsim' backend",
     "nested tensors": "'NestedTensorsim' backend",
+    "Inductor": "KeyError: 'sim'",
 }
 _LIKE_MPS = {"float64": "This device does not support float64"}
 NAMES = (*_ALWAYS, *_LIKE_MPS)
