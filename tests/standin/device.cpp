@@ -61,16 +61,17 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
-// Random numbers: a CPU generator that says it is the device's, since CUDA takes no other.
+// Random numbers: a CPU generator that says it is the device's, since CUDA takes no other. As there, a seed gives
+// other numbers than on the CPU.
 
 struct Generator : c10::GeneratorImpl {
   at::Generator host;
   explicit Generator(at::Generator host) : GeneratorImpl(DEVICE, KEYS), host(std::move(host)) {}
-  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
+  void set_current_seed(uint64_t seed) override { host.set_current_seed(~seed); }
   void set_offset(uint64_t offset) override { host.set_offset(offset); }
   uint64_t get_offset() const override { return host.get_offset(); }
-  uint64_t current_seed() const override { return host.current_seed(); }
-  uint64_t seed() override { return host.seed(); }
+  uint64_t current_seed() const override { return ~host.current_seed(); }
+  uint64_t seed() override { return ~host.seed(); }
   void set_state(const c10::TensorImpl& state) override { host.unsafeGetGeneratorImpl()->set_state(state); }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return host.getIntrusivePtr()->get_state(); }
   Generator* clone_impl() const override { return new Generator(host.clone()); }
@@ -264,6 +265,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
+
+// `copy_from` resolves lazy conjugates and negations itself. PyTorch would do that by a copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
 
 namespace at::native {
 REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &choose_attention);

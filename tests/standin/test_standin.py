@@ -63,6 +63,11 @@ def test_a_number_from_the_host_is_no_wait(device):
     assert y.tolist() == [2]
 
 
+def test_lazy_conjugates_and_negations_are_resolved():
+    z = torch.tensor([1 + 2j]).conj()
+    assert (z * 2).tolist() == [2 - 4j] and (z.imag * 2).tolist() == [-4]
+
+
 def test_backward_runs_on_another_thread():
     x, threads = torch.ones(2, requires_grad=True), []
     x.register_hook(lambda _: threads.append(threading.get_ident()))
@@ -73,6 +78,7 @@ def test_backward_runs_on_another_thread():
 def test_the_device_has_random_numbers_of_its_own(device):
     on_the_host, first = torch.get_rng_state(), torch.rand(4)
     assert torch.equal(torch.get_rng_state(), on_the_host) and not torch.equal(torch.rand(4), first)
+    assert not torch.equal(torch.rand(4, device="cpu"), first.cpu())
     assert torch.equal(torch.rand(4, generator=torch.Generator(device).manual_seed(0)), first)
 
 
