@@ -34,6 +34,8 @@ def install(mode):
     state.library.standin_set_float64(mode != "sim-mps")
     torch._register_device_module(NAME, _device_module())
     operators.register(like_mps=mode == "sim-mps")
+    if mode == "sim-mps":  # PyTorch inverts a loss scale in float64, on every device that is not called "mps".
+        torch.amp.GradScaler.unscale_ = _with_float64()(torch.amp.GradScaler.unscale_)
 
 
 def waits():
@@ -56,6 +58,15 @@ def peak_bytes(work):
     before = state.library.standin_live_bytes()
     work()
     return state.library.standin_peak_bytes() - before
+
+
+@contextlib.contextmanager
+def _with_float64():
+    state.library.standin_set_float64(True)
+    try:
+        yield
+    finally:
+        state.library.standin_set_float64(False)
 
 
 def _built():

@@ -118,3 +118,8 @@ def test_only_the_mode_like_mps_lacks_float64():
             torch.ones(1).double()
     else:
         assert torch.ones(1).double().add(1e-12).item() > 1
+
+
+def test_a_mismatch_is_not_taken_for_a_lack():
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close(torch.ones(2), torch.zeros(2))
