@@ -34,7 +34,8 @@ def install(mode):
     state.library.standin_set_float64(mode != "sim-mps")
     torch._register_device_module(NAME, _device_module())
     operators.register(like_mps=mode == "sim-mps")
-    if mode == "sim-mps":  # PyTorch inverts a loss scale in float64, on every device that is not called "mps".
+    if mode == "sim-mps":  # PyTorch does these in float64 on every device that is not called "mps".
+        torch._tensor_str._str = _with_float64()(torch._tensor_str._str)
         torch.amp.GradScaler.unscale_ = _with_float64()(torch.amp.GradScaler.unscale_)
 
 

@@ -30,6 +30,8 @@ def lacking():
 
 def shown_by(error):
     """The lack that this error shows. If gradvalve asked for float64, and not the test, that is a failure."""
+    if isinstance(error, AssertionError):  # Its message may quote another error.
+        return None
     name = next((name for name, text in lacking().items() if text and text in str(error)), None)
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     ours = [file for file in files if file.startswith((_PRODUCT, str(Path(__file__).parents[1])))]

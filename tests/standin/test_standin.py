@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import standin
+from tests.standin import lacks
 from tests.standin.graphs import captured
 from tests.waiting import no_waiting
 
@@ -123,3 +124,5 @@ def test_only_the_mode_like_mps_lacks_float64():
 def test_a_mismatch_is_not_taken_for_a_lack():
     with pytest.raises(AssertionError, match="not close"):
         torch.testing.assert_close(torch.ones(2), torch.zeros(2))
+    assert repr(torch.tensor(0.5)).startswith("tensor(0.5000, device=")
+    assert lacks.shown_by(AssertionError("'Sparsesim' backend")) is None
