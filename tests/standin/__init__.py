@@ -100,6 +100,7 @@ def _device_module():
         get_rng_state=lambda device=None: generator.get_state(),
         set_rng_state=lambda rng_state, device=None: generator.set_state(rng_state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        _initialized=True,  # Only then does a checkpoint restore the random numbers.
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,
     )
