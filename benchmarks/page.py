@@ -14,9 +14,9 @@ INTRODUCTION = """\
 `python -m benchmarks` measures every figure and rewrites this page; `python -m benchmarks SUITE` does one
 section. It needs `pip install ".[bench]"` and an otherwise idle machine.
 
-Each section has a fresh process. Each row runs gradvalve and its peer in turns, after a warm-up. The ratio is ours over
-the peer's, so lower is better: the median over the rounds, with the first and third quartile as its spread. On a shared
-virtual machine, expect a ratio to move by about a tenth from run to run.
+Each section has a fresh process. Each timed row runs gradvalve and its peer in turns, after a warm-up. The ratio is
+ours over the peer's, so lower is better: the median over the rounds, with the first and third quartile as its spread.
+On a shared virtual machine, expect a ratio to move by about a tenth from run to run.
 """
 HEADER = "| Work | Peer | Ours | Peer's | Ratio | Spread | Target |\n|---|---|--:|--:|--:|--:|---|"
 
@@ -49,15 +49,24 @@ def table_line(row):
 
 
 def measure(name):
-    """A suite is a module whose docstring gives its title and method, and whose `rows()` measures."""
+    """A suite is a module whose docstring gives its title and method.
+
+    Its `rows()` measures times. One that only counts, on any hardware, has `table()` instead, which gives its lines.
+    """
     suite = importlib.import_module(f"benchmarks.suites.{name}")
     title, _, method = suite.__doc__.partition("\n")
-    lines = []
-    for row in suite.rows():
-        lines.append(table_line(row))
-        print(lines[-1], flush=True)
-    table = ["", f"Measured on {hardware()}.", "", HEADER, *lines] if lines else []
-    return "\n".join([f"## {title.rstrip('.')}", "", method.strip(), *table])
+    is_timed, lines = hasattr(suite, "rows"), []
+    for line in map(table_line, suite.rows()) if is_timed else suite.table():
+        lines.append(line)
+        print(line, flush=True)
+    above = (
+        [f"Measured on {hardware()}.", "", HEADER]
+        if is_timed
+        else [f"Counted with torch {torch.__version__}.", ""]
+    )
+    return "\n".join(
+        [f"## {title.rstrip('.')}", "", method.strip(), *(["", *above, *lines] if lines else [])]
+    )
 
 
 def rewrite(name, section, names):

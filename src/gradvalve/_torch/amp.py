@@ -44,9 +44,9 @@ def forget_scaler(optimizer: Optimizer) -> None:
         vars(optimizer).pop(name, None)
 
 
-def scaler_found_inf(optimizer: Optimizer) -> bool:
-    """A GradScaler calls a fused optimizer even on overflow, and tells it so by this attribute."""
-    return bool(getattr(optimizer, "found_inf", False))
+def scaler_found_inf(optimizer: Optimizer) -> Tensor | None:
+    """A GradScaler calls a fused optimizer even on overflow, and tells it so by this flag."""
+    return None if (found := getattr(optimizer, "found_inf", None)) is None else torch.as_tensor(found)
 
 
 def take_pending_scale(optimizer: Any) -> Tensor | None:

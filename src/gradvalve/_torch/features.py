@@ -128,17 +128,23 @@ RECURRENT = Feature(
     """,
     needs=(FUNCTIONS,),
 )
-GRADIENTS_IN_PLACE = Feature(
-    "clip_grad_norm_ and clip_grad_value_", "foreach.copy_|_foreach_copy_", needs=(FUNCTIONS,)
-)
+_ARITHMETIC = "add add_ addcmul_ div maximum_ mul mul_ sqrt_ sub_"
+
+
+def _foreach(names: str) -> str:
+    return " ".join(f"foreach.{name}|_foreach_{name}" for name in names.split())
+
+
+GRADIENTS_IN_PLACE = Feature("clip_grad_norm_ and clip_grad_value_", _foreach("copy_"), needs=(FUNCTIONS,))
 OPTIMIZERS = Feature(
     "attach and Chain",
-    "optim.Optimizer.profile_hook_step "
-    + " ".join(
-        f"foreach.{name}|_foreach_{name}"
-        for name in ("add", "add_", "addcmul_", "div", "maximum_", "mul", "mul_", "sqrt_", "sub_")
-    ),
+    f"optim.Optimizer.profile_hook_step {_foreach(_ARITHMETIC)}",
     needs=(GRADIENTS_IN_PLACE,),
+)
+BATCHING = Feature(
+    "the foreach kernel",
+    "_C._current_graph_task_id _C._has_storage Tensor._is_zerotensor "
+    + _foreach(f"{_ARITHMETIC} clamp_min_ clamp_max_ copy_ norm"),
 )
 SHARDED_NORMS = Feature(
     "norms across shards",

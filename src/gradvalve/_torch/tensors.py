@@ -30,6 +30,7 @@ def _foreach(name: str) -> Callable[..., Any]:
 foreach_add, foreach_add_, foreach_sub_ = map(_foreach, ("add", "add_", "sub_"))
 foreach_mul, foreach_mul_, foreach_div = map(_foreach, ("mul", "mul_", "div"))
 foreach_copy_, foreach_maximum_, foreach_sqrt_ = map(_foreach, ("copy_", "maximum_", "sqrt_"))
+foreach_clamp_min_, foreach_clamp_max_, foreach_norm = map(_foreach, ("clamp_min_", "clamp_max_", "norm"))
 
 
 def foreach_addcmul_(totals: list[Tensor], a: list[Tensor], b: list[Tensor], factors: list[float]) -> None:
@@ -77,6 +78,22 @@ def operations_are_traced() -> bool:
     return dispatch_mode_active() or derivatives_are_transformed() or is_jit_tracing()
 
 
+def may_batch() -> bool:
+    """Whether tensors may be packed into shared buffers and changed there.
+
+    A dispatch mode that only watches, as a profiler's does, sees that work. One in a backward pass may be following
+    masks, and would lose them.
+    """
+    if features.BATCHING.problem() or derivatives_are_transformed() or is_jit_tracing():
+        return False
+    return not dispatch_mode_active() or torch._C._current_graph_task_id() == -1
+
+
+def untransformed() -> contextlib.AbstractContextManager[Any]:
+    """Lets a function under torch.func write to a tensor from outside it."""
+    return torch._C._DisableFuncTorch()
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Hides work from dispatch modes and torch.func, such as a question to the device that is no part of a graph."""
@@ -102,6 +119,13 @@ def plain_addresses(tensors: list[Tensor]) -> list[int] | None:
     except RuntimeError:  # It has no memory of its own.
         return None
     return None if any(map(Tensor.is_neg, tensors)) or any(map(_is_nested, tensors)) else addresses
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether `as_strided` reaches the values of all. Unlike `plain_addresses`, it holds for meta tensors."""
+    if not (all(map(_is_plain_type, set(map(type, tensors)))) and all(map(torch._C._has_storage, tensors))):
+        return False
+    return not any(any(map(test, tensors)) for test in (_is_nested, Tensor.is_neg, Tensor._is_zerotensor))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from gradvalve._torch import features
 from gradvalve._torch.tensors import is_readable
 from gradvalve.engine import shards, storage
 from gradvalve.kernels import elementwise
-from gradvalve.kernels.numerics import working_dtype
+from gradvalve.kernels.numerics import widest_dtype, working_dtype
 from gradvalve.kernels.program import Op
 
 
@@ -58,6 +58,10 @@ class Flow:
     def __len__(self) -> int:
         return len(self.templates)
 
+    @property
+    def device(self) -> torch.device:
+        return self.templates[0].device
+
     def add(self, op: Op) -> None:
         self.program.append(op)
 
@@ -87,6 +91,10 @@ class Flow:
                 self.tensors()
             norms = elementwise.norms(self.program[0].buffers[0], ord)
         return norms if self._ordinary else shards.across_ranks(norms, self.templates, ord)
+
+    def unit_norms(self) -> Tensor | None:
+        """The 2-norms of all slices along dimension 0, in one vector. None unless a kernel takes them together."""
+        return elementwise.dry_run_unit_norms(self.program) if self._ordinary else None
 
     def tensors(self) -> list[Tensor]:
         """Runs the program. If it is empty, these are the tensors that came in."""
@@ -140,4 +148,4 @@ class Flow:
 
 
 def _magnitudes(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor
+    return tensor.to(widest_dtype(tensor.device).to_complex()).abs() if tensor.is_complex() else tensor

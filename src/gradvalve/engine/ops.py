@@ -15,7 +15,7 @@ from gradvalve import checks
 from gradvalve.checks import Number
 from gradvalve.engine import shards
 from gradvalve.engine.flow import Flow
-from gradvalve.kernels.numerics import detached, joint_norm, moved, norm, stacked, times
+from gradvalve.kernels.numerics import constants, detached, joint_norm, norm, stacked, times
 from gradvalve.kernels.program import Op
 
 Tensors = TypeVar("Tensors", list[Tensor], Flow)
@@ -99,7 +99,7 @@ def rms(tensors: Tensors, context: Context) -> Tensor:
     norms = context.norm(tensors, per_tensor=True)
     sizes = [tensor.numel() for tensor in (tensors.templates if isinstance(tensors, Flow) else tensors)]
     if all(type(size) is int for size in sizes):
-        counts = moved(torch.tensor(sizes, dtype=norms.dtype, device="cpu"), norms.device)
+        counts = constants(sizes, norms.device, norms.dtype)
     else:  # torch.tensor would freeze the sizes of a graph with dynamic shapes.
         counts = torch.stack([norms.new_full((), size) for size in sizes])
     context._norm = result = norms / counts.clamp(min=1).sqrt()
@@ -157,6 +157,32 @@ def rescale_slices(
     acted = stacked([(factor != 1).any() for factor in factors]).any()
     context._report(acted, stacked([norm(detached(values), math.inf) for values in norms]))
     return _result(flow, tensors)
+
+
+def rescale_units(
+    tensors: Tensors, weights: list[Tensor], factors_of: Callable[[Tensor, Tensor], Tensor], context: Context
+) -> Tensors:
+    """Multiplies each unit by `factors_of(its norm, its weights' norm)`, which must work element by element.
+
+    A unit is a slice along dimension 0, or a whole tensor of rank 0 or 1.
+    """
+    flow = _flow_of(tensors)
+    if (norms := flow.unit_norms()) is not None and (sizes := Flow(weights).unit_norms()) is not None:
+        factors = factors_of(norms, sizes)
+        counts = [len(weight) if weight.ndim > 1 else 1 for weight in weights]
+        flow.add(Op("scale_units", (list(factors.split(counts)),)))
+        context._report((factors != 1).any(), norms)
+        return _result(flow, tensors)
+
+    def for_each_tensor(*columns: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        norms, sizes = ([norm(x, 2, _unit_dims(x)) for x in column] for column in columns)
+        return list(map(factors_of, norms, sizes)), norms
+
+    return _result(rescale_slices(flow, _unit_dims, for_each_tensor, context, weights), tensors)
+
+
+def _unit_dims(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, tensor.ndim)) or (0,)
 
 
 class OpCollector:

@@ -20,6 +20,7 @@ from gradvalve.engine import ops, shards, tracing
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.ops import Context
 from gradvalve.engine.stats import Stats, Tally
+from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import differs, stacked
 from gradvalve.kernels.program import Op
 
@@ -184,6 +185,13 @@ def count_calls(rule: Rule, calls: int, acted: Any, norm: float | Tensor | None)
 
 def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     """Applies the rule to the flow. Returns whether it acted, or False while its work is still queued."""
+    if rule.keeps_history and capture.is_capturing(flow.device):
+        with capture.updated_in_place(repr(rule), [context.history]):
+            return _run_rule(rule, flow, context)
+    return _run_rule(rule, flow, context)
+
+
+def _run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     if not rule._is_built_in:
         return _run_on_copies(rule, flow, context)
     outcome: bool | Tensor = False

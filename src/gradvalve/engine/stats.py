@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import has_values, transform_levels
+from gradvalve._torch.tensors import has_values, transform_levels, untransformed
 from gradvalve._torch.weak import WeakValues
+from gradvalve.kernels.capture import is_capturing
 from gradvalve.kernels.numerics import detached
 
 
@@ -59,10 +60,30 @@ class Tokens(Generic[Owner]):
         return self._owners.values()
 
 
+class _DeviceCounts:
+    """Counts that are updated in place, so that the replay of a CUDA graph adds to them."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.calls, self.acted = torch.zeros(2, dtype=torch.int64, device=device)
+        self.is_captured = False  # From then on, the calls and the norm are kept here too.
+        self.norm: Tensor | None = None
+
+    def add(self, calls: int, acted: Tensor, norm: float | Tensor | None) -> None:
+        self.acted.add_(acted.sum() if acted.ndim else acted)
+        self.is_captured = self.is_captured or is_capturing(acted.device)
+        if self.is_captured:
+            self.calls.add_(calls)
+            if isinstance(norm, Tensor):
+                with torch.inference_mode(False):
+                    self.norm = norm.max() if self.norm is None else self.norm.copy_(norm.max())
+
+
 class Tally:
     """The counters behind `Stats`. Counts on a GPU stay there until `read`."""
 
     def __init__(self, calls: int = 0, acted: int = 0, norm: float | None = None) -> None:
+        self._on_devices: dict[torch.device, _DeviceCounts] = {}
         self.restart(calls, acted, norm)
         self.token = tallies.issue(self)
 
@@ -72,30 +93,41 @@ class Tally:
     def restart(self, calls: int = 0, acted: int = 0, norm: float | None = None) -> None:
         self._calls, self._acted = calls, acted
         self._norm: float | Tensor | None = norm
-        self._acted_on_device: dict[torch.device, Tensor] = {}
+        self._on_devices = {
+            device: counts for device, counts in self._on_devices.items() if counts.is_captured
+        }
+        for counts in self._on_devices.values():
+            counts.calls.zero_()
+            counts.acted.zero_()
 
     def add(self, calls: int, acted: int | Tensor, norm: float | Tensor | None) -> None:
+        if isinstance(norm, Tensor):
+            norm = transform_levels(detached(norm))[-1]
+            norm = norm if has_values(norm) and norm.numel() else None
         if isinstance(acted, Tensor):
             acted = transform_levels(acted)[-1]
             if not has_values(acted):
                 return
             calls *= acted.numel()  # Under vmap, each sample is a call.
-            if not acted.is_cpu:
-                self._acted_on_device[acted.device] = self._acted_on_device.get(acted.device, 0) + acted.sum()
-                acted = 0
-            else:
+            if acted.is_cpu:
                 acted = int(acted.sum() if acted.ndim else acted)
-        if isinstance(norm, Tensor):
-            norm = transform_levels(detached(norm))[-1]
-            norm = norm if has_values(norm) and norm.numel() else None
+            else:
+                with untransformed():
+                    counts = self._on_devices.get(acted.device) or _DeviceCounts(acted.device)
+                    counts.add(calls, acted, norm)
+                self._on_devices[acted.device] = counts
+                calls, acted = 0 if counts.is_captured else calls, 0
         self._calls += calls
         self._acted += acted
         self._norm = norm
 
     def read(self) -> Stats:
-        acted = self._acted + sum(int(count) for count in self._acted_on_device.values())
-        norm = self._norm.max().item() if isinstance(self._norm, Tensor) else self._norm
-        return Stats(self._calls, acted, norm)
+        calls, acted, norm = self._calls, self._acted, self._norm
+        for counts in self._on_devices.values():
+            acted += int(counts.acted)
+            if counts.is_captured and (replayed := int(counts.calls)):
+                calls, norm = calls + replayed, counts.norm
+        return Stats(calls, acted, norm.max().item() if isinstance(norm, Tensor) else norm)
 
 
 tallies: Tokens[Tally] = Tokens()
@@ -112,6 +144,10 @@ def counts_restored() -> Iterator[None]:
             tally.restart(counts.calls, counts.acted, counts.norm)
 
 
+# A copy may still be on its way to one of these when its `Alarm` is dropped. CUDA's pinned memory knows that itself.
+_flags_in_use: list[Tensor] = []
+
+
 class Alarm:
     """Decides when to give a warning whose condition may be a tensor on a GPU."""
 
@@ -119,16 +155,25 @@ class Alarm:
         self._warned = False
         self._arriving: Tensor | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_arriving": None}
+
     def goes_off(self, condition: bool | Tensor) -> bool:
         """True the first time that the condition holds, and never again."""
-        if self._warned or (isinstance(condition, Tensor) and condition.is_meta):
+        if self._warned:
             return False
-        if isinstance(condition, Tensor) and condition.is_cuda:
-            # The flag is read a step late, from pinned memory, so that the host never waits.
-            if self._arriving is None:
-                self._arriving = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
-            earlier = bool(self._arriving)
-            self._arriving.copy_(condition, non_blocking=True)
-            condition = earlier
+        if isinstance(condition, Tensor) and not condition.is_cpu:
+            if condition.is_meta or is_capturing(condition.device):
+                return False
+            # This reads whatever has arrived, which may be an earlier step's flag, so that the host never waits.
+            condition = self._flag(condition).copy_(condition, non_blocking=True)
         self._warned = bool(condition)
         return self._warned
+
+    def _flag(self, condition: Tensor) -> Tensor:
+        if self._arriving is None:
+            with torch.inference_mode(False):
+                self._arriving = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=condition.is_cuda)
+            if not condition.is_cuda:
+                _flags_in_use.append(self._arriving)
+        return self._arriving

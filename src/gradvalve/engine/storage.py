@@ -76,7 +76,8 @@ def overlapping(tensors: list[Tensor]) -> set[int]:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             if extent != tensor.nbytes or any(size > 1 and not stride for size, stride in steps):
                 shared.add(i)
-        spans.append((tensor.data_ptr(), extent, i))
+        if not tensor.is_meta:  # It has no address.
+            spans.append((tensor.data_ptr(), extent, i))
     furthest, owner = 0, 0
     for start, extent, i in sorted(spans):
         if start < furthest:

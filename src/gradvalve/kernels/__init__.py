@@ -1,4 +1,4 @@
-"""The hot loops: in plain PyTorch (`reference`), in C++ (`cpu`) and in Triton, and the choice between them."""
+"""The hot loops in PyTorch (`reference`, `foreach`), C++ (`cpu`) and Triton, and the choice between them."""
 
 from gradvalve.kernels.selection import backend, describe, forced, instruction_set, native_function
 

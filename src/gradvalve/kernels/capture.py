@@ -4,6 +4,10 @@ A replay repeats the device's kernels on the same memory, and runs no Python. So
 must be a tensor on the device that is updated in place.
 """
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
 ON_THE_CPU = "a tensor on the CPU would keep its present value in every replay", "Move it to the device."
@@ -11,6 +15,7 @@ FIRST_STEP = (
     "its first step creates its state, which every replay would then reset",
     "Take a step outside the graph first, as with torch.optim.",
 )
+_IN_PLACE = "Keep it in a tensor on the device, and update that in place."
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -24,4 +29,34 @@ def is_capturing(device: torch.device) -> bool:
 def refuse(device: torch.device, subject: object, reason: str, advice: str) -> None:
     """Raises if a graph is being captured on the device."""
     if is_capturing(device):
-        raise RuntimeError(f"{subject} cannot be captured in a CUDA graph: {reason}. {advice}")
+        raise _refusal(subject, reason, advice)
+
+
+def refuse_host_reads(
+    device: torch.device, subject: object, advice: str = "Leave it out of the graph."
+) -> None:
+    refuse(device, subject, "it reads a value from the device to decide what to do", advice)
+
+
+@contextlib.contextmanager
+def updated_in_place(subject: object, states: list[dict[str, Any]]) -> Iterator[None]:
+    """For use during a capture. Refuses a block that changes these dicts, and not only their tensors' values."""
+    for key, value in (item for state in states for item in state.items()):
+        if not (value is None or isinstance(value, (int, float, str)) or not getattr(value, "is_cpu", True)):
+            raise _refusal(
+                subject, f"its {key!r} is on the host, where a replay would not advance it", _IN_PLACE
+            )
+    before = list(map(dict, states))
+    yield
+    for state, old in zip(states, before, strict=True):
+        if changed := [key for key in {**old, **state} if state.get(key) is not old.get(key)]:
+            for each, its_old in zip(states, before, strict=True):
+                each.clear()
+                each.update(its_old)
+            if old.get(changed[0]) is None:
+                raise _refusal(subject, *FIRST_STEP)
+            raise _refusal(subject, f"it replaces its {changed[0]!r}, which a replay would not do", _IN_PLACE)
+
+
+def _refusal(subject: object, reason: str, advice: str) -> RuntimeError:
+    return RuntimeError(f"{subject} cannot be captured in a CUDA graph: {reason}. {advice}")

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import operations_are_traced
+from gradvalve._torch.tensors import may_batch, operations_are_traced
+from gradvalve.kernels.capture import is_capturing
 from gradvalve.kernels.cpu import elementwise as cpu
-from gradvalve.kernels.numerics import as_wide_tensor, norm, stacked
-from gradvalve.kernels.program import Op
+from gradvalve.kernels.foreach import elementwise as foreach
+from gradvalve.kernels.numerics import norm, stacked
+from gradvalve.kernels.program import Op, merged_report
 from gradvalve.kernels.reference import elementwise as reference
 from gradvalve.kernels.selection import backend
 
@@ -35,7 +37,7 @@ def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:
     """Each tensor's norm after the program, with nothing written or reported. None if no kernel can do that."""
     kernel = _fast_kernel(program[0].buffers[0][0])
-    launch = kernel and ord in kernel.NORM_ORDERS and kernel.bind(program)
+    launch = kernel and (kernel is foreach or ord in kernel.NORM_ORDERS) and kernel.bind(program)
     return launch.norms(ord) if launch else None
 
 
@@ -47,10 +49,20 @@ def norms(tensors: list[Tensor], ord: float) -> Tensor:
     return stacked([norm(x, ord) if one is None else one[0] for x, one in zip(tensors, alone, strict=True)])
 
 
+def dry_run_unit_norms(program: list[Op]) -> Tensor | None:
+    """The same for the 2-norm of each slice along dimension 0, or of a whole vector: tensor after tensor."""
+    launch = foreach.bind(program) if _fast_kernel(program[0].buffers[0][0]) is foreach else None
+    return launch.unit_norms() if launch else None
+
+
 def _fast_kernel(first: Tensor) -> Any:
-    if operations_are_traced() or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return None
-    if (chosen := backend(first.device)) == "triton":
+    if (chosen := backend(first.device)) == "foreach" or (chosen == "triton" and is_capturing(first.device)):
+        return foreach if may_batch() else None
+    if operations_are_traced():
+        return None
+    if chosen == "triton":
         from gradvalve.kernels.triton import elementwise as triton
 
         return triton
@@ -60,6 +72,8 @@ def _fast_kernel(first: Tensor) -> Any:
 def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
     sources = program[0].buffers[0]
     kernel = _fast_kernel(sources[0])
+    if kernel is foreach and dtypes and len(sources) == 1 and sources[0].numel() <= _REFERENCE_BATCH:
+        kernel = None  # There is nothing to batch or to split, and the reference reports exactly.
     if kernel and (launch := kernel.bind(program)):
         return _launch(launch, sources, dtypes)
     batches = _batches(program, kernel)
@@ -77,8 +91,7 @@ def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
         results.update(zip(positions, values, strict=False))
     for op, reports in zip(program, reports_by_op, strict=True):
         if op.report is not None:
-            acted, norms = zip(*reports, strict=True)
-            op.report(_largest(acted) > 0, None if norms[0] is None else _largest(norms))
+            op.report(*merged_report(reports))
     return [results[i] for i in sorted(results)]
 
 
@@ -99,11 +112,6 @@ def _batches(program: list[Op], kernel: Any) -> list[list[int]]:
         slow[-1].append(i)
         room -= source.numel()
     return [*slow, fast] if fast else slow
-
-
-def _largest(values: tuple[Any, ...]) -> Tensor:
-    device = getattr(values[0], "device", torch.device("cpu"))
-    return torch.stack([as_wide_tensor(value, device) for value in values]).amax()
 
 
 def _on_reference(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:

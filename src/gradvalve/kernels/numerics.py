@@ -1,12 +1,19 @@
 """Small numeric helpers in plain PyTorch: working dtypes, and norms that neither overflow nor lose digits."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import derivatives_are_transformed, has_values, is_readable, untraced
+from gradvalve._torch.tensors import (
+    derivatives_are_transformed,
+    foreach_add_,
+    has_values,
+    is_readable,
+    untraced,
+)
 from gradvalve.kernels import capture
 
 _widest: dict[torch.device, torch.dtype] = {}
@@ -83,6 +90,20 @@ def norm(tensor: Tensor, ord: float, dim: tuple[int, ...] | None = None) -> Tens
 
 def scalar(value: float) -> Tensor:
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def constants(numbers: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A vector of these numbers. They reach a device as a kernel's arguments, which needs no copy and no wait."""
+    if device.type == "cpu":
+        return torch.tensor(numbers, dtype=dtype, device=device)
+    vector = torch.zeros(len(numbers), dtype=dtype, device=device)
+    foreach_add_(list(vector), list(map(float, numbers)))
+    return vector
+
+
+def in_range_of(dtype: torch.dtype, number: float) -> float:
+    """The number, or infinity if the dtype cannot hold it. PyTorch would raise."""
+    return math.copysign(math.inf, number) if abs(number) > torch.finfo(dtype).max else number
 
 
 def stacked(values: list[Tensor]) -> Tensor:

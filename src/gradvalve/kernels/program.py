@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradvalve.kernels.numerics import moved
+from gradvalve.kernels.numerics import as_wide_tensor
 from gradvalve.kernels.table import OPERATIONS
 
 # The same for every tensor (a float or a 0-d tensor), or one each (a list or a 1-d tensor).
@@ -60,8 +60,21 @@ def _narrowed(scalar: Scalar, indices: Sequence[int]) -> Scalar:
     if isinstance(scalar, list):
         return [scalar[i] for i in indices]
     if isinstance(scalar, Tensor) and scalar.ndim:
-        return scalar[moved(torch.tensor(indices, device="cpu"), scalar.device)]
+        return scalar[indices[0], None] if len(indices) == 1 else torch.stack([scalar[i] for i in indices])
     return scalar
+
+
+def merged_report(reports: Sequence[tuple[Any, Any]]) -> tuple[bool | Tensor, float | Tensor | None]:
+    """One operation's report, from those of several runs on some of the tensors each."""
+    if len(reports) == 1:
+        return reports[0]
+    acted, norms = zip(*reports, strict=True)
+    return _largest(acted) > 0, None if norms[0] is None else _largest(norms)
+
+
+def _largest(values: tuple[Any, ...]) -> Tensor:
+    device = next((value.device for value in values if isinstance(value, Tensor)), torch.device("cpu"))
+    return torch.stack([as_wide_tensor(value, device) for value in values]).amax()
 
 
 def count_writes(op: Op) -> None:

@@ -13,7 +13,7 @@ import torch
 from gradvalve._torch import features
 from gradvalve.kernels.cpu import library
 
-BACKENDS = ("reference", "cpu", "triton")
+BACKENDS = ("reference", "cpu", "triton", "foreach")
 _CHOICES = {"GRADVALVE_KERNELS": BACKENDS, "GRADVALVE_ISA": library.INSTRUCTION_SETS}
 _overrides: dict[str, str] = {}
 
@@ -21,10 +21,11 @@ _overrides: dict[str, str] = {}
 def backend(device: torch.device) -> str:
     """Which of `BACKENDS` serves this device. Whatever a fast one lacks goes to the reference."""
     wanted = _wanted_backend()
-    if wanted in ("reference", "triton"):
+    if wanted not in ("", "cpu"):
         return wanted
     if device.type != "cpu":
-        return "reference"
+        # The foreach kernel works through views of memory, which a device that records its operations lacks.
+        return "reference" if device.type in ("xla", "lazy") else "foreach"
     if isinstance(loaded := library.load(), str):
         if not features.being_checked():  # A self-check silences warnings, and this one comes once.
             _warn_once(f"gradvalve is using its slower PyTorch kernels: {loaded}.")
@@ -58,7 +59,7 @@ def _look_up(name: str, forced_isa: str) -> Any:
 def describe() -> str:
     """One line that says which kernels CPU tensors use, and why."""
     wanted = _wanted_backend()
-    if wanted in ("reference", "triton"):
+    if wanted not in ("", "cpu"):
         return f"{wanted} (forced by GRADVALVE_KERNELS)"
     if isinstance(loaded := library.load(), str):
         return f"reference ({loaded})"

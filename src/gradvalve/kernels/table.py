@@ -15,7 +15,7 @@ FREEZES = (
     "whether the limited updates that rounded away outnumber `tolerance` times those that moved a weight"
 )
 
-_FAST = ("cpu", "triton")
+_FAST = ("cpu", "foreach", "triton")
 _IN_TIME_LOOP = (*_FAST, "cpu_recurrent")
 
 
@@ -53,6 +53,9 @@ OPERATIONS = {
     "subtract_limited": Operation("weights", "tolerance low high rescaled", (0,), FREEZES, _FAST),
     # new = old − x where x differs from old − new, with 16-bit weights rounded toward their old value.
     "replace_update": Operation("old new", "tolerance", (1,), FREEZES, _FAST),
+    # x is multiplied by a factor for each slice along dimension 0, or by one if it is a vector. So `factors` holds a
+    # vector for each tensor.
+    "scale_units": Operation("factors", kernels=("foreach",)),
     # These two are not element-wise, so only a kernel's own launcher uses them: to end a dry run, and for ClipNorm.
     "norm": Operation("", "order", kernels=("cpu",)),
     "clip_norm": Operation("", "limit order per_sample per_tensor", (), CHANGES, ("cpu_recurrent",)),

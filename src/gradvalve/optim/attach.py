@@ -22,6 +22,8 @@ from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.tensors import version
 from gradvalve.engine import shards
 from gradvalve.engine.rule import Rule, RuleLike, Rules, may_raise, resolve
+from gradvalve.kernels import capture
+from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.optim import freezing, histories, parameters, weight_copies
 from gradvalve.optim.attachment import GRADS, STATE, UPDATES, Attachment
 from gradvalve.optim.chain import Chain
@@ -300,8 +302,13 @@ class StepHooks:
             return None
         self._drop_unfinished_step()
         self._step = step = _StepCall(optimizer, self._before)
-        if amp.scaler_found_inf(optimizer):
-            return step.skip()
+        if (found_inf := amp.scaler_found_inf(optimizer)) is not None:
+            with self._undone_on_error(optimizer):
+                capture.refuse_host_reads(
+                    found_inf.device, "attach under a GradScaler", "Use bfloat16 autocast."
+                )
+            if found_inf:
+                return step.skip()
         wrap = functools.partial(self._wrap_closure, optimizer, step)
         with_closure = optimizers.with_closure_wrapped(args, kwargs, wrap)
         step.has_closure = with_closure is not None
@@ -421,7 +428,7 @@ class StepHooks:
             return
         weights: list[Any] = [member.weight for member in stepping]
         if (scale := amp.take_pending_scale(optimizer)) is not None:
-            inverse = scale.double().reciprocal().reshape(())
+            inverse = scale.to(widest_dtype(scale.device)).reciprocal().reshape(())
             parameters.transform_gradients(weights, lambda flow: flow.scale(inverse))
         # One attachment writes nothing until all its rules have run, but the one before it has written by then.
         may_fail_late = any(may_raise(attachment.places[GRADS]) for attachment in on_gradients[1:])

@@ -19,10 +19,11 @@ from gradvalve._torch.optimizers import companion
 from gradvalve.engine import shards
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import RuleLike, check_rules, resolve, run_rule
+from gradvalve.kernels import capture
 from gradvalve.kernels.program import Op
 from gradvalve.optim import checkpoints, freezing, histories, parameters
 from gradvalve.optim.parameters import Member, OverlapCheck, members, refuse_partitions, writable_values
-from gradvalve.optim.step_state import Batch, PythonSteps, free_name, match_state
+from gradvalve.optim.step_state import Batch, PythonSteps, free_name, is_on_device_of, match_state
 from gradvalve.optim.steps import (
     LR,
     Adam,
@@ -67,11 +68,18 @@ class Chain(Optimizer):
     >>> weight.detach()
     tensor([-0.0500])
 
+    Args:
+        params: Parameters, parameter groups or a module.
+        *steps: Steps and rules, with exactly one `LR` among them.
+        capturable: Keeps the step counts on the weights' device, so that `step()` can be captured in a CUDA graph.
+
     Attributes:
         steps: The steps and rules, in order.
     """
 
-    def __init__(self, params: ParamsT, *steps: Step | RuleLike) -> None:
+    _capturable = False  # On the class, since earlier pickles lack it.
+
+    def __init__(self, params: ParamsT, *steps: Step | RuleLike, capturable: bool = False) -> None:
         if isinstance(params, (Step, Rule)):
             raise TypeError(
                 "Chain takes the parameters first. Write Chain(model.parameters(), Adam(), LR(1e-3))."
@@ -81,6 +89,9 @@ class Chain(Optimizer):
         _check_order(self.steps)
         self._names = _stored_names(self.steps)
         defaults = {key: step.defaults[name] for step, name, key in self._settings}
+        self._capturable = bool(capturable)
+        if capturable:  # torch.optim reads it from the groups of a checkpoint.
+            defaults.setdefault("capturable", True)
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         self._keys = histories.register(self, [("chain", rule) for rule in self._rules])
         histories.record(self)["steps"] = self._step_names()
@@ -94,7 +105,8 @@ class Chain(Optimizer):
         warn_of_float16_squares(self.steps, weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: vars(self)[name] for name in ("steps", "_names", "_keys", "_alarm", "_overlaps")}
+        names = ("steps", "_names", "_keys", "_alarm", "_overlaps", "_capturable")
+        own = {name: getattr(self, name) for name in names}
         return {**super().__getstate__(), **own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -122,6 +134,8 @@ class Chain(Optimizer):
             self._refuse_ignored_settings(group, "A parameter group")
         check_rules(self._rules, weights)
         self._overlaps(self, weights)
+        if capture.is_capturing(weights[0].device):
+            self._check_capture(weights)
         match_state(self, weights, [key for key in self._fused_keys if not key.startswith("step")])
         # Otherwise Ctrl-C could leave the step counts and the histories ahead of the moments.
         deferral = interrupts.Deferral()
@@ -132,6 +146,24 @@ class Chain(Optimizer):
         except BaseException:
             deferral.end()
             raise
+
+    def _check_capture(self, weights: list[Tensor]) -> None:
+        """Refuses what a replay would get wrong. Rules and the user's steps are checked as they run."""
+        refuse = functools.partial(capture.refuse, weights[0].device, "This Chain")
+        if not self._capturable and any(key.startswith("step") for key in self._fused_keys):
+            refuse("it counts its steps on the host", "Write Chain(..., capturable=True).")
+        for weight in weights:
+            state = self.state.get(weight, {})
+            if weight.is_cpu:
+                refuse(*capture.ON_THE_CPU)
+            if not all(is_on_device_of(weight, state.get(key)) for key in self._fused_keys):
+                refuse(*capture.FIRST_STEP)
+        if self._python_steps and any(self._python_steps.first_states(self, weights)):
+            refuse(*capture.FIRST_STEP)
+        if any(
+            getattr(group[key], "is_cpu", False) for group in self.param_groups for *_, key in self._settings
+        ):
+            refuse(*capture.ON_THE_CPU)
 
     def _update(self, stepping: list[Member], why_partial: str | None) -> None:
         weights, groups = [member.weight for member in stepping], [member.group for member in stepping]
@@ -159,7 +191,7 @@ class Chain(Optimizer):
                     acted = run_rule(step, flow, context)
                     rescaled = rescaled if type(step) is ClipValue else rescaled | acted
                     continue
-                batch = Batch(weights, groups, states(), names)
+                batch = Batch(weights, groups, states(), names, self._capturable)
                 if python_steps and position in python_steps.steps:
                     flow.restart(python_steps.run(position, flow.tensors(), batch))
                 elif isinstance(step, BuiltInStep):
@@ -200,7 +232,7 @@ class Chain(Optimizer):
         histories.record(self)["steps"] = self._step_names()
         # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
         # It also takes a string for a sequence, and garbles it.
-        for group, saved in zip(self.param_groups, groups, strict=True) if self._python_steps else ():
+        for group, saved in zip(self.param_groups, groups, strict=True):
             for weight, name in zip(group["params"], saved["params"], strict=True):
                 for key, value in state_dict["state"].get(name, {}).items():
                     if re.fullmatch(r"step_\d+", str(key)) or isinstance(value, str):

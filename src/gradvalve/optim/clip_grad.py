@@ -9,6 +9,7 @@ from gradvalve._torch.dynamo import never_compiled
 from gradvalve.checks import Number
 from gradvalve.engine import shards
 from gradvalve.engine.flow import Flow
+from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import joint_norm
 from gradvalve.kernels.program import Op
 from gradvalve.optim.parameters import Parameters, listed, names_in, transform_gradients
@@ -42,6 +43,8 @@ def clip_grad_norm_(
     def clip(flow: Flow) -> None:
         nonlocal total
         total = joint_norm(norms := flow.norms(ord), ord)
+        if error_if_nonfinite:
+            capture.refuse_host_reads(total.device, "error_if_nonfinite=True", "Leave it out.")
         if error_if_nonfinite and not total.isfinite():
             name = names_in(parameters).get(id(weights[int(norms.isfinite().int().argmin())]))
             where = f", first in {name!r}" if name and not norms.isfinite().all() else ""

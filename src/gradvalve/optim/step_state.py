@@ -1,5 +1,6 @@
 """How a Chain keeps its steps' state in `optimizer.state`: for fused steps, and for those that run in Python."""
 
+import contextlib
 import itertools
 import operator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import foreach_add_
 from gradvalve.engine import shards
 from gradvalve.engine.rule import checked_result
+from gradvalve.kernels import capture
+from gradvalve.kernels.numerics import stacked, widest_dtype
 from gradvalve.kernels.program import in_same_order
 from gradvalve.optim.parameters import describe, writable_values
 
@@ -29,6 +32,7 @@ class Batch:
     groups: list[dict[str, Any]]
     states: list[dict[str, Any]]
     names: dict[str, str]  # The stored key of each of the step's settings, and of its state if it is fused.
+    capturable: bool
 
     def setting(self, name: str) -> list[Any]:
         return list(map(operator.itemgetter(self.names[name]), self.groups))
@@ -46,13 +50,15 @@ class Batch:
                 state[key] = torch.zeros_like(weight)
         return writable_values([state[key] for state in self.states])
 
-    def count_step(self) -> list[Any]:
-        """Adds one to each parameter's step count, and returns the counts as floats."""
+    def count_step(self) -> list[Any] | Tensor:
+        """Adds one to each parameter's step count, and returns the counts: as floats, or on the device."""
         key = self.names["step"]
+        if self.capturable:
+            return self._count_on_device(key)
         if key != "step":
             # A Python number: loading a checkpoint casts any other tensor to the weight's dtype.
             for state in self.states:
-                state[key] = state.get(key, 0.0) + 1
+                state[key] = float(state.get(key, 0)) + 1
             return [state[key] for state in self.states]
         for state in self.states:
             if not getattr(state.get(key), "is_cpu", False):
@@ -60,6 +66,20 @@ class Batch:
         counters = [state[key] for state in self.states]
         foreach_add_(counters, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1.0)
         return list(map(Tensor.tolist, counters))
+
+    def _count_on_device(self, key: str) -> Tensor:
+        for state, weight in zip(self.states, self.weights, strict=True):
+            if not is_on_device_of(weight, state.get(key)):
+                state[key] = torch.full(
+                    (), float(state.get(key, 0)), dtype=torch.float32, device=weight.device
+                )
+        counters = [state[key] for state in self.states]
+        foreach_add_(counters, 1.0)
+        return stacked(counters).to(widest_dtype(counters[0].device))
+
+
+def is_on_device_of(weight: Tensor, state: object) -> bool:
+    return isinstance(state, Tensor) and state.device == weight.device
 
 
 class PythonSteps:
@@ -110,7 +130,9 @@ class PythonSteps:
             for key, group in {id(group): group for group in batch.groups}.items()
         }
         rows = zip(tensors, batch.weights, batch.states, batch.groups, strict=True)
-        with autocast_off(tensors[0]):
+        with autocast_off(tensors[0]), contextlib.ExitStack() as checks:
+            if capture.is_capturing(tensors[0].device):
+                checks.enter_context(capture.updated_in_place(self.steps[position], batch.states))
             return [self._update(position, x, w, state, views[id(group)]) for x, w, state, group in rows]
 
     def _update(self, position: int, tensor: Tensor, weight: Tensor, stored: dict, group: Any) -> Tensor:

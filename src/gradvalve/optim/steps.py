@@ -1,6 +1,7 @@
 """The parts of an optimizer that are not rules: `Step`, and the built-in steps. A `Chain` runs them."""
 
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve.checks import Number
-from gradvalve.kernels.numerics import moved
+from gradvalve.kernels.numerics import as_wide_tensor, constants
 from gradvalve.kernels.program import Op
 from gradvalve.optim.parameters import writable_values
 from gradvalve.optim.step_state import Batch
@@ -206,10 +207,19 @@ class Adam(BuiltInStep):
     def _fused(self, batch: Batch) -> Op:
         counts = batch.count_step()
         first, second = map(list, zip(*batch.setting("betas"), strict=True))
-        mean_correctors = [1 / (1 - beta**count) for beta, count in zip(first, counts, strict=True)]
-        root_correctors = [(1 - beta**count) ** -0.5 for beta, count in zip(second, counts, strict=True)]
+        mean_correctors, root_correctors = _correctors(first, counts, 1.0), _correctors(second, counts, 0.5)
         buffers = batch.buffers("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
         return Op("adam", buffers, (first, second, batch.setting("eps"), mean_correctors, root_correctors))
+
+
+def _correctors(betas: list[float], counts: list[float] | Tensor, power: float) -> list[float] | Tensor:
+    """(1 − β^count)^−power, which takes out a moving average's bias toward its start at zero."""
+    if isinstance(counts, list):
+        shares = [1 - beta**count for beta, count in zip(betas, counts, strict=True)]
+        return [1 / share for share in shares] if power == 1 else [share**-power for share in shares]
+    # The subtraction would lose most of a float32's digits.
+    logs = constants([math.log(beta) if beta else -math.inf for beta in betas], counts.device, counts.dtype)
+    return logs.mul_(counts).expm1_().neg_().pow_(-power)
 
 
 class RMSprop(BuiltInStep):
@@ -302,11 +312,14 @@ class LR(BuiltInStep):
 
     def _fused(self, batch: Batch) -> Op:
         rates = batch.setting("lr")
-        device = next((rate.device for rate in rates if isinstance(rate, Tensor) and not rate.is_cpu), None)
+        distinct = {id(rate): rate for rate in rates}
+        device = next((x.device for x in distinct.values() if isinstance(x, Tensor) and not x.is_cpu), None)
         if device is None:
             return Op("scale", (), ([float(rate) for rate in rates],))
-        tensors = [rate if isinstance(rate, Tensor) else torch.tensor(rate, device="cpu") for rate in rates]
-        return Op("scale", (), (torch.stack([moved(rate, device, torch.float64) for rate in tensors]),))
+        if len(distinct) == 1 and rates[0].is_floating_point():
+            return Op("scale", (), (rates[0].reshape(()),))
+        tensors = {key: as_wide_tensor(rate, device).reshape(()) for key, rate in distinct.items()}
+        return Op("scale", (), (torch.stack([tensors[id(rate)] for rate in rates]),))
 
 
 def warn_of_float16_squares(steps: Iterable[object], weights: list[Tensor]) -> None:

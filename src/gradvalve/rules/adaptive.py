@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from gradvalve import checks
+from gradvalve._torch.tensors import foreach_copy_
 from gradvalve.checks import Number
 from gradvalve.engine import ops
 from gradvalve.engine.ops import Context, Tensors
 from gradvalve.engine.rule import BuiltIn
 from gradvalve.engine.stats import Alarm
-from gradvalve.kernels.numerics import joint_norm, moved, norm
+from gradvalve.kernels import capture
+from gradvalve.kernels.numerics import constants, joint_norm, moved
 from gradvalve.rules.by_norm import clip_factors, to_like
 
 History = dict[str, Any]
@@ -47,16 +49,10 @@ class AGC(BuiltIn):
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         weights = [weight.detach() for weight in context.weights]
-        return ops.rescale_slices(tensors, _unit_dims, self._factors, context, weights)
+        return ops.rescale_units(tensors, weights, self._factors, context)
 
-    def _factors(self, tensors: list[Tensor], weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        norms, sizes = ([norm(x, 2, _unit_dims(x)) for x in column] for column in (tensors, weights))
-        limits = [to_like(self.limit, size) * size.clamp(min=self.eps) for size in sizes]
-        return list(map(clip_factors, norms, limits)), norms
-
-
-def _unit_dims(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(range(1, tensor.ndim)) or (0,)
+    def _factors(self, norms: Tensor, weight_norms: Tensor) -> Tensor:
+        return clip_factors(norms, to_like(self.limit, weight_norms) * weight_norms.clamp(min=self.eps))
 
 
 class AutoClip(BuiltIn):
@@ -106,7 +102,9 @@ class AutoClip(BuiltIn):
     def _window_percentile(self, history: History, total: Tensor) -> Tensor:
         assert self.history is not None
         window = _stored(history, "window", total, math.nan, (self.history,))
-        history["window"] = torch.where(_enters_history(total), torch.cat([window[1:], total[None]]), window)
+        _store(
+            history, window=torch.where(_enters_history(total), torch.cat([window[1:], total[None]]), window)
+        )
         ordered = history["window"].nan_to_num(math.inf).sort().values
         last = ((ordered < math.inf).sum() - 1).clamp(min=0)
         rank = last.to(total.dtype) * self.percentile / 100
@@ -115,6 +113,7 @@ class AutoClip(BuiltIn):
 
     def _running_percentile(self, history: History, total: Tensor) -> float:
         """The norms below and above the percentile are in two heaps, of which the lower holds them negated."""
+        capture.refuse_host_reads(total.device, self, "Give it a window, as in history=1000.")
         lower, upper = history.setdefault("lower", []), history.setdefault("upper", [])
         value = total.item()
         if not 0 < value < math.inf:
@@ -189,14 +188,15 @@ class ZClip(BuiltIn):
         new_mean = mean + gain * (target - mean)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
         enters = _enters_history(total)
-        history.update(
+        _store(
+            history,
             steps=steps + enters,
             mean=torch.where(enters, new_mean, mean),
             variance=torch.where(enters, variance + gain * (square - variance), variance),
         )
 
         limit = target if self.max_norm is None else target.clamp(max=to_like(self.max_norm, total))
-        if not self.min_relative_std:
+        if not (self.min_relative_std or capture.is_capturing(total.device)):
             self._warn_if_stuck(ops.scratch(context), is_outlier & (limit == target))
         return ops.rescale(tensors, clip_factors(measured, limit), context)
 
@@ -245,9 +245,9 @@ class AdaGC(BuiltIn):
         norms, history = context.norm(tensors, per_tensor=True), context.history
         total = joint_norm(norms, 2)
         steps, gammas = _stored(history, "steps", total, 0), _stored(history, "gamma", total, math.inf, (0,))
-        missing = max(max(context.indices) + 1 - len(gammas), 0)
-        gammas = torch.cat([gammas, gammas.new_full((missing,), math.inf)])
-        indices = moved(torch.tensor(context.indices, device="cpu"), norms.device)
+        if (missing := max(context.indices) + 1 - len(gammas)) > 0:
+            gammas = torch.cat([gammas, gammas.new_full((missing,), math.inf)])
+        indices = constants(context.indices, norms.device, norms.dtype).long()
         gamma = gammas[indices]
 
         warming = (steps < self.warmup) | gamma.isinf()
@@ -258,7 +258,7 @@ class AdaGC(BuiltIn):
         new_gamma = torch.where(warming, gamma.minimum(clipped), average)
         enters = _enters_history(clipped) & (~warming | _enters_history(total))
         gammas = gammas.index_copy(0, indices, torch.where(enters, new_gamma, gamma))
-        history.update(gamma=gammas, steps=steps + _enters_history(total))
+        _store(history, gamma=gammas, steps=steps + _enters_history(total))
         return ops.rescale(tensors, factors, context)
 
 
@@ -275,6 +275,21 @@ def _checked_max_norm(rule: str, max_norm: Number | None) -> Number | None:
 def _stored(history: History, key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()) -> Tensor:
     """The history's tensor on the device of `like`, or a new one that is filled with `start`."""
     return moved(history[key], like.device, like.dtype) if key in history else like.new_full(shape, start)
+
+
+def _store(history: History, **values: Tensor) -> None:
+    """On a device, it writes into the tensors that are there, which the replay of a CUDA graph would read."""
+    old = [history.get(key) for key in values]
+    if all(map(_can_take, old, values.values())):
+        foreach_copy_(old, list(values.values()))
+    else:
+        history.update(values)
+
+
+def _can_take(old: Tensor | None, new: Tensor) -> bool:
+    if old is None or new.is_cpu or old.is_inference():
+        return False
+    return (old.device, old.dtype, old.shape) == (new.device, new.dtype, new.shape)
 
 
 def _fault_in(history: History, shapes: dict[str, Any], *, may_be_nan: bool = False) -> str | None:

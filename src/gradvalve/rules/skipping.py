@@ -8,6 +8,7 @@ from gradvalve import checks
 from gradvalve.engine import ops
 from gradvalve.engine.ops import Context, Tensors
 from gradvalve.engine.rule import BuiltIn
+from gradvalve.kernels import capture
 
 _NAMES_SHOWN = 5
 _WINDOW, _TOO_MANY = 100, 25
@@ -48,6 +49,7 @@ class SkipNonFinite(BuiltIn):
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         peaks = context.norm(tensors, math.inf, per_tensor=True)
+        capture.refuse_host_reads(peaks.device, self)
         bad = [i for i, peak in zip(context.indices, peaks.tolist(), strict=True) if not math.isfinite(peak)]
         ops.report(context, bool(bad))
         in_a_row = context.history["in_a_row"] = context.history.get("in_a_row", 0) + 1 if bad else 0

@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import tensors as _torch
-from gradvalve.kernels.numerics import detached, differs, moved, norm, split_factor, stacked
+from gradvalve.kernels.numerics import (
+    detached,
+    differs,
+    in_range_of,
+    moved,
+    norm,
+    split_factor,
+    stacked,
+    times,
+)
 from gradvalve.kernels.program import Op, Scalar
 
 Tensors = list[Tensor]
@@ -43,7 +52,7 @@ def _like(scalar: float | Tensor, value: Tensor) -> Any:
     """A scalar that `value` can be combined with: on its device, and infinite if beyond its range."""
     if isinstance(scalar, Tensor):
         return moved(scalar, value.device, value.dtype)
-    return math.copysign(math.inf, scalar) if abs(scalar) > torch.finfo(value.dtype).max else scalar
+    return in_range_of(value.dtype, scalar)
 
 
 def _report(op: Op, values: Tensors, changed: Tensors) -> None:
@@ -103,6 +112,11 @@ def _scale(values: Tensors, op: Op) -> Tensors:
         else value * moved(first, value.device) * moved(second, value.device)
         for value, whole, first, second in parts
     ]
+
+
+def _scale_units(values: Tensors, op: Op) -> Tensors:
+    pairs = zip(values, op.buffers[0], strict=True)
+    return [times(value, factors.view([-1, *[1] * value.ndim][: value.ndim])) for value, factors in pairs]
 
 
 def _decay(values: Tensors, op: Op) -> Tensors:
