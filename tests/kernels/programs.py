@@ -5,6 +5,7 @@ import math
 import torch
 
 from gradvalve.kernels import elementwise
+from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.kernels.program import Op
 
 # Each takes: a maker of buffers, the number of tensors, and a report.
@@ -15,7 +16,10 @@ PROGRAMS = {
         Op("clamp", (), (-99.0, 99.0), report),
     ],
     "nan_to_num": lambda new, n, report: [Op("nan_to_num", (), (1.0, 2.0, -3.0), report)],
-    "scale": lambda new, n, report: [Op("scale", (), (torch.arange(n, dtype=torch.float64) - 2,))],
+    "scale": lambda new, n, report: [
+        Op("scale", (), (torch.arange(n, dtype=widest_dtype(torch.get_default_device())) - 2,))
+    ],
+    "scale_units": lambda new, n, report: [Op("scale_units", ([torch.tensor([i - 2.0]) for i in range(n)],))],
     "decay": lambda new, n, report: [Op("decay", (new(),), ([0.1 * i for i in range(n)],))],
     "momentum": lambda new, n, report: [Op("momentum", (new(),), (0.9, 0.5, 0.0))],
     "nesterov": lambda new, n, report: [Op("momentum", (new(),), (0.9, 1.0, 1.0))],
@@ -30,7 +34,7 @@ PROGRAMS = {
     "limited": lambda new, n, report: limited_subtraction(new(), 0.7, 0.0, report),
     "limited-and-frozen": lambda new, n, report: limited_subtraction(new(), 1e-9, 0.0, report),
     "rescaled-and-frozen": lambda new, n, report: [
-        Op("scale", (), (1e-12,)),
+        Op("scale", (), (1e-20,)),
         *limited_subtraction(new(), math.inf, 1.0, report),
     ],
     "replace": lambda new, n, report: replaced_update(new(), new(), 0.7, report),
@@ -71,5 +75,5 @@ def outcome(name, sizes, dtype):
 
 
 def assert_same_outcome(found, expected):
-    rtol = 1e-5 if found[0][0].dtype == torch.float32 else 2**-7
+    rtol = 1e-5 if found[0][0].dtype in (torch.float32, torch.float64) else 2**-7
     torch.testing.assert_close(found, expected, rtol=rtol, atol=1e-5, equal_nan=True)

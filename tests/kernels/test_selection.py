@@ -26,7 +26,7 @@ def not_built(monkeypatch, tmp_path):
 
 def test_the_native_library_serves_the_cpu_alone():
     assert kernels.backend(CPU) == "cpu", kernels.describe()
-    assert kernels.backend(torch.device("meta")) == "reference"
+    assert kernels.backend(torch.device("meta")) == "foreach"
     assert kernels.describe().startswith(f"cpu (C++; {library.load().instruction_sets[-1]}")
 
 

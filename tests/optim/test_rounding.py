@@ -10,7 +10,7 @@ from gradvalve import kernels
 from gradvalve.optim import LR, Adam, Chain, RMSprop
 
 
-@pytest.fixture(params=["cpu", "reference"], autouse=True)
+@pytest.fixture(params=["cpu", "foreach", "reference"], autouse=True)
 def kernel(request):
     with kernels.forced(request.param):
         yield

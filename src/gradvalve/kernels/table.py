@@ -53,12 +53,12 @@ OPERATIONS = {
     "subtract_limited": Operation("weights", "tolerance low high rescaled", (0,), FREEZES, _FAST),
     # new = old − x where x differs from old − new, with 16-bit weights rounded toward their old value.
     "replace_update": Operation("old new", "tolerance", (1,), FREEZES, _FAST),
-    # x is multiplied by a factor for each slice along dimension 0, or by one if it is a vector. So `factors` holds a
-    # vector for each tensor.
-    "scale_units": Operation("factors", kernels=("foreach",)),
     # These two are not element-wise, so only a kernel's own launcher uses them: to end a dry run, and for ClipNorm.
     "norm": Operation("", "order", kernels=("cpu",)),
     "clip_norm": Operation("", "limit order per_sample per_tensor", (), CHANGES, ("cpu_recurrent",)),
+    # x is multiplied by a factor for each slice along dimension 0, or by one if it is a vector. So `factors` holds a
+    # vector for each tensor.
+    "scale_units": Operation("factors", kernels=("foreach",)),
 }
 
 

@@ -80,6 +80,11 @@ class AutoClip(BuiltIn):
         if self.history is not None:
             self.history = checks.count("AutoClip's history", self.history, 1, "history=1000", most=10**7)
 
+    def _check(self, tensors: list[Tensor]) -> None:
+        super()._check(tensors)
+        if self.history is None and tensors:
+            capture.refuse_host_reads(tensors[0].device, self, "Give it a window, as in history=1000.")
+
     def _check_history(self, history: History, parameter_count: int) -> str | None:
         if self.history is not None:
             return _fault_in(history, {"window": (self.history,)}, may_be_nan=True)
@@ -113,7 +118,6 @@ class AutoClip(BuiltIn):
 
     def _running_percentile(self, history: History, total: Tensor) -> float:
         """The norms below and above the percentile are in two heaps, of which the lower holds them negated."""
-        capture.refuse_host_reads(total.device, self, "Give it a window, as in history=1000.")
         lower, upper = history.setdefault("lower", []), history.setdefault("upper", [])
         value = total.item()
         if not 0 < value < math.inf:
