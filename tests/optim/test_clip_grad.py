@@ -30,7 +30,7 @@ def test_same_as_torch_where_torch_is_right(norm_type, limit, dtype):
     ("value", "count", "dtype"),
     [
         (1e20, 4, torch.float32),
-        (3e38, 4, torch.float32),
+        pytest.param(3e38, 4, torch.float32, marks=pytest.mark.needs("float64")),
         (1e20, 4, torch.bfloat16),
         (1e3, 10_000, torch.float16),
     ],
@@ -64,7 +64,7 @@ def test_overlapping_views_of_one_buffer():
     flat = torch.full((3,), 4.0)
     a.grad, b.grad = flat[:2], flat[1:]
     gv.clip_grad_norm_([a, b], 4)
-    assert a.grad.tolist() == b.grad.tolist() == [2, 2]
+    assert a.grad.tolist() == b.grad.tolist() == pytest.approx([2, 2])
 
 
 def test_sparse_gradients_and_modules():

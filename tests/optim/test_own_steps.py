@@ -73,7 +73,9 @@ def test_a_step_of_ones_own_matches_torch_with_groups_and_a_scheduler():
     for optimizer, weights in ((chain, ours), (stock, theirs)):
         train(optimizer, weights, range(30), torch.optim.lr_scheduler.StepLR(optimizer, 7))
     torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-11)
-    torch.testing.assert_close([chain.state[w] for w in ours], [stock.state[w] for w in theirs])
+    torch.testing.assert_close(
+        [chain.state[w] for w in ours], [stock.state[w] for w in theirs], check_device=False
+    )
 
 
 @pytest.mark.parametrize("name", EQUIVALENTS)

@@ -261,7 +261,7 @@ def test_clipping_bounds_keeps_direction_and_is_idempotent(tensors, limit):
 def test_at_each_timestep(name, place, dtype):
     """With identity weights and a ReLU that stays on, each step hands its gradient on as the rule left it."""
     make, oracle = STATELESS[name]
-    layer = gv.nn.RNN(3, 3, nonlinearity="relu", bias=False, dtype=dtype, **{place: make()})
+    layer = gv.nn.RNN(3, 3, nonlinearity="relu", bias=False, **{place: make()}).to(dtype)
     for weight in layer.parameters():
         torch.nn.init.eye_(weight)
     start, incoming = torch.ones(1, 2, 3, dtype=dtype, requires_grad=True), torch.randn(4, 2, 3, dtype=dtype)

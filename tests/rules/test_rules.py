@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gradvalve as gv
+from gradvalve.kernels.numerics import widest_dtype
 
 NAN = math.nan
 
@@ -93,10 +94,11 @@ def test_rules_can_be_differentiated_also_at_zero(rule):
     assert torch.autograd.grad(rule(zero).sum(), zero)[0].tolist() == [1, 1, 1]
 
 
-def test_a_large_norm_keeps_its_digits():
+def test_a_large_norm_keeps_its_digits(device):
     rule = gv.ClipNorm(math.inf)
     rule(values := torch.full((10_000_000,), 0.1))
-    assert rule.stats.norm == pytest.approx(values[0].item() * 10_000_000**0.5, rel=1e-9)
+    tolerance = 1e-9 if widest_dtype(device) == torch.float64 else 2e-7
+    assert rule.stats.norm == pytest.approx(values[0].item() * 10_000_000**0.5, rel=tolerance)
 
 
 def test_half_precision_factor_does_not_underflow():

@@ -105,7 +105,9 @@ class PythonSteps:
         if names is None or (not state and any(names.values())):
             names, taken = {}, set(self._fused_keys)
             # A resumed run must draw the same random numbers as one that was never stopped.
-            with torch.random.fork_rng([weight.device] if weight.is_cuda else [], enabled=bool(state)):
+            devices = [] if weight.is_cpu or weight.is_meta else [weight.device]
+            kind = weight.device.type if devices else "cuda"
+            with torch.random.fork_rng(devices, enabled=bool(state), device_type=kind):
                 for position, step in self.steps.items():
                     if not isinstance(made := step.init(weight), dict):
                         kind = type(made).__name__
