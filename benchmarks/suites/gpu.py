@@ -2,15 +2,17 @@
 
 Not measured unless there is a GPU: without one the table is empty. In float32, with PyTorch's default TF32
 settings and a wait for the device after each call: forward and backward of a clipped LSTM (100 steps, batch 32,
-256 inputs and units) beside cuDNN's unclipped one, and one step of a chain on 231M parameters beside fused
-AdamW. The reference kernels and the Triton ones get a row each, so it needs the `triton` extra.
+256 inputs and units) beside cuDNN's unclipped one, and one step on 231M parameters beside fused AdamW or PyTorch's
+own clip. The default kernels and the Triton ones get a row each, so it needs the `triton` extra.
 """
+
+import itertools
 
 import torch
 
 import gradvalve as gv
 from benchmarks.harness import compare
-from benchmarks.suites.optimizers import FUSED, LARGE, adamw, chain
+from benchmarks.suites.optimizers import FUSED, LARGE, adamw, attached, chain, parameters
 from gradvalve import kernels
 
 
@@ -30,14 +32,19 @@ def training(layer):
 def contests():
     """Built on the default device: what is measured, ours, the peer's name, the peer, and the target."""
     clipped, plain = gv.nn.LSTM(256, 256, gate_grad=gv.ClipValue(0.1)), torch.nn.LSTM(256, 256)
+    fused, weights = adamw(LARGE, fused=True).step, parameters(LARGE)
+    # The limit falls, so that every call has something to clip.
+    limits = (0.999**count for count in itertools.count())
     return [
         ("LSTM with `gate_grad=ClipValue`", training(clipped), "cuDNN, unclipped", training(plain), 1.0),
+        ("`Chain(Adam, ClipValue, WeightDecay, LR)`", chain(LARGE).step, FUSED, fused, 1.05),
+        ("Fused AdamW with `attach(updates=ClipValue)`", attached(LARGE).step, FUSED, fused, None),
         (
-            "`Chain(Adam, ClipValue, WeightDecay, LR)`",
-            chain(LARGE).step,
-            FUSED,
-            adamw(LARGE, fused=True).step,
-            1.05,
+            "`clip_grad_norm_`",
+            lambda: gv.clip_grad_norm_(weights, next(limits)),
+            "PyTorch's",
+            lambda: torch.nn.utils.clip_grad_norm_(weights, next(limits)),
+            None,
         ),
     ]
 
@@ -48,7 +55,7 @@ def rows():
     with torch.device("cuda"):
         built = contests()
     for work, ours, peer, theirs, target in built:
-        for backend in ("reference", "triton"):
+        for backend in ("foreach", "triton"):
             with kernels.forced(backend):
                 name = f"{work}, {backend} kernels, {torch.cuda.get_device_name()}"
                 row = compare(
