@@ -10,6 +10,7 @@ from gradvalve._torch.nodes import ELEMENTWISE, NodeInfo
 from gradvalve._torch.operators import is_traced, make_apply, operator
 from gradvalve._torch.tensors import batched_per_sample, transforms_active
 from gradvalve.checks import Number
+from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import moved, working_dtype
 
 Tree = TypeVar("Tree")
@@ -69,6 +70,8 @@ def soft_clamp(
     """
     softness = checks.number("soft_clamp's softness", softness, "finite and positive", "softness=0.1")
     _check_tensor("soft_clamp", x)
+    if isinstance(softness, Tensor) and softness.is_cpu:
+        capture.refuse(x.device, "soft_clamp", *capture.ON_THE_CPU)
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     x = x.to(working_dtype(dtype))
     hard = clamp(x, min, max, grad="zero")

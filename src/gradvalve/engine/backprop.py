@@ -33,7 +33,7 @@ from gradvalve.engine.rule import (
 )
 from gradvalve.engine.scaling import LossScale
 from gradvalve.kernels import elementwise
-from gradvalve.kernels.numerics import moved, working_dtype
+from gradvalve.kernels.numerics import working_dtype
 
 
 def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
@@ -165,16 +165,16 @@ class HookedRules(NodeInfo):
             if any(gradient.dtype is torch.float16 for gradient in given):
                 scaling.warn_of_undeclared_float16()
             return self._run(given, present)
-        factor = self.scale.value()
+        factors = {device: self.scale.value(device) for device in {gradient.device for gradient in given}}
         scaled = [g if g.layout is torch.strided else g.to_dense() for g in shards.summed(given)]
-        unscaled = [_unscaled(gradient, factor) for gradient in scaled]
+        unscaled = [_unscaled(gradient, factors[gradient.device]) for gradient in scaled]
         triples = zip(scaled, unscaled, self._run(unscaled, present), strict=True)
-        rescaled = [self._rescaled(*triple, factor) for triple in triples]
+        rescaled = [self._rescaled(*triple, factors[triple[0].device]) for triple in triples]
         return [storage.in_layout_of(*pair) for pair in zip(given, rescaled, strict=True)]
 
     def _rescaled(self, scaled: Tensor, unscaled: Tensor, result: Tensor, factor: Tensor) -> Tensor:
         """result · factor, but the original bits where the rules changed nothing or a GradScaler must see an inf."""
-        rescaled = (result * moved(factor, result.device, result.dtype.to_real())).to(scaled.dtype)
+        rescaled = (result * factor.to(result.dtype.to_real())).to(scaled.dtype)
         if torch.is_grad_enabled():  # Equal values may differ in their derivatives.
             return torch.where(scaled.isfinite(), rescaled, scaled) if self.scale.has_scaler else rescaled
         keep = result == unscaled
@@ -191,7 +191,7 @@ class HookedRules(NodeInfo):
 
 def _unscaled(gradient: Tensor, factor: Tensor) -> Tensor:
     wide = gradient.to(working_dtype(gradient.dtype))
-    return wide / moved(factor, wide.device, wide.dtype.to_real())
+    return wide / factor.to(wide.dtype.to_real())
 
 
 class _TreeShape:

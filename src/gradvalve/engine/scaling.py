@@ -16,6 +16,12 @@ from gradvalve._torch import amp, features
 from gradvalve._torch.backward import running_node
 from gradvalve._torch.dynamo import is_exporting
 from gradvalve._torch.operators import opaque_operator
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.kernels import capture
+from gradvalve.kernels.numerics import moved, widest_dtype
+
+# The constants that were given as Python numbers. Nobody changes those, so a CUDA graph may keep their values.
+_numbers: WeakIdDict[bool] = WeakIdDict()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +36,22 @@ class LossScale:
     def factors(self) -> list[Tensor]:
         return [*self.constants, *[amp.live_scale(scaler) for scaler in self.scalers]]
 
-    def value(self) -> Tensor:
+    def value(self, device: torch.device | None = None) -> Tensor:
+        """The product, on this device. By default that is the CPU only if all factors are there."""
         factors = self.factors()
-        return functools.reduce(operator.mul, factors) if factors else torch.ones((), device="cpu")
+        device = device or next((x.device for x in factors if not x.is_cpu), torch.device("cpu"))
+        parts = [moved(x, device) for x in factors if not x.is_cpu]
+        if on_host := [x for x in factors if x.is_cpu]:
+            parts.append(_product_on(device, on_host))
+        return functools.reduce(operator.mul, parts) if parts else torch.ones((), device=device)
+
+
+def _product_on(device: torch.device, on_host: list[Tensor]) -> Tensor:
+    product = functools.reduce(operator.mul, on_host)
+    if capture.is_capturing(device) and all(_numbers.get(x) for x in on_host):
+        return torch.full((), product.item(), dtype=widest_dtype(device), device=device)
+    capture.refuse(device, "This loss scale", *capture.ON_THE_CPU)
+    return moved(product, device)
 
 
 SCHEMA = "Tensor[] scale, bool declared, bool has_scaler"
@@ -191,4 +210,7 @@ def _declaration(scale: GradScaler | float | Tensor) -> LossScale:
     if isinstance(value, Tensor):
         return LossScale((value.detach(),))
     # As a tensor it is an input of compiled code, and another value needs no recompile.
-    return LossScale((torch.tensor(value, dtype=torch.float64, device="cpu"),))
+    constant = torch.tensor(value, dtype=torch.float64, device="cpu")
+    if not torch.compiler.is_compiling():
+        _numbers[constant] = True
+    return LossScale((constant,))
