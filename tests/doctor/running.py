@@ -26,6 +26,7 @@ from torch.optim import SGD, Adam
 from torch.utils.checkpoint import checkpoint
 import gradvalve as gv
 torch.manual_seed(0)
+DEVICE = torch.get_default_device().type
 X = torch.randn(32, 4)
 Y = X @ torch.randn(4, 1)
 def mlp(outputs=1, inputs=4, between=nn.Tanh):

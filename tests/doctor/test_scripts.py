@@ -9,8 +9,6 @@ import torch
 import gradvalve as gv
 from tests.doctor.running import HERE, blamed, examine, fixed, run, scripts, written
 
-pytestmark = pytest.mark.cpu_only
-
 FAULTY, HEALTHY = scripts("faulty_*.txt"), scripts("healthy*.txt")
 REPORTED = json.loads((HERE / "reported" / "expected.json").read_text())
 
@@ -30,7 +28,7 @@ def test_reported_scripts(name):
 
 
 def numbers_of(variables):
-    tensors = [torch.get_rng_state()]
+    tensors = [torch.get_rng_state(), torch.rand(4)]
     for value in variables.values():
         if isinstance(value, torch.nn.Module):
             tensors += [*value.state_dict().values(), *(weight.grad for weight in value.parameters())]

@@ -15,8 +15,6 @@ import gradvalve as gv
 from gradvalve.diagnosis.checks.exploding_gradient import ExplodingGradient
 from tests.doctor.running import examine, scripts
 
-pytestmark = pytest.mark.cpu_only
-
 SCRIPTS = scripts("*.txt")
 
 
@@ -91,6 +89,7 @@ def test_a_failing_check_is_reported_and_the_script_goes_on(monkeypatch):
 
 
 @pytest.mark.heavy
+@pytest.mark.cpu_only
 def test_a_very_deep_graph():
     weight = torch.ones((), requires_grad=True)
     with gv.doctor() as report:
@@ -119,8 +118,8 @@ def test_a_nan_that_the_script_handles_is_a_note(tmp_path):
     assert "in 1 backward pass of 10, and the script kept it from the weights" in report.notes[0]
 
 
-def test_the_fix_for_a_clip_on_scaled_gradients():
-    weight, scaler = nn.Parameter(torch.ones(2)), torch.amp.GradScaler("cpu")
+def test_the_fix_for_a_clip_on_scaled_gradients(device):
+    weight, scaler = nn.Parameter(torch.ones(2)), torch.amp.GradScaler(device.type)
     with gv.doctor() as report:
         scaler.scale(weight.sum()).backward()
         clip_grad_norm_([weight], 1.0)
@@ -214,6 +213,7 @@ def test_save(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.cpu_only
 def test_memory_is_flat_over_ten_thousand_steps():
     model = nn.ModuleDict({"used": nn.Linear(2, 1), "spare": nn.Linear(2, 1)})
     optimizer, sizes = torch.optim.SGD(model.parameters(), 0.01), []
@@ -231,6 +231,7 @@ def test_memory_is_flat_over_ten_thousand_steps():
 
 
 @pytest.mark.heavy
+@pytest.mark.cpu_only
 def test_importing_gradvalve_does_not_load_the_diagnosis():
     check = "import sys, gradvalve.cli; assert 'gradvalve.diagnosis' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

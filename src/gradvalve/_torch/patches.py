@@ -36,8 +36,8 @@ Reads of the call stack:
     partitioning_caller          whether a ZeRO optimizer is calling
     with_entry_intact            the checkpoint that `set_optimizer_state_dict` was given
     _warn_if_lowered             whether `run_decompositions()` is tracing
-    user_stack                   the doctor: the user's lines
-    _variables                   the doctor: the user's names for parameters
+    whole_stack                  the doctor: the user's lines, and the user's names for parameters
+    calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
     _rebind                      the doctor: the globals of scripts that are not in `sys.modules`
 """
 

@@ -37,7 +37,7 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
     ):
         try:
             _open.append(watch)
-            watch.is_open, watch.is_paused = True, False
+            watch.is_open, watch.thread.is_paused, watch.thread.sees_calls = True, False, True
             yield
         finally:
             _close()
@@ -45,8 +45,7 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
 
 def _close() -> None:
     while _open:
-        watch = _open.pop()
-        watch.is_open, watch.is_paused = False, True
+        _open.pop().is_open = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,19 +12,16 @@ from torch import Tensor
 
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node
-from gradvalve._torch.nodes import Gradients, NodeInfo, saved
+from gradvalve._torch.nodes import Gradients
 from gradvalve._torch.tensors import has_values
-from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture import fused_rnn, measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardUnseen, NodeRan, Run
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
 from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.engine.stats import counts_restored
-from gradvalve.kernels.recurrent import Scan
 from gradvalve.masks.respect import respect_masks
-from gradvalve.nn.direction import Direction, fast_kernel
-from gradvalve.nn.recording import Recorder
 
 Engine = Callable[..., Any]
 
@@ -32,7 +29,7 @@ Engine = Callable[..., Any]
 _LOCAL_FUNCTIONS = ("torch.utils.checkpoint", "torch.nn.parallel.distributed")
 _PASSES_THAT_NAME_ALL = 3  # Later ones name only trained weights: a script may make a new leaf at each step.
 _PROFILE_PERIOD = 32
-# If an nn.LSTM multiplies the gradient's norm by this much, its timesteps are measured in any pass.
+# If a fused recurrent layer multiplies the gradient's norm by this much, its timesteps are measured in any pass.
 _SUSPICIOUS_GAIN = 100
 
 
@@ -53,7 +50,7 @@ class BackwardWatcher:
             return engine(roots, seeds, retain, *more, **options)
 
         accumulates = options.get("accumulate_grad", False)
-        if not watch.is_open or watch.is_own_work:
+        if not watch.is_open or watch.thread.is_own_work:
             return go()
         if (outer := running_node()) is not None:
             return self._run_nested(go, outer, roots, seeds) if accumulates else go()
@@ -96,6 +93,9 @@ class BackwardWatcher:
         if graph is None or (vertex := graph.by_node.get(outer)) is None:
             return go()
         inner = self._watch.guarded(self._prepare, graph, roots, seeds, False)
+        for leaf in inner or ():
+            if leaf.weight is not None and not leaf.weight.is_trained:
+                leaf.is_checkpoint_input = leaf.node.variable.grad is None
         result = go()
         if inner:
             graph.splice(vertex, inner)
@@ -103,21 +103,23 @@ class BackwardWatcher:
 
     @contextlib.contextmanager
     def _measuring(self, graph: Graph) -> Iterator[None]:
-        watch = self._watch
-        before = watch.graph, watch.is_paused, watch.is_own_work
-        watch.graph, watch.is_paused, watch.is_own_work = graph, True, False
+        watch, thread = self._watch, self._watch.thread
+        before = watch.graph, thread.is_paused, thread.is_own_work
+        watch.graph, thread.is_paused, thread.is_own_work = graph, True, False
         try:
-            yield
+            with watch.frames.calling_backward():
+                yield
         finally:
-            watch.graph, watch.is_paused, watch.is_own_work = before
+            watch.graph, thread.is_paused, thread.is_own_work = before
             graph.unhook()
 
     def _after_node(self, vertex: Vertex, grad_inputs: Gradients, grad_outputs: Gradients) -> None:
         info = vertex.info
-        if vertex.kind == "MkldnnRnnLayer":
+        if vertex.kind in fused_rnn.KINDS:
             largest = max(filter(None, vertex.sent), default=0.0)
-            if wants_profile(self._watch.run) or not largest < _SUSPICIOUS_GAIN * vertex.received:
-                info = _rerun_lstm(vertex.node, grad_outputs)
+            is_due = wants_profile(self._watch.run) or not largest < _SUSPICIOUS_GAIN * vertex.received
+            if is_due and (norms := fused_rnn.timestep_norms(vertex.kind, vertex.node, grad_outputs)):
+                vertex.timesteps = norms, vertex.received, False
         if info is not None and (found := info.timesteps()) is not None:
             scale = 1.0 if info.scale is None else float(info.scale.value())
             vertex.timesteps = found[0], vertex.received / scale, found[1]
@@ -150,8 +152,8 @@ class BackwardWatcher:
         graph.is_replay = True
         retained = [(x, x.grad) for x, _ in self._forward.retained.items() if not x.is_leaf]
         seeds = tuple(seed if factor == 1 else seed * factor for seed in seeds)
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        same_random = torch.random.fork_rng(devices)
+        leaves = (leaf.weight.tensor() for leaf in first.leaves if leaf.weight is not None)
+        same_random = _random_state_restored({x.device for x in (*roots, *leaves) if x is not None})
         try:
             with self._measuring(graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
                 with torch.enable_grad():
@@ -168,6 +170,16 @@ class BackwardWatcher:
         return graph
 
 
+@contextlib.contextmanager
+def _random_state_restored(devices: set[torch.device]) -> Iterator[None]:
+    """Of the CPU and of these devices."""
+    with contextlib.ExitStack() as forks:
+        for device in devices | {torch.device("cpu")}:
+            others = [] if device.type == "cpu" else [device]
+            forks.enter_context(torch.random.fork_rng(others, device_type=device.type))
+        yield
+
+
 def _count_zeros(vertex: Vertex, sent: Gradients, received: Gradients) -> None:
     vertex.adds_zeros = _most_zeros(sent) > _most_zeros(received) + 1e-12
 
@@ -179,25 +191,3 @@ def _most_zeros(gradients: Gradients) -> float:
 
 def _has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-@torch.no_grad()
-def _rerun_lstm(node: Any, grad_outputs: Gradients) -> NodeInfo | None:
-    """Runs one direction of `torch.nn.LSTM` again, on our kernel, which can record each timestep."""
-    names = "input", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3"
-    try:
-        input, h, c, *weights = (saved(node, name).detach().float() for name in names)
-    except RuntimeError:  # A non-reentrant checkpoint unpacks each saved tensor only once.
-        return None
-    if not saved(node, "has_biases"):
-        weights[2:] = None, None
-    operands: list[Any] = [input.flatten(0, 1), _rows(h), _rows(c), *weights, None, None]
-    arriving = [None if gradient is None else _rows(gradient.float()) for gradient in grad_outputs[:3]]
-    direction = Direction(Scan("LSTM", len(input), None, saved(node, "reverse")), recorder=Recorder())
-    kept = direction.native(operands, True)[1] if fast_kernel(operands) else None
-    direction.backward(operands, kept, arriving, [False, True, True, *[False] * 6])
-    return direction
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])

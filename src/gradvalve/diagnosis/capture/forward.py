@@ -1,7 +1,6 @@
 """Sees every PyTorch call of the forward pass, and records its line on the autograd node that it makes."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -76,7 +75,7 @@ class _TensorHook:
 class ForwardWatcher(TorchFunctionMode):
     def __init__(self, watch: Watch, clips: ClipWatcher) -> None:
         super().__init__()
-        self._watch, self._clips, self._thread = watch, clips, threading.get_ident()
+        self._watch, self._clips = watch, clips
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
         self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
@@ -104,8 +103,12 @@ class ForwardWatcher(TorchFunctionMode):
     def apply_function(self, apply: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd.Function, of which a TorchFunctionMode sees only the calls inside."""
         watch, lineages = self._watch, self._lineages
-        is_other_thread = threading.get_ident() != self._thread
-        if watch.is_paused or is_other_thread or not torch.is_grad_enabled() or watching.is_recording():
+        if (
+            watch.is_paused
+            or not watch.thread.sees_calls
+            or not torch.is_grad_enabled()
+            or watching.is_recording()
+        ):
             return apply(*args, **kwargs)
         stack = self._frames.user_stack()
         outer, lineages.inside_function = lineages.inside_function, stack

@@ -1,14 +1,19 @@
 """Finds the lines of the user's own code on the call stack."""
 
+import contextlib
+import itertools
 import linecache
 import os
 import site
 import sysconfig
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 
+from gradvalve._torch.backward import running_node
 from gradvalve._torch.compiling import backends_of_call
 from gradvalve._torch.patches import call_stack
 from gradvalve._torch.watching import is_compile_wrapper
@@ -30,6 +35,7 @@ class UserFrames:
         self._libraries = tuple({os.path.join(os.path.realpath(path), "") for path in paths})
         self._claimed: tuple[str, ...] = ()
         self._files: dict[str, str | None] = {}
+        self._callers: dict[int, list[FrameType]] = {}  # The frames of each thread that is calling backward.
         self.saw_compiled = False
         self.respects_masks = False  # Whether the latest stack lies in a function compiled with our backend.
 
@@ -47,9 +53,23 @@ class UserFrames:
                 linecache.getlines(file)
         return self._files[name]
 
+    @contextlib.contextmanager
+    def calling_backward(self) -> Iterator[None]:
+        try:
+            self._callers[threading.get_ident()] = list(call_stack())
+            yield
+        finally:
+            self._callers.pop(threading.get_ident(), None)
+
+    def whole_stack(self) -> Iterator[FrameType]:
+        """Innermost first. A device's nodes run on a thread of its own, whose stack lacks the call of backward."""
+        if self._callers and threading.get_ident() not in self._callers and running_node() is not None:
+            return itertools.chain(call_stack(), *list(self._callers.values())[-1:])
+        return call_stack()
+
     def user_stack(self) -> Stack:
         lines, files, self.respects_masks = [], self._files, False
-        for frame in call_stack():
+        for frame in self.whole_stack():
             code = frame.f_code
             # The hottest loop, so a cached file skips the call.
             file = files[code.co_filename] if code.co_filename in files else self.own_file(code)

@@ -45,6 +45,9 @@ class Vertex:
     weight: Weight | None = None  # For a leaf, whose one `sent` is what it receives, after the user's hooks.
     is_reached = False  # Whether a leaf got a gradient at all.
     is_scalar = False
+    is_checkpoint_input = (
+        False  # A leaf whose `.grad` a reentrant checkpoint hands on, so a replay must fill it.
+    )
     # Of the first NaN or inf gradient that it sends: the bad elements, all elements, and whether float16 is involved.
     nonfinite: tuple[int, int, bool] | None = None
     adds_zeros = False  # Whether it sends a larger share of zeros than it gets. Set only in a replay.
@@ -189,7 +192,7 @@ class Graph:
 
     def _before_leaf(self, vertex: Vertex, gradients: Gradients) -> Gradients | None:
         self._guarded(self._arrive, vertex, gradients[0])
-        return (None,) if self.is_replay else None
+        return (None,) if self.is_replay and not vertex.is_checkpoint_input else None
 
     def _arrive(self, vertex: Vertex, gradient: Tensor | None) -> None:
         vertex.sent = [measure.norm(gradient)]

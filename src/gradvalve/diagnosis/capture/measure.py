@@ -11,10 +11,16 @@ from torch.nn.parameter import is_lazy
 from gradvalve._torch.tensors import has_values, plain_tensors, storage_of
 from gradvalve._torch.watching import undispatched
 from gradvalve.engine import storage
+from gradvalve.kernels.capture import is_capturing
+from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.masks import usage
 
 _SAMPLE = 4096
 _MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class CannotWatchError(RuntimeError):
+    """Reaches the script, unlike the other errors in the doctor's own work."""
 
 
 def values(tensor: Tensor | None) -> Tensor | None:
@@ -31,7 +37,14 @@ def values(tensor: Tensor | None) -> Tensor | None:
         tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
     if tensor.dtype not in _MEASURABLE or tensor.layout is not torch.strided:
         return None
-    return tensor if has_values(tensor) and storage_of(tensor) is not None and tensor.numel() else None
+    if not (has_values(tensor) and storage_of(tensor) is not None and tensor.numel()):
+        return None
+    if not tensor.is_cpu and is_capturing(tensor.device):
+        raise CannotWatchError(
+            "The doctor cannot watch the capture of a CUDA graph: it reads values, which a capture forbids, and "
+            "would see nothing of the replays. Run the step without the graph while you examine it."
+        )
+    return tensor
 
 
 def is_finite(tensor: Tensor | None) -> bool:
@@ -68,7 +81,9 @@ def _norm(data: Tensor) -> float:
     largest = data.abs().amax().item()
     if largest == 0 or not math.isfinite(largest):
         return largest
-    return min(largest * torch.linalg.vector_norm(data.double() / largest).item(), 1e308)
+    # By a tensor: a GPU would multiply by a number's reciprocal, which overflows if that is subnormal.
+    wide = data.to(widest_dtype(data.device))
+    return min(largest * torch.linalg.vector_norm(wide / wide.abs().amax()).item(), 1e308)
 
 
 def is_bad(size: float | None) -> bool:

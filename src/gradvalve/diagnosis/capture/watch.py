@@ -2,22 +2,33 @@
 
 import contextlib
 import os
+import threading
 import traceback
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradvalve._torch import watching
+from gradvalve._torch.backward import running_node
 from gradvalve.diagnosis.capture.events import Run
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.graph import Graph
 from gradvalve.diagnosis.capture.lineage import Lineages
+from gradvalve.diagnosis.capture.measure import CannotWatchError
 from gradvalve.diagnosis.capture.nan_sources import NanSources
 from gradvalve.diagnosis.capture.weights import WeightRegistry
 
 
 class StopScript(BaseException):
     """Ends the script after the steps that were asked for. `except Exception` does not catch it."""
+
+
+class _Thread(threading.local):
+    """Each thread has its own, since autograd runs the nodes of the CPU and of each device side by side."""
+
+    is_paused: bool | None = None  # None in a thread that the doctor has not met.
+    is_own_work = False  # Inside `guarded`, where backward passes are ignored too.
+    sees_calls = False  # Whether its forward calls go through the ForwardWatcher.
 
 
 class Watch:
@@ -28,13 +39,18 @@ class Watch:
         self.run = Run(self.weights)
         self.graph: Graph | None = None  # Of the backward pass that is running.
         self.is_open = self.was_stopped = False
-        # Forward calls are ignored while it is paused, and under no_grad inside an optimizer's step.
-        self.is_paused, self.is_stepping = True, False
-        self.is_own_work = False  # Inside `guarded`, where backward passes are ignored too.
+        self.is_stepping = False  # Inside an optimizer's step, forward calls under no_grad are ignored.
+        self.thread = _Thread()
         self.unseen_passes = 0
         self.failures: dict[str, str] = {}  # Errors in the doctor's own code, by where they were raised.
         self._most_steps = most_steps
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether this thread's forward calls are ignored. Those inside a backward pass are."""
+        is_paused = self.thread.is_paused
+        return not self.is_open or (running_node() is not None if is_paused is None else is_paused)
 
     def subscribe(self, listener: object) -> None:
         """Each of its methods named `on_...` gets the events of the type that its `event` is annotated with."""
@@ -51,27 +67,32 @@ class Watch:
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         """Runs the doctor's own code, unwatched. If that fails the script goes on, and the report says so."""
-        before = self.is_paused, self.is_own_work
-        self.is_paused = self.is_own_work = True
+        thread = self.thread
+        before = thread.is_paused, thread.is_own_work
+        thread.is_paused = thread.is_own_work = True
         try:
             with watching.unwatched():
                 return work(*args)
         except Exception as error:
             self._note_failure(error)
         finally:
-            self.is_paused, self.is_own_work = before
+            thread.is_paused, thread.is_own_work = before
 
     def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, CannotWatchError):
+            raise error
         place = traceback.extract_tb(error.__traceback__)[-1]
         self.failures.setdefault(f"{os.path.basename(place.filename)}:{place.lineno}", repr(error))
 
     @contextlib.contextmanager
     def paused(self, is_paused: bool = True) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, is_paused or not self.is_open
+        thread = self.thread
+        before = thread.is_paused, thread.sees_calls
+        thread.is_paused, thread.sees_calls = is_paused, not is_paused
         try:
             yield
         finally:
-            self.is_paused = before
+            thread.is_paused, thread.sees_calls = before
 
     def stop_if_done(self) -> None:
         if self._most_steps is not None and self.run.step >= self._most_steps:

@@ -10,7 +10,6 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from gradvalve._torch.patches import call_stack
 from gradvalve._torch.watching import WRAPPER_NAMES, is_initialised
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.frames import UserFrames
@@ -91,7 +90,7 @@ class WeightRegistry:
 
     def _variables(self) -> Iterator[tuple[str, Any]]:
         """Outermost first, since that is where a model has its own name and is not `self`."""
-        for frame in reversed(list(call_stack())):
+        for frame in reversed(list(self._frames.whole_stack())):
             if self._frames.own_file(frame.f_code):
                 yield from list(frame.f_globals.items())
                 yield from list(frame.f_locals.items())

@@ -97,7 +97,7 @@ def _follow_motion(log: _OptimizerLog, weight: Weight, tensor: Tensor, old: Tens
     if gradient is None or gradient.shape != old.shape or not 0 < measure.norm_of_values(gradient) < math.inf:
         return
     # No update can round away when it is added to 0, so a zero counts as moved.
-    moved, grad_sum = (now != old) | (old == 0), gradient.abs().double()
+    moved, grad_sum = ((now != old) | (old == 0)).cpu(), gradient.abs().cpu().double()
     motion = log.motions.setdefault(weight, _Motion(moved, torch.zeros_like(grad_sum), tensor.dtype))
     motion.moved |= moved
     motion.grad_sum += grad_sum
