@@ -5,8 +5,12 @@ import graphlib
 import re
 from pathlib import Path
 
+import pytest
+
 import gradvalve as gv
 from gradvalve._torch import patches
+
+pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(gv.__file__).parent
 MODULES = {

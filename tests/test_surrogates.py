@@ -5,6 +5,7 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import gradvalve as gv
+from gradvalve.kernels.numerics import widest_dtype
 
 INF, NAN = math.inf, math.nan
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -125,8 +126,8 @@ def test_bad_arguments_say_what_to_do(call):
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1.0, 2.0), (0.0, None), (None, 0.0), (0.0, 0.0), (-INF, 2.0)])
-def test_soft_clamp_and_its_derivative(low, high):
-    x = leaf([-INF, -1e30, -3.0, -1.0, 0.0, 0.7, 2.0, 9.0, 1e30, INF], dtype=torch.float64)
+def test_soft_clamp_and_its_derivative(low, high, device):
+    x = leaf([-INF, -1e30, -3.0, -1.0, 0.0, 0.7, 2.0, 9.0, 1e30, INF], dtype=widest_dtype(device))
     y = gv.soft_clamp(x, low, high, softness=0.5)
     y.backward(torch.ones_like(y))
     low, high = -INF if low is None else low, INF if high is None else high
@@ -156,8 +157,8 @@ def test_second_derivatives_are_the_surrogates(outer, inner):
     torch.testing.assert_close(leaky.diagonal(), torch.tensor([1.8, -3.0]))
 
 
-def test_straight_through_gives_the_value_no_gradient():
-    value, surrogate = leaf([1.0]), leaf([2.0], dtype=torch.float64)
+def test_straight_through_gives_the_value_no_gradient(device):
+    value, surrogate = leaf([1.0]), leaf([2.0], dtype=widest_dtype(device))
     result = gv.straight_through(value, surrogate)
     result.backward()
     assert (result.dtype, value.grad, surrogate.grad.item()) == (torch.float32, None, 1)

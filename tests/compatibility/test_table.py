@@ -8,6 +8,7 @@ import torch
 from torch.func import functional_call, grad, jacfwd, jvp, vmap
 
 import gradvalve as gv
+from gradvalve.kernels.numerics import widest_dtype
 from tests.compatibility import table
 from tests.compatibility.features import (
     FEATURES,
@@ -164,14 +165,16 @@ def test_vmap_of_grad(name):
 
 
 @every_feature
-def test_jvp(name):
+def test_jvp(name, device):
     feature = FEATURES[name]
     if table.cells()[name, "jvp"] != "no effect":
         return table.check(name, "jvp", lambda: distance_with(feature, by_transform(jacfwd)), 1e-4)
-    model, (x, direction) = feature.model(torch.float64), batches(1, torch.float64)[0]
+    model, (x, direction) = feature.model(widest_dtype(device)), batches(1, widest_dtype(device))[0]
     with feature.declared():
         slope = jvp(model, (x,), (direction,))[1]
-    torch.testing.assert_close(slope, (model(x + 1e-6 * direction) - model(x - 1e-6 * direction)) / 2e-6)
+    model, x, direction = (one.cpu().double() for one in (model, x, direction))
+    expected = (model(x + 1e-6 * direction) - model(x - 1e-6 * direction)) / 2e-6
+    torch.testing.assert_close(slope.cpu(), expected.to(slope.dtype))
 
 
 @pytest.mark.heavy

@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from gradvalve._torch import amp, backward, dynamo, operators, optimizers, pytree, tensors
 
-pytestmark = pytest.mark.cpu_only
-
 
 def test_watchers_are_noticed():
     seen = []

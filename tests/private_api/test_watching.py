@@ -46,8 +46,9 @@ def test_a_function_is_seen():
 
 def test_modes_see_no_grad_and_can_be_hidden():
     mode, x = Listing(), torch.ones(1)
+    without_it = torch.overrides.has_torch_function((x,))  # A default device is a mode too.
     with watching.entered(mode), watching.hidden_from_fast_paths(mode):
-        assert not torch.overrides.has_torch_function((x,))
+        assert torch.overrides.has_torch_function((x,)) == without_it
         with watching.unwatched():
             x.sin()
         with torch.no_grad():
