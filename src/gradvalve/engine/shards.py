@@ -131,9 +131,9 @@ def across_ranks(norms: Tensor, tensors: list[Any], ord: float) -> Tensor:
                 "Give each rank only the tensors of meshes that it belongs to."
             )
         by_mesh.setdefault((tensors[i].device, parallel.groups_of(mesh)), []).append(i)
-    results = list(norms.unbind())
+    results, zero = list(norms.unbind()), norms.new_zeros(())
     for (device, groups), positions in by_mesh.items():
-        parts = [results[i] if _counts_here(tensors[i]) else torch.zeros_like(results[i]) for i in positions]
+        parts = [results[i] if _counts_here(tensors[i]) else zero for i in positions]
         whole = moved(stacked(parts), device)
         for group in groups:
             whole = joint_norm(parallel.gather_rows(whole, group), ord)
