@@ -33,6 +33,30 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (mode := config.getoption("--device")) in standin.MODES:
         standin.install(mode)
+    elif mode.startswith("cuda"):
+        _prepare_cuda(mode)
+
+
+def _prepare_cuda(device):
+    """The tests' tolerances are those of float32, and some compare two runs bit for bit or forbid warnings."""
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    # The backward thread warns once if the first thing that it runs is a product.
+    x = torch.ones(2, 2, device=device, requires_grad=True)
+    (x @ x).sin().sum().backward()
+
+
+def pytest_runtest_teardown(item):
+    """After a device-side assertion all CUDA calls fail. pytest-xdist replaces a worker that has ended."""
+    if item.config.getoption("--device").startswith("cuda"):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os._exit(1)
+            item.session.shouldfail = f"{item.nodeid} left CUDA unusable"
+            raise
 
 
 def pytest_collection_modifyitems(config, items):

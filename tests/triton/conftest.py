@@ -1,4 +1,4 @@
-"""These tests use a GPU if there is one, and otherwise Triton's interpreter on the CPU."""
+"""These tests use a GPU if there is one, and otherwise Triton's interpreter on the CPU or the stand-in."""
 
 import importlib
 import warnings
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gradvalve import kernels
+from tests import standin
 
 
 @pytest.fixture(scope="package")
@@ -19,7 +20,9 @@ def triton_device():
         # Triton reads the variable when it defines its own library, and torch.compile may have imported that.
         for name in ("triton.language.standard", "triton.language"):
             importlib.reload(importlib.import_module(name))
-        yield "cpu"
+        if standin.state.mode:  # Its memory is the host's, so the interpreter can follow its addresses.
+            patch.setattr("gradvalve.kernels.triton.launching._DEVICE_TYPE", standin.NAME)
+        yield standin.NAME if standin.state.mode else "cpu"
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 
 from gradvalve import kernels
 
-pytestmark = [pytest.mark.heavy, pytest.mark.triton]
+pytestmark = [pytest.mark.heavy, pytest.mark.triton, pytest.mark.cpu_only]
 
 
 @pytest.fixture(scope="module")
