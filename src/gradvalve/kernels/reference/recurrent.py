@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gradvalve._torch.operators import make_apply
 from gradvalve.kernels.recurrent import Scan, State, Weights, live_rows
 
 # Identities whose backward applies the rules. They are told the timestep first.
@@ -100,8 +102,33 @@ def _before_hook(outer: Tensor, inner: Tensor) -> Tensor:
     The rule runs once, on all the gates' unclipped derivatives. So `inner` must get its gradient from before the rule,
     and `outer` from after it. The second term is zero with a zero gradient, and keeps higher derivatives exact.
     """
-    return outer * inner.detach() + (outer - outer.detach()) * (inner - inner.detach())
+    return outer * inner.detach() + _finite_gradient((outer - outer.detach()) * (inner - inner.detach()))
 
 
 def _after_hook(outer: Tensor, inner: Tensor) -> Tensor:
     return outer.detach() * (inner - inner.detach())
+
+
+class _FiniteGradient(torch.autograd.Function):
+    """An identity for a product of two zeros, whose gradient would be NaN where an infinite one arrives."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(zeros: Tensor) -> Tensor:
+        return zeros.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.nan_to_num(0, 0, 0)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.clone()
+
+
+_finite_gradient = make_apply(_FiniteGradient)
