@@ -119,6 +119,7 @@ TREES = Feature("on tuples, lists and dicts of tensors", "utils._pytree.SUPPORTE
 NATIVE_KERNELS = Feature("the C++ kernels", "", needs=(FUNCTIONS,))
 MODULE_HOOKS = Feature("hook_module beside torch.compile", "_dynamo:config._config")
 LOSS_SCALE = Feature("loss_scale and set_loss_scale", "_C._current_autograd_node _C._is_fwd_grad_enabled")
+FUSED_CELLS = Feature("CUDA's fused cells", "ops.aten._thnn_fused_lstm_cell ops.aten._thnn_fused_gru_cell")
 RECURRENT = Feature(
     "the layers of gv.nn",
     """

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.fx import Proxy
 
 from gradvalve._torch import features
@@ -118,6 +119,21 @@ def make_apply(function: Any) -> Callable[..., Any]:
         return (function if transforms_active() else with_ctx).apply(*inputs)
 
     return apply
+
+
+def has_fused_cells(device: torch.device) -> bool:
+    """Other devices have these operators too, but may lay out what they keep for the backward pass in another way."""
+    return device.type == "cuda" and not features.FUSED_CELLS.problem()
+
+
+def fused_lstm_cell(from_input: Tensor, from_state: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The new h and c, and the activated gates i, f, z and o side by side."""
+    return torch.ops.aten._thnn_fused_lstm_cell.default(from_input, from_state, c)
+
+
+def fused_gru_cell(from_input: Tensor, from_state: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """The new h, and side by side the activated gates r, z and n, the old h and the state's term of n."""
+    return torch.ops.aten._thnn_fused_gru_cell.default(from_input, from_state, h)
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:

@@ -45,8 +45,10 @@ class StepRules(NamedTuple):
 class RuleReport(NamedTuple):
     """What the operations did, those on the gates first."""
 
-    acted: Sequence[int] | Tensor  # in how many steps each changed something
-    compared: Sequence[float] | Tensor  # the largest magnitude or norm that each met in the pass's last step
+    acted: Sequence[int | Tensor] | Tensor  # in how many steps each changed something
+    compared: (
+        Sequence[float | Tensor] | Tensor
+    )  # the largest magnitude or norm that each met in the last step
     trace: Tensor | None  # (steps, gates or state, [norm before the rules, share changed])
 
 
@@ -72,6 +74,11 @@ def live_rows(scan: Scan, rows: int, batch: int) -> list[int]:
             f"rows and the state {batch} sequences. Build a PackedSequence with pack_sequence."
         )
     return sizes
+
+
+def live_times(sizes: list[int], descending: bool) -> list[int]:
+    """The steps at which a sequence is running, in the order of a pass."""
+    return [time for time, rows in enumerate(sizes) if rows][:: -1 if descending else 1]
 
 
 def split(operands: Operands) -> tuple[Tensor, State, Weights]:

@@ -1,5 +1,7 @@
 """What the recurrent layers and cells have in common."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +12,10 @@ from gradvalve._torch.amp import autocast_is_on
 from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import derivatives_are_transformed, dispatch_mode_active, transforms_active
 from gradvalve.engine import scaling
-from gradvalve.engine.rule import RuleLike
+from gradvalve.engine.rule import RuleLike, check_rules
 from gradvalve.engine.shards import is_sharded
 from gradvalve.kernels.recurrent import Operands, Scan, State, Weights
+from gradvalve.kernels.stepwise import recurrent as stepwise
 from gradvalve.kernels.table import CELLS
 from gradvalve.nn.direction import Direction, FusedDirection, fast_kernel
 from gradvalve.nn.operators import run_as_operator
@@ -53,14 +56,25 @@ class WithRules:
         """Whether torch.nn's own code would do the same."""
         return not (self.peephole or self._rule_options.has_rules or self._rule_options.recorder is not None)
 
-    def _is_plain_inference(self, input: Tensor) -> bool:
-        """Whether torch.nn's code may take a single step, for which packing the weights would not pay."""
-        if self.peephole or torch.is_grad_enabled() or is_traced(input) or derivatives_are_transformed():
+    def _suits_pytorch(self, input: Tensor) -> bool:
+        """Whether torch.nn's forward pass is as good as ours. On a CPU, ours is more accurate in 16 bits."""
+        if self.peephole or is_traced(input) or derivatives_are_transformed():
             return False
-        if autocast_is_on(input) or input.dtype.itemsize < 4:
-            return False
+        return not (input.is_cpu and (autocast_is_on(input) or input.dtype.itemsize < 4))
+
+    def _is_inference(self, input: Tensor, hx: Any) -> bool:
+        """Whether no backward pass can follow, in which rules would act."""
+        if torch.is_grad_enabled():
+            given = input, *(hx if isinstance(hx, (tuple, list)) else (hx,))
+            # Parameters first, since reading a weight runs its parametrization. A weight may also be a plain tensor.
+            tensors = itertools.chain(given, self.parameters(), self._weights_in_use())  # type: ignore[attr-defined]
+            if any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+                return False
         scaling.declared()  # This may be the first pass of a reentrant checkpoint, which has to remember it.
         return True
+
+    def _weights_in_use(self) -> Iterator[Tensor | None]:
+        raise NotImplementedError
 
     def _run_direction(self, scan: Scan, operands: Operands, row: int = 0) -> list[Tensor]:
         """The output and the last state, in float32 or wider. `row` is the direction's position in `h_n`."""
@@ -75,9 +89,11 @@ class WithRules:
         if derivatives_are_transformed() or not (kernel := fast_kernel(operands)):
             return direction.reference(operands)
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
-        if training and not (direction.can_fuse() and kernel.takes_rules(direction.step_rules())):
-            return direction.reference(operands)
-        if dispatch_mode_active():
+        if training:
+            if not direction.can_fuse():
+                return direction.reference(operands)
+            check_rules(direction.rules, [])
+        if dispatch_mode_active() and kernel is not stepwise:
             # Not the reference: a checkpoint that is replayed under a mode must save what it saved before.
             return run_as_operator(scan, operands, options, row, scale)
         if training:

@@ -1,5 +1,6 @@
 """LSTMCell, GRUCell and RNNCell: one timestep of the layers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,9 +31,12 @@ class _Cell(WithRules, torch.nn.RNNCellBase):
     def _mode(self) -> str | None:
         raise NotImplementedError
 
+    def _weights_in_use(self) -> Iterator[Tensor | None]:
+        yield from (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Takes and returns what the torch.nn cell of the same name does."""
-        if self._is_plain() or self._is_plain_inference(input):
+        if self._is_plain() or (self._suits_pytorch(input) and self._is_inference(input, hx)):
             return super().forward(input, hx)
         mode = self._mode()
         peephole: Any = self.weight_peephole if self.peephole else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.nodes import NodeInfo
 from gradvalve._torch.operators import autograd_restored
-from gradvalve._torch.tensors import operations_are_traced, plain_addresses
+from gradvalve._torch.tensors import derivatives_are_transformed, operations_are_traced, plain_addresses
 from gradvalve.engine.backprop import hook_tree
 from gradvalve.engine.rule import Rules, check_rules, count_calls, is_elementwise_rule, operation_of
 from gradvalve.kernels.cpu import recurrent as cpu
@@ -28,6 +29,7 @@ from gradvalve.kernels.recurrent import (
     split,
 )
 from gradvalve.kernels.reference import recurrent as reference
+from gradvalve.kernels.stepwise import recurrent as stepwise
 from gradvalve.kernels.table import OPERATIONS
 from gradvalve.masks.mode import masks_suspended
 from gradvalve.masks.usage import is_finite, keep
@@ -57,10 +59,10 @@ class Direction(NodeInfo):
             for rule in self.rules
         )
 
-    def step_rules(self, factor: Any = 1.0) -> StepRules:
+    def step_rules(self, device: torch.device, factor: Any) -> StepRules:
         """The rules as operations on a gradient that has been multiplied by `factor`."""
         check_rules(self.rules, [])
-        ops = [_scaled_operation(rule, factor) for rule in self.rules]
+        ops = [_scaled_operation(rule, device, factor) for rule in self.rules]
         count, keep_nonfinite = len(self.gate_rules), self.scale is not None and self.scale.has_scaler
         return StepRules(ops[:count], ops[count:], keep_nonfinite, self.recorder is not None)
 
@@ -97,17 +99,15 @@ class Direction(NodeInfo):
         return [output, *state]
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
-        return _chosen_kernel(operands).forward(self.scan, operands, save)
+        return fast_kernel(operands).forward(self.scan, operands, save)
 
     def backward(self, operands: Operands, saved: Any, arriving: Gradients, wanted: Wanted) -> Gradients:
         """The backward pass of `native`, or, with nothing saved, of a forward pass that kept no graph."""
-        given = [gradient for gradient in arriving if gradient is not None]
-        if not given:
+        if all(gradient is None for gradient in arriving):
             return [None] * len(operands)
         if saved is not None and not torch.is_grad_enabled() and self.can_fuse():
             with masks_suspended(arriving) as masks:
-                is_plain = not operations_are_traced() and plain_addresses(given)
-                if is_plain and (found := self._native_backward(operands, saved, arriving, wanted, masks)):
+                if found := self._native_backward(operands, saved, arriving, wanted, masks):
                     return found
         return self._replay(operands, arriving, wanted)
 
@@ -129,17 +129,22 @@ class Direction(NodeInfo):
     def _native_backward(
         self, operands: Operands, saved: Tensor, arriving: Gradients, wanted: Wanted, masks: Any
     ) -> Gradients | None:
-        """None, with nothing counted, if the kernel cannot run these rules or cannot respect these masks."""
-        kernel = _chosen_kernel(operands)
-        factor: Any = 1.0 if self.scale is None else self.scale.value()
-        if isinstance(factor, Tensor):  # Only the C++ kernel may read it: on a GPU the host would wait.
-            factor = float(factor) if kernel is cpu else moved(factor, saved.device, torch.float64)
-        if kernel is None or not kernel.takes_rules(rules := self.step_rules(factor)):
+        """None, with nothing counted, if no kernel can take these gradients or respect these masks."""
+        given = [gradient for gradient in arriving if gradient is not None]
+        able = [kernel for kernel in _kernels(saved.device) if _takes_gradients(kernel, operands, given)]
+        if not able:
+            return None
+        factors = () if self.scale is None else self.scale.factors()
+        factor: Any = math.prod((_widened(x, saved.device) for x in factors), start=1.0)
+        if able[0] is cpu:  # Only the C++ kernel may read it: on a GPU the host would wait.
+            factor = float(factor)
+        rules = self.step_rules(saved.device, factor)
+        if (kernel := next((kernel for kernel in able if kernel.takes_rules(rules)), None)) is None:
             return None
         ops: list[Any] = [*rules.on_gates, *rules.on_state]
         if masks is not None:
             clamps = (op.scalars for op in ops if op.name == "clamp")
-            if kernel is not cpu or not all(low <= 0 <= high for low, high in clamps):
+            if not all(low <= 0 <= high for low, high in clamps):
                 return None
             masks_of = functools.partial(operand_masks, self.scan, operands)
             if (used_rows := masks_of(masks.arriving)[0]) is not None:
@@ -149,7 +154,7 @@ class Direction(NodeInfo):
         gradients, report = kernel.backward(self.scan, operands, saved, arriving, wanted, rules)
         if masks is not None:
             hid_nan = any(report.acted[k] for k, op in enumerate(ops) if op.name == "nan_to_num")
-            if hid_nan or not all(gradient is None or is_finite(gradient) for gradient in gradients):
+            if hid_nan or not _are_finite(gradients):
                 return None
             masks.hand_on(gradients, masks_of)
         for k, (rule, op) in enumerate(zip(self.rules, ops, strict=True)):
@@ -167,30 +172,45 @@ def among_operands(gradients: Gradients, wanted: Wanted) -> Gradients:
     return [next(remaining) if want else None for want in wanted]
 
 
-def _scaled_operation(rule: Any, factor: Any) -> Op:
+def _scaled_operation(rule: Any, device: torch.device, factor: Any) -> Op:
     if type(rule) is ClipNorm:
         options = rule.ord, rule.dim is not None, bool(rule.per_tensor)
-        return Op("clip_norm", (), (_times(rule.limit, factor), *options))
+        return Op("clip_norm", (), (_widened(rule.limit, device) * factor, *options))
     op = operation_of(rule)
-    return Op(op.name, (), tuple(_times(x, 1.0 if op.name == "scale" else factor) for x in op.scalars))
+    factor = 1.0 if op.name == "scale" else factor
+    return Op(op.name, (), tuple(_widened(x, device) * factor for x in op.scalars))
 
 
-def _times(value: Any, factor: Any) -> Any:
-    return (value.detach().double() if isinstance(value, Tensor) else value) * factor
+def _widened(value: Any, device: torch.device) -> Any:
+    return moved(value.detach(), device, widest_dtype(device)) if isinstance(value, Tensor) else value
+
+
+def _are_finite(gradients: Gradients) -> bool:
+    """With one wait for the device, unless a sum overflows."""
+    given = [gradient for gradient in gradients if gradient is not None]
+    return is_finite(torch.stack([gradient.sum() for gradient in given])) or all(map(is_finite, given))
 
 
 def fast_kernel(operands: Operands) -> Any:
-    """The module of the C++ or the Triton kernel, if one of them takes these operands."""
-    kernel = _chosen_kernel(operands)
-    return kernel if kernel is not None and kernel.takes(operands) else None
+    """The module of the first kernel that takes these operands, or None."""
+    return next((kernel for kernel in _kernels(operands[0].device) if kernel.takes(operands)), None)
 
 
-def _chosen_kernel(operands: Operands) -> Any:
-    if (chosen := kernels.backend(operands[0].device)) != "triton":
-        return cpu if chosen == "cpu" else None
+def _kernels(device: torch.device) -> list[Any]:
+    """The kernels to try. All save the same rows, so the two passes need not run on the same one."""
+    if (chosen := kernels.backend(device)) != "triton":
+        return {"reference": [], "cpu": [cpu]}.get(chosen, [stepwise])
     from gradvalve.kernels.triton import recurrent
 
-    return recurrent
+    return [recurrent, stepwise]
+
+
+def _takes_gradients(kernel: Any, operands: Operands, given: list[Tensor]) -> bool:
+    if kernel is stepwise:
+        # A dispatch mode sees all of its work. But that is in place, which torch.func and forward mode refuse.
+        return not derivatives_are_transformed() and stepwise.takes(given)
+    is_plain = not operations_are_traced() and plain_addresses(given) is not None
+    return is_plain and (kernel is cpu or kernel.takes(operands))
 
 
 class FusedDirection(torch.autograd.Function):

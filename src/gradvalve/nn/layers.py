@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from gradvalve._torch.dynamo import allow_rnn_subclass, is_exporting
 from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import is_jit_tracing, unsafe_view
 from gradvalve.engine.rule import RuleLike
+from gradvalve.kernels.cpu import recurrent as cpu
 from gradvalve.kernels.recurrent import Scan, State, Weights
 from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
@@ -55,10 +57,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
                 f"The input has {steps:,} timesteps, and the limit is {MOST_STEPS:,}. Check batch_first, or "
                 "run the sequence in pieces and pass the state on."
             )
-        if self._is_plain() and (not data.is_cpu or is_exporting() or is_jit_tracing()):
-            return super().forward(input, hx)
-        # With a projection, PyTorch warns that it is slow.
-        if not (packed or self.proj_size) and self._steps(input) == 1 and self._is_plain_inference(input):
+        if self._is_left_to_pytorch(input, data, hx):
             return super().forward(input, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
@@ -79,6 +78,25 @@ class _Layer(WithRules, torch.nn.RNNBase):
             output = unsafe_view(output, (scan.steps, state[0].shape[1], output.shape[1]))
             output = output.transpose(0, 1) if self.batch_first else output
         return output, (tuple(last) if self.mode == "LSTM" else last[0])
+
+    def _is_left_to_pytorch(self, input: Any, data: Tensor, hx: Any) -> bool:
+        """Whether torch.nn's kernel gives the same result, and no slower. `data` is the input's tensor."""
+        if self._is_plain() and (not data.is_cpu or is_exporting() or is_jit_tracing()):
+            return True
+        # On a CPU, PyTorch warns that a projection is slow.
+        if not self._suits_pytorch(data) or (data.is_cpu and self.proj_size):
+            return False
+        steps = self._steps(input) if input is data else len(input.batch_sizes)
+        if data.is_cpu and cpu.outruns_pytorch(self.mode, data.shape, steps, self.hidden_size):
+            # For a single step, packing the weights does not pay.
+            return steps == 1 and input is data and self._is_inference(data, hx)
+        # A checkpoint repeats a no_grad pass on our kernel, which could not repeat the draws of cuDNN's dropout.
+        draws = self.training and self.dropout and self.num_layers > 1
+        return self._is_plain() or (not draws and self._is_inference(data, hx))
+
+    def _weights_in_use(self) -> Iterator[Tensor | None]:
+        for suffix in self._suffixes():
+            yield from self._weights(suffix)
 
     def _steps(self, input: Tensor) -> int:
         if input.dim() not in (2, 3):

@@ -117,7 +117,7 @@ class _ThroughOperators(Direction):
     extras: list[Tensor]  # The last two results of the forward operator.
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
-        save = operands[0].is_cpu and _Encoded(*self.arguments).gate_rules != _BY_TOKEN and self.can_fuse()
+        save = _Encoded(*self.arguments).gate_rules != _BY_TOKEN and self.can_fuse()
         with below_autograd():
             *results, saved, self.filled = _forward(list(operands), save, *self.arguments)
         self.extras = [saved, self.filled]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import has_values
+from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import differs, norm
 from gradvalve.rules import Context, Rule
 
@@ -42,6 +43,10 @@ class Recorder:
         self._tables: dict[int, Tensor] = {}
 
     def write(self, row: int, table: Tensor) -> None:
+        reason = (
+            "its trace is a new tensor at each pass, so replays could write to one that is no longer read"
+        )
+        capture.refuse(table.device, "A recurrent layer that records", reason, "Set its record to False.")
         self._tables = {key: kept for key, kept in self._tables.items() if len(kept) == len(table)}
         self._tables[row] = table
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import has_values, plain_addresses
-from gradvalve.kernels.cpu import buffers
+from gradvalve.kernels.cpu import buffers, library
 from gradvalve.kernels.program import span
 from gradvalve.kernels.recurrent import (
     Gradients,
@@ -23,7 +23,7 @@ from gradvalve.kernels.recurrent import (
     saved_width,
     split,
 )
-from gradvalve.kernels.selection import native_function
+from gradvalve.kernels.selection import instruction_set, native_function
 from gradvalve.kernels.table import CELLS, opcodes
 
 DTYPES = (torch.float32, torch.float64)
@@ -34,6 +34,7 @@ _CPU = torch.device("cpu")
 _CODES = opcodes("cpu_recurrent")
 _CACHED_WEIGHT_BYTES = 300 << 10
 _PRODUCTS_PER_THREAD = 1 << 15  # in a step; with fewer, the barrier costs more than it saves
+_FEW_PRODUCTS = 1 << 17  # for one gate in a step
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -76,6 +77,18 @@ def takes(operands: Operands) -> bool:
 
 def takes_rules(rules: StepRules) -> bool:
     return all(op.name in _CODES for op in (*rules.on_gates, *rules.on_state))
+
+
+def outruns_pytorch(cell: str, shape: torch.Size, steps: int, hidden: int) -> bool:
+    """Whether to prefer this kernel to torch.nn's for an input of this shape, where either would do."""
+    if isinstance(loaded := library.load(), str):
+        return False
+    if instruction_set() != "baseline" and (loaded.threaded or torch.get_num_threads() == 1):
+        return True
+    # Our products are then the slower, so we win only where PyTorch's time goes to its many small operations.
+    if not shape or not steps or (cell == "LSTM" and torch.backends.mkldnn.is_available()):
+        return False
+    return shape[:-1].numel() // steps * hidden * (shape[-1] + hidden) <= _FEW_PRODUCTS
 
 
 def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:

@@ -20,6 +20,7 @@ from gradvalve.kernels.recurrent import (
     Wanted,
     Weights,
     live_rows,
+    live_times,
     saved_width,
     split,
 )
@@ -31,7 +32,7 @@ _NO_CLIP = Op("clamp", (), (-math.inf, math.inf))
 
 
 def takes(operands: Operands) -> bool:
-    """Projections, peepholes and float64 are left to the reference kernel."""
+    """Projections, peepholes and float64 are left to the stepwise kernel."""
     (input, _, weights), tensors = split(operands), [tensor for tensor in operands if tensor is not None]
     if not serves(input.device) or weights.hr is not None or weights.peephole is not None:
         return False
@@ -54,7 +55,7 @@ def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], T
     outputs, saves = output.split(sizes), [None] * scan.steps if saved is None else saved.split(sizes)
     with autocast_off(input):
         from_input = linear(input, weights.ih, weights.bias_ih).contiguous().split(sizes)
-        for time in _times(sizes, scan.reverse):
+        for time in live_times(sizes, scan.reverse):
             from_state = linear(h[: sizes[time]], weights.hh, weights.bias_hh).contiguous()
             size = sizes[time] * hidden
             buffers = from_input[time], from_state, h, c, outputs[time], saves[time]
@@ -82,7 +83,7 @@ def backward(
     by_step = [tensor.contiguous().split(sizes) for tensor in (grad_output, saved, to_input, to_state)]
     constants = hidden, scan.cell, CELLS[scan.cell].saved + 1, rules.keep_nonfinite
     with autocast_off(input):
-        for time in _times(sizes, not scan.reverse):
+        for time in live_times(sizes, not scan.reverse):
             rows, size, buffers = sizes[time], sizes[time] * hidden, [column[time] for column in by_step]
             arguments: Any = dh, dc, *buffers, gate_limits, seen[time, 0], size
             launch(cells.step_backward, (_blocks(size),), *arguments, *constants)
@@ -142,10 +143,6 @@ def _checked(scan: Scan, input: Tensor, state: Any, weights: Weights) -> tuple[l
             f"{tuple(weights.ih.shape)} and {tuple(weights.hh.shape)}."
         )
     return live_rows(scan, len(input), batch), carried
-
-
-def _times(sizes: list[int], descending: bool) -> list[int]:
-    return [time for time, rows in enumerate(sizes) if rows][:: -1 if descending else 1]
 
 
 def _blocks(size: int) -> int:
