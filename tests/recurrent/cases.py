@@ -3,9 +3,10 @@
 import contextlib
 
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
 import gradvalve as gv
+from gradvalve.kernels.numerics import widest_dtype
 
 KINDS = {
     "LSTM": ("LSTM", {}),
@@ -17,9 +18,20 @@ KINDS = {
 }
 
 
+def widest():
+    """float64, or float32 on a device that lacks it. The oracle runs on the CPU, in float64 either way."""
+    return widest_dtype(torch.get_default_device())
+
+
+def pack(sequences, **options):
+    """PyTorch wants the lengths on the CPU, and `pack_sequence` would make them on the default device."""
+    with torch.device("cpu"):
+        return pack_sequence(sequences, **options)
+
+
 def make(kind, inputs=4, hidden=5, **options):
     name, extra = KINDS[kind]
-    return getattr(gv.nn, name)(inputs, hidden, **{"dtype": torch.float64, **extra, **options})
+    return getattr(gv.nn, name)(inputs, hidden, **{"dtype": widest(), **extra, **options})
 
 
 class Case:
@@ -61,6 +73,11 @@ class Case:
         return found | {name: grad / scale for name, grad in zip(sources, grads, strict=True)}
 
 
+def assert_close(found, expected, **tolerances):
+    """`expected` is the oracle's, in float64 on the CPU."""
+    torch.testing.assert_close(found.cpu(), expected.to(found.dtype), **tolerances)
+
+
 def assert_same(found, expected, tolerance=None):
     """Close, relative to each tensor's largest element, and non-finite in the same places."""
     assert found.keys() == expected.keys()
@@ -69,8 +86,8 @@ def assert_same(found, expected, tolerance=None):
         finite = expected[name].detach().nan_to_num(0, 0, 0)
         size = finite.abs().max().item() if finite.numel() else 0
         torch.testing.assert_close(
-            value.double(),
-            expected[name].double(),
+            value.cpu().double(),
+            expected[name].cpu().double(),
             rtol=0,
             atol=relative * size,
             equal_nan=True,

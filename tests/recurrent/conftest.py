@@ -1,12 +1,36 @@
 import pytest
+import torch
 
 from gradvalve import kernels
+from gradvalve._torch import operators
 from gradvalve.kernels.cpu import recurrent
+from tests import standin
+
+
+@pytest.fixture(autouse=True)
+def cudnn_in_full_precision(device):
+    """By default, cuDNN rounds float32 to TF32."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture(params=["cpu", "reference"])
 def kernel(request):
+    """On another device, "cpu" leaves the default: the stepwise kernel."""
     with kernels.forced(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["plain", pytest.param("fused", marks=pytest.mark.accelerator)])
+def cells(request, device, monkeypatch):
+    """The stepwise kernel, with or without CUDA's fused cells, which the stand-in has too."""
+    if request.param == "fused" and device.type not in ("cuda", standin.NAME):
+        pytest.skip(f"{device.type} does not have CUDA's fused cells")
+    monkeypatch.setattr(operators, "has_fused_cells", lambda device: request.param == "fused")
+    with kernels.forced("foreach"):
         yield request.param
 
 

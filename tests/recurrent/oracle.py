@@ -1,6 +1,10 @@
-"""Backpropagation through time written out by hand, in float64, with no autograd and no gradvalve."""
+"""Backpropagation through time written out by hand, in float64 on the CPU, with no autograd and no gradvalve."""
 
 import torch
+
+
+def wide(tensor):
+    return tensor.detach().cpu().double()
 
 
 def unchanged(*tensors):
@@ -25,7 +29,7 @@ class Direction:
 
     def __init__(self, layer, suffix):
         self.mode, self.suffix = layer.mode, suffix
-        found = {name: value.detach().double() for name, value in layer.named_parameters()}
+        found = {name: wide(value) for name, value in layer.named_parameters()}
         self.w = {name.removesuffix(suffix): value for name, value in found.items() if name.endswith(suffix)}
         self.grads = {name: torch.zeros_like(value) for name, value in self.w.items()}
         self.seen = {}
@@ -103,20 +107,20 @@ class Direction:
 
 def run(layer, case, gate_rule=unchanged, state_rule=unchanged):
     """What `Case.run` should return, and every `Direction`, in the order of h_n."""
-    lengths = torch.tensor(case.lengths or [len(case.x)] * case.x.shape[1])
+    lengths = torch.tensor(case.lengths or [len(case.x)] * case.x.shape[1], device="cpu")
     live = [(lengths > t).nonzero()[:, 0] for t in range(len(case.x))]
     ways = ["", "_reverse"][: 1 + layer.bidirectional]
     stack = [[Direction(layer, f"_l{k}{way}") for way in ways] for k in range(layer.num_layers)]
     flat = [direction for pair in stack for direction in pair]
 
     def row(state, direction):
-        return [part[flat.index(direction)].double() for part in state]
+        return [wide(part[flat.index(direction)]) for part in state]
 
-    x, lasts, firsts = case.x.double(), [], []
+    x, lasts, firsts = wide(case.x), [], []
     for pair in stack:
         results = [direction.forward(x, row(case.state, direction), live) for direction in pair]
         x, lasts = torch.cat([output for output, _ in results], 2), lasts + [last for _, last in results]
-    dx = case.grad_output.double()
+    dx = wide(case.grad_output)
     for pair in reversed(stack):
         results = [
             direction.backward(above, row(case.grad_state, direction), gate_rule, state_rule)

@@ -119,7 +119,7 @@ def test_a_frozen_weight_changes_no_other_gradient(frozen):
 
 @pytest.mark.parametrize("callers_flush", [False, True])
 def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept(isa, callers_flush):
-    layer = gv.nn.RNN(1, 300, bias=False)
+    layer = gv.nn.RNN(1, 300, bias=False, gate_grad=gv.ClipValue(1e9))
     layer.weight_hh_l0.data.copy_(0.5 * torch.eye(300))
     x = torch.zeros(140, 8, 1, requires_grad=True)
     tiny = torch.full((1 << 17,), 1e-30)

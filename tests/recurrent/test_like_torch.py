@@ -7,11 +7,11 @@ import pickle
 import pytest
 import torch
 from torch.nn.utils import parametrizations, parametrize, prune
-from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 import gradvalve as gv
 
-from .cases import Case, assert_same, make
+from .cases import Case, assert_same, make, pack, widest
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 LAYERS = ["LSTM", "GRU", "RNN"]
@@ -45,7 +45,9 @@ def assert_same_call(ours, theirs, *arguments, **tolerances):
 
 
 @pytest.mark.parametrize("lengths", [None, [5, 3, 3, 1], [2, 5, 1]])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.needs("float64"))]
+)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -75,7 +77,7 @@ def test_calling_forms_with_dropout(kernel, name, batch_first, form):
         "unbatched": x[:, 0, :4],
         "strided": x[..., ::2].transpose(0, 1),
         "expanded": x[:1, :1, :1].expand(6, 3, 4),
-        "sorted": pack_sequence([x[:, 0, :4], x[:2, 1, :4]]),
+        "sorted": pack([x[:, 0, :4], x[:2, 1, :4]]),
         "no samples": x[:0, :, :4] if batch_first else x[:, :0, :4],
     }[form]
     assert_same_call(ours, theirs, x)
@@ -148,8 +150,8 @@ def test_a_layer_made_on_the_meta_device_works_there_and_afterwards(device):
     ],
 )
 def test_parametrizations_follow_training(kernel, name, change):
-    modules = pair(name, 4, 5, dtype=torch.float64)
-    x = torch.randn(3, 2, 4, dtype=torch.float64)
+    modules = pair(name, 4, 5, dtype=widest())
+    x = torch.randn(3, 2, 4, dtype=widest())
     for module in modules:
         torch.manual_seed(3)
         change(module, "weight_hh_l0")
@@ -187,6 +189,10 @@ def test_autocast_gives_torchs_dtypes(kernel, name, input_dtype):
             assert_same_call(ours, theirs, x, rtol=0.05, atol=0.05)
 
 
+def other_dtype():
+    return torch.float64 if widest() == torch.float64 else torch.float16
+
+
 def wrong_layer_calls(name):
     def state(*shape, **options):
         return (torch.ones(shape, **options),) * 2 if name == "LSTM" else torch.ones(shape, **options)
@@ -196,14 +202,14 @@ def wrong_layer_calls(name):
         (torch.ones(4),),
         (torch.ones(1, 3, 2, 4),),
         (torch.ones(3, 2, 7),),
-        (x.double(),),
+        (x.to(other_dtype()),),
         (x.long(),),
     ]
     yield from [(x[:0],), (x, state(2, 5)), (x[0], state(1, 1, 5)), (x, state(1, 3, 5)), (x, state(2, 2, 5))]
-    yield from [(x, state(1, 2, 6)), (x[0], state(2, 5)), (x, state(1, 2, 5, dtype=torch.float64))]
+    yield from [(x, state(1, 2, 6)), (x[0], state(2, 5)), (x, state(1, 2, 5, dtype=other_dtype()))]
     yield (x, torch.ones(1, 2, 5) if name == "LSTM" else (torch.ones(1, 2, 5),) * 2)
     if name != "LSTM":
-        yield from [(pack_sequence([torch.ones(3, 7)]),), (pack_sequence([x[0]]), state(1, 2, 5))]
+        yield from [(pack([torch.ones(3, 7)]),), (pack([x[0]]), state(1, 2, 5))]
 
 
 def wrong_cell_calls(name):
@@ -211,7 +217,7 @@ def wrong_cell_calls(name):
         return (torch.ones(shape),) * 2 if name == "LSTMCell" else torch.ones(shape)
 
     x = torch.ones(2, 4)
-    yield from [(torch.ones(()),), (x[None],), (torch.ones(2, 7),), (x.double(),)]
+    yield from [(torch.ones(()),), (x[None],), (torch.ones(2, 7),), (x.to(other_dtype()),)]
     yield from [(x, state(3, 5)), (x, state(2, 6)), (x, state(1, 2, 5))]
 
 
@@ -246,7 +252,7 @@ def test_outputs_may_be_changed_in_place(kernel, name):
 def test_decoding_step_by_step_gives_the_whole_sequence(kind):
     layer, x, state = (
         make(kind, batch_first=True, gate_grad=gv.ClipValue(1)),
-        torch.randn(2, 3, 4).double(),
+        torch.randn(2, 3, 4, dtype=widest()),
         None,
     )
     with torch.no_grad():

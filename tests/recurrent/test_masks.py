@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
 from gradvalve import kernels
-from tests.recurrent.cases import KINDS, Case, make
+from tests.recurrent.cases import KINDS, Case, make, widest
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 LENGTHS = [4, 6, 1]
@@ -56,7 +56,7 @@ def test_padding_needs_only_the_native_kernel(native_calls, monkeypatch, kind, f
 @pytest.mark.parametrize("seed", range(4))
 def test_masks_pass_through_to_the_input_and_the_first_state(kernel, kind, lengths, seed):
     """Every input has an infinite slope, so the finite gradients are those of the elements found unused."""
-    layer = make(kind, bidirectional=seed % 2 == 1)
+    layer = make(kind, bidirectional=seed % 2 == 1, gate_grad=gv.ClipValue(1e9))
     if kind == "relu":
         for weight in layer.parameters():
             weight.data.abs_()  # No unit is flat, which would be a finer mask.
@@ -117,7 +117,7 @@ def test_what_was_saved_serves_a_second_pass_unchanged(kernel):
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_in_a_checkpoint(kernel, use_reentrant):
-    layer, front = clipped("LSTM"), torch.nn.Linear(4, 4, dtype=torch.float64)
+    layer, front = clipped("LSTM"), torch.nn.Linear(4, 4, dtype=widest())
     x, valid = padded(Case(layer).x, torch.nan)
     weights = [*front.parameters(), *layer.parameters()]
     output = checkpoint(lambda x: layer(x)[0], front(x), use_reentrant=use_reentrant)
@@ -127,7 +127,7 @@ def test_in_a_checkpoint(kernel, use_reentrant):
 
 
 def test_steps_that_an_added_infinity_cancels(kernel):
-    layer, x = make("GRU"), torch.ones(6, 3, 4, dtype=torch.float64)
+    layer, x = make("GRU", gate_grad=gv.ClipValue(1e9)), torch.ones(6, 3, 4, dtype=widest())
     x, valid = padded(x, 0)
     scores = layer(x.requires_grad_().sqrt())[0].sum(-1) + valid.log()
     gv.respect_masks(scores.logsumexp(0).sum()).backward()

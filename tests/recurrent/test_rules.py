@@ -10,7 +10,7 @@ from gradvalve import kernels
 from gradvalve.engine import scaling
 
 from . import oracle
-from .cases import KINDS, Case, assert_same, make
+from .cases import KINDS, Case, assert_close, assert_same, make, pack, widest
 
 STATE_RULES = {
     "value": (lambda: gv.ClipValue(-0.2, 0.1), oracle.clip_value(-0.2, 0.1)),
@@ -78,7 +78,7 @@ def test_a_function_sees_the_live_rows_of_every_step(kind, gates):
         )
         return gradient
 
-    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(n, 4, dtype=torch.float64) for n in (3, 1)])
+    packed = pack([torch.ones(n, 4, dtype=widest()) for n in (3, 1)])
     make(kind, gate_grad=look, state_grad=look)(packed)[0].data.sum().backward()
     assert seen[::2] == [(1, gates), (1, gates), (2, gates)]
     assert seen[1::2] == [((n, 5), (n, 5)) if kind == "peephole" else (n, 5) for n in (1, 1, 2)]
@@ -91,17 +91,15 @@ def test_the_first_step_is_normed_jointly_even_if_only_h0_wants_a_gradient(kerne
     torch.autograd.backward(
         case.forward(layer, case.x, [h0, case.state[1]]), [case.grad_output, *case.grad_state]
     )
-    torch.testing.assert_close(
-        h0.grad, oracle.run(layer, case, state_rule=oracle.clip_norm(0.1))[0]["grad h"]
-    )
+    assert_close(h0.grad, oracle.run(layer, case, state_rule=oracle.clip_norm(0.1))[0]["grad h"])
 
 
 def test_a_hook_on_the_output_does_not_stop_an_explosion_and_gate_grad_does():
-    stock = torch.nn.RNN(1, 4, dtype=torch.float64, bias=False)
+    stock = torch.nn.RNN(1, 4, dtype=widest(), bias=False)
     stock.weight_hh_l0.data.copy_(1.3 * torch.eye(4))
-    ours = gv.nn.RNN(1, 4, dtype=torch.float64, bias=False, gate_grad=gv.ClipValue(10))
+    ours = gv.nn.RNN(1, 4, dtype=widest(), bias=False, gate_grad=gv.ClipValue(10))
     ours.load_state_dict(stock.state_dict())
-    x = torch.zeros(200, 1, 1, dtype=torch.float64, requires_grad=True)
+    x = torch.zeros(200, 1, 1, dtype=widest(), requires_grad=True)
     assert torch.autograd.grad(gv.hook(gv.ClipValue(10), stock(x)[0]).sum(), x)[0].abs().max() > 1e15
     assert torch.autograd.grad(ours(x)[0].sum(), x)[0].abs().max() <= 10 * ours.weight_ih_l0.abs().sum()
 
@@ -129,23 +127,35 @@ def test_an_infinite_derivative_goes_to_the_bound(kernel, kind):
     assert all(value.isfinite().all() for value in found.values())
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e30), (torch.float64, 1e200)])
+@pytest.mark.parametrize("kind", ["peephole", "GRU"])
+def test_an_infinite_derivative_that_no_rule_stops_is_not_made_nan(kernel, kind):
+    layer = make(kind, gate_grad=gv.Scale(2))
+    case = Case(layer, steps=1)
+    case.grad_output[0, 1, 0] = math.inf
+    found = case.run(layer)
+    assert_same(found, oracle.run(layer, case, lambda raw: [2 * raw])[0])
+    assert found["weight_hh_l0"].isinf().any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 1e30), pytest.param(torch.float64, 1e200, marks=pytest.mark.needs("float64"))],
+)
 def test_a_huge_state_norm_does_not_overflow(kernel, dtype, size):
     layer = make("GRU", dtype=dtype, state_grad=gv.ClipNorm(1e-3))
     found = Case(layer).run(layer, scale=size)
-    assert (found["grad h"].double() * size).norm().item() == pytest.approx(1e-3, rel=1e-3)
+    assert (found["grad h"].cpu().double() * size).norm().item() == pytest.approx(1e-3, rel=1e-3)
 
 
 @every_kind
 def test_a_clip_that_is_never_reached_changes_no_bit(kind):
-    layer = make(kind, dtype=torch.float32)
+    layer = make(
+        kind, dtype=torch.float32, record=True
+    )  # Or PyTorch's kernel may run, which rounds otherwise.
     case = Case(layer)
     plain = case.run(layer)
-    layer.gate_grad, layer.state_grad = gv.ClipValue(1e6), gv.ClipNorm(1e6)
-    if plain["output"].is_cpu:
-        assert all(torch.equal(value, plain[name]) for name, value in case.run(layer).items())
-    else:
-        assert_same(case.run(layer), plain)
+    layer.gate_grad, layer.state_grad, layer.record = gv.ClipValue(1e6), gv.ClipNorm(1e6), False
+    assert all(torch.equal(value, plain[name]) for name, value in case.run(layer).items())
     assert layer.gate_grad.stats.acted == layer.state_grad.stats.acted == 0
 
 
@@ -164,7 +174,7 @@ def test_the_trace_and_the_stats_tell_what_happened_at_each_step(kernel, kind, s
         pairs = [direction.seen[t][place] for direction in directions for t in range(6)]
         norms = torch.stack([raw.norm() for raw, _ in pairs]).view(4, 6)
         shares = torch.stack([(raw != clipped).double().mean() for raw, clipped in pairs]).view(4, 6)
-        torch.testing.assert_close(layer.trace[2 * place : 2 * place + 2], (norms, shares))
+        assert_close(torch.stack(layer.trace[2 * place : 2 * place + 2]), torch.stack([norms, shares]))
         assert (used.stats.calls, used.stats.acted) == (24, shares.count_nonzero())
 
 
@@ -226,15 +236,16 @@ def test_float16_with_no_declared_scale_warns(kernel, monkeypatch):
 
 
 def test_a_tensor_limit_can_change_between_steps(kernel):
-    limit = torch.tensor(1.0, dtype=torch.float64)
+    limit = torch.tensor(1.0, dtype=widest())
     layer = make("LSTM", gate_grad=gv.ClipValue(limit))
     case = Case(layer)
     case.run(layer)
     limit.fill_(0.1)
     assert_same(case.run(layer), oracle.run(layer, case, GATE_CLIP)[0])
-    limit.fill_(-1)
-    with pytest.raises(ValueError, match="zero or more"):
-        case.run(layer)
+    if limit.is_cpu:  # Elsewhere it is a device-side assertion, after which CUDA runs nothing more.
+        limit.fill_(-1)
+        with pytest.raises(ValueError, match="zero or more"):
+            case.run(layer)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +265,7 @@ def test_a_bad_rule_is_refused_at_once_and_changes_nothing(bad, error):
 def test_a_loop_over_a_cell_is_the_layer(kernel, kind):
     name, options = KINDS[kind]
     rules = {"gate_grad": gv.ClipValue(0.1), "state_grad": gv.ClipNorm(0.3, dim=-1)}
-    layer, cell = make(kind), getattr(gv.nn, f"{name}Cell")(4, 5, dtype=torch.float64, **options, **rules)
+    layer, cell = make(kind), getattr(gv.nn, f"{name}Cell")(4, 5, dtype=widest(), **options, **rules)
     for key, parameter in layer.named_parameters():
         setattr(cell, key.removesuffix("_l0"), parameter)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gradvalve as gv
 
 from . import oracle
-from .cases import KINDS, Case, assert_same, make
+from .cases import KINDS, Case, assert_same, make, pack, widest
 
 GATE_CLIP, STATE_CLIP = oracle.clip_value(-0.1, 0.1), oracle.clip_norm(0.3, dim=-1)
 main_kinds = pytest.mark.parametrize("kind", ["projected", "GRU"])
@@ -53,6 +53,7 @@ def test_create_graph_clips_the_same(kernel, kind):
 
 
 @main_kinds
+@pytest.mark.needs("float64")
 def test_second_derivatives_are_exact_while_no_rule_acts(kernel, kind):
     layer = make(kind, 2, 4, gate_grad=gv.ClipValue(1e6), state_grad=gv.ClipNorm(1e6))
     names, values = zip(*layer.named_parameters(), strict=True)
@@ -67,7 +68,7 @@ def test_second_derivatives_are_exact_while_no_rule_acts(kernel, kind):
 
 @main_kinds
 def test_batched_gradients(kind):
-    layer = make(kind)
+    layer = make(kind, gate_grad=gv.ClipValue(1e6))
     x = Case(layer).x
     jacobians = [
         torch.autograd.functional.jacobian(lambda x: layer(x)[0][-1], x, vectorize=v) for v in (True, False)
@@ -76,7 +77,7 @@ def test_batched_gradients(kind):
 
 
 def test_create_graph_through_a_layer_that_feeds_itself(kernel):
-    ours, theirs = make("GRU", 5, gate_grad=gv.ClipValue(1e6)), torch.nn.GRU(5, 5, dtype=torch.float64)
+    ours, theirs = make("GRU", 5, gate_grad=gv.ClipValue(1e6)), torch.nn.GRU(5, 5, dtype=widest())
     theirs.load_state_dict(ours.state_dict())
     x, penalties = Case(ours).x, []
     for layer in (ours, theirs):
@@ -107,11 +108,12 @@ def test_per_sample_gradients_match_a_loop(kind, compiled):
 
 
 def test_jvp_is_not_clipped():
-    ours, theirs = clipped("GRU"), torch.nn.GRU(4, 5, dtype=torch.float64)
+    # On a GPU, nn.GRU has no forward mode.
+    ours, theirs = clipped("GRU"), torch.nn.GRU(4, 5, dtype=widest(), device="cpu")
     theirs.load_state_dict(ours.state_dict())
     x = Case(ours).x
-    with torch.backends.cudnn.flags(enabled=False):
-        torch.testing.assert_close(jvp(ours, (x,), (100 * x,)), jvp(theirs, (x,), (100 * x,)))
+    found, expected = (jvp(layer, (y,), (10 * y,)) for layer, y in ((ours, x), (theirs, x.cpu())))
+    torch.testing.assert_close(found, expected, check_device=False)
 
 
 def test_recording_under_torch_func_is_refused():
@@ -190,7 +192,7 @@ def test_compiled_code_is_not_unrolled_and_counts(kernel, kind, graphs):
 @pytest.mark.parametrize("kind", ["LSTM", "projected", "GRU", "relu"])
 def test_inductor_does_not_recompile_for_a_limit_a_scale_or_a_length(kind):
     torch.compiler.reset()
-    limit = torch.tensor(1.0, dtype=torch.float64)
+    limit = torch.tensor(1.0, dtype=widest())
     rules = {"gate_grad": gv.ClipValue(limit), "state_grad": gv.ClipNorm(3 * limit, dim=-1)}
     layer = make(kind, num_layers=2, bidirectional=True, **rules)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
@@ -241,7 +243,7 @@ def test_other_forms_compile_whole(form):
     module = gv.nn.LSTMCell(4, 5, **rules) if form == "cell" else gv.nn.LSTM(4, 5, **rules)
     x = torch.randn(5, 4)
     if form in ("packed", "sorted"):
-        x = torch.nn.utils.rnn.pack_sequence([x, x[:2]], enforce_sorted=form == "sorted")
+        x = pack([x, x[:2]], enforce_sorted=form == "sorted")
     needs_item = {"capture_scalar_outputs": True} if form == "sorted" and torch.__version__ < "2.10" else {}
     with torch.inference_mode(form == "inference"), torch._dynamo.config.patch(needs_item):
         results = [call(x)[1][0] for call in (torch.compile(module, fullgraph=True), module)]

@@ -87,7 +87,7 @@ def test_activations_keep_their_digits(size):
 
 def test_autocast_does_not_reach_the_products(device, launches):
     layer, x = single("LSTM", gate_grad=gv.ClipValue(1)), torch.randn(2, 3, 4)
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         found = layer(x)[0]
         with kernels.forced("reference"):
             torch.testing.assert_close(found, layer(x)[0])
@@ -97,10 +97,20 @@ def test_autocast_does_not_reach_the_products(device, launches):
 @pytest.mark.parametrize(
     "options", [{"peephole": True}, {"proj_size": 3}, {"dtype": torch.float64}, {"gate_grad": gv.ClipNorm(1)}]
 )
-def test_what_the_kernel_lacks_takes_the_reference_path(options, launches):
+def test_what_the_kernel_lacks_takes_the_stepwise_one(options, launches):
     layer = make("LSTM", **{"dtype": torch.float32, "state_grad": gv.ClipValue(0.2), **options})
     check(layer, Case(layer, steps=2))
-    assert "step_forward" not in launches
+    assert "step_backward" not in launches and ("step_forward" in launches) == ("gate_grad" in options)
+
+
+def test_masks_leave_out_the_padding(launches):
+    layer, x = single("LSTM", gate_grad=gv.ClipValue(0.2)), torch.randn(3, 2, 4)
+    with kernels.forced("reference"):
+        expected = torch.autograd.grad(layer(x[:2])[0].sum(), list(layer.parameters()))
+    x[2] = math.nan
+    found = torch.autograd.grad(gv.respect_masks(layer(x)[0][:2].sum()), list(layer.parameters()))
+    torch.testing.assert_close(found, expected)
+    assert launches == ["step_forward"] * 3 + ["step_backward"] * 3
 
 
 def test_second_derivatives_and_a_repeated_gradient():
