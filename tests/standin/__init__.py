@@ -8,7 +8,6 @@ or what a GPU's kernels do with a NaN.
 
 import contextlib
 import ctypes
-import fcntl
 import subprocess
 import tempfile
 import types
@@ -71,6 +70,8 @@ def _with_float64():
 
 
 def _built():
+    import fcntl  # Not above: every test run imports this module, and Windows has no fcntl.
+
     source, root = Path(__file__).with_name("device.cpp"), Path(torch.__file__).parent
     key = zlib.crc32(source.read_bytes() + f"{torch.__version__} {root}".encode())
     library = Path(tempfile.gettempdir(), f"gradvalve-standin-{key:08x}.so")

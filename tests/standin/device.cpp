@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -232,6 +233,16 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+// CUDA divides by a number on the host by multiplying with its reciprocal, which may round differently or overflow.
+void divide(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static auto multiply = c10::Dispatcher::singleton().findSchemaOrThrow("aten::mul", "out");
+  auto& divisor = torch::jit::peek(stack, 1, 3);
+  const Tensor &x = torch::jit::peek(stack, 0, 3).toTensor(), &y = divisor.toTensor();
+  if (!y.is_cpu() || y.dim() || y.is_complex() || !x.is_floating_point()) return fallback(op, stack);
+  divisor = at::native::wrapped_scalar_tensor(1 / y.item<double>());
+  fallback(multiply, stack);
+}
+
 // operators.py makes the choice.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Maybe<Tensor>& mask,
                          double dropout, bool is_causal, Maybe<double> scale, bool enable_gqa) {
@@ -261,6 +272,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("set_.source_Storage_storage_offset", &at::native::set_storage_cpu_);
   m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(&at::native::set_));
   m.impl("set_.source_Tensor", &at::native::set_tensor_);
+  m.impl("div.out", torch::CppFunction::makeFromBoxedFunction<&divide>());
   // These would otherwise decompose, or ask for a kernel of the device's own.
   for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());

@@ -64,6 +64,12 @@ def test_a_number_from_the_host_is_no_wait(device):
     assert y.tolist() == [2]
 
 
+def test_a_quotient_by_a_number_is_a_product():
+    x = torch.arange(1000.0)
+    assert torch.equal(x / 3, x * (1 / 3)) and not torch.equal(x / 3, x / torch.tensor(3.0))
+    assert torch.equal(x.clone().div_(3), x / 3)
+
+
 def test_lazy_conjugates_and_negations_are_resolved():
     z = torch.tensor([1 + 2j]).conj()
     assert (z * 2).tolist() == [2 - 4j] and (z.imag * 2).tolist() == [-4]
