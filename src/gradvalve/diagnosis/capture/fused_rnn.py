@@ -58,7 +58,8 @@ def _all_layers(node: Node, arriving: Gradients) -> list[float] | None:
     input, first = saved(node, "input").detach().float().requires_grad_(), saved(node, "hx")
     parts = first if isinstance(first, tuple) else (first, saved(node, "cx"))
     state = [x.detach().float() for x in parts if x is not None]
-    weights = [x.detach().float() for x in saved(node, "weight") or saved(node, "params")]
+    # Copies, since a layer may move its weights into one buffer for cuDNN.
+    weights = [x.detach().float().clone() for x in saved(node, "weight") or saved(node, "params")]
     layer = _layer_like(node, input, state, weights)
     if sizes := saved(node, "batch_sizes"):
         sequence: Any = PackedSequence(input, torch.tensor(sizes, device="cpu"))
