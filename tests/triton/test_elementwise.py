@@ -9,6 +9,7 @@ import gradvalve as gv
 from gradvalve import kernels
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.program import Op
+from gradvalve.kernels.table import OPERATIONS
 from tests.kernels import test_cpu_elementwise
 from tests.kernels.programs import PROGRAMS, assert_same_outcome, outcome
 
@@ -23,7 +24,8 @@ def test_every_operation_matches_the_reference_in_one_launch(name, dtype, launch
     with kernels.forced("reference"):
         expected = outcome(name, SIZES, dtype)
     assert_same_outcome(outcome(name, SIZES, dtype), expected)
-    assert launches == ["run_program"]
+    is_left_to_others = name in OPERATIONS and "triton" not in OPERATIONS[name].kernels
+    assert launches == ([] if is_left_to_others else ["run_program"])
 
 
 @pytest.mark.parametrize("dtype", HALVES)
