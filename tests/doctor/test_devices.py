@@ -45,6 +45,24 @@ def test_a_fault_in_a_recomputation_has_its_line(name, tmp_path):
     assert [(f.kind, f.line) for f in examine(tmp_path, source).findings] == blamed(source)
 
 
+ON_TWO_DEVICES = """
+towers = nn.ModuleList([mlp().cpu(), mlp()])
+def loss():
+    on_the_host = towers[0](X.cpu()).clamp(LOW, 60)  #! dead-gradient
+    return F.mse_loss(on_the_host.to(DEVICE) + towers[1](X), Y + 55)
+train(Adam(towers.parameters()), loss, 20)
+"""
+
+
+@on_a_device
+@pytest.mark.parametrize("low", [-60, 50])
+def test_a_graph_that_two_threads_share(low, tmp_path):
+    source = PRELUDE + ON_TWO_DEVICES.replace("LOW", str(low))
+    report = examine(tmp_path, source)
+    assert [(f.kind, f.line) for f in report.findings] == blamed(source) * (low > 0)
+    assert report.backward_passes == 20
+
+
 def test_a_healthy_loop_is_clean_and_has_no_note():
     layer = nn.Linear(4, 2)
     optimizer = torch.optim.Adam(layer.parameters())
