@@ -85,7 +85,9 @@ def test_the_host_never_waits(kind, packed, device):
 
 def warmed_up(layer, x):
     def work():
-        found[:] = torch.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+        with gv.loss_scale(8):
+            loss = 8 * layer(x)[0].square().sum()
+        found[:] = torch.autograd.grad(loss, list(layer.parameters()))
 
     found = []
     work()

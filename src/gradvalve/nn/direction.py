@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -134,8 +133,7 @@ class Direction(NodeInfo):
         able = [kernel for kernel in _kernels(saved.device) if _takes_gradients(kernel, operands, given)]
         if not able:
             return None
-        factors = () if self.scale is None else self.scale.factors()
-        factor: Any = math.prod((_widened(x, saved.device) for x in factors), start=1.0)
+        factor = 1.0 if self.scale is None else _widened(self.scale.value(saved.device), saved.device)
         if able[0] is cpu:  # Only the C++ kernel may read it: on a GPU the host would wait.
             factor = float(factor)
         rules = self.step_rules(saved.device, factor)
