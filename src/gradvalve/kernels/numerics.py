@@ -38,10 +38,10 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`tensor.to`, without waiting for the device where that is safe. float64 becomes the device's widest dtype."""
-    if tensor.device == device:
-        return tensor.to(dtype=dtype)
     if (dtype := dtype or tensor.dtype) == torch.float64:
         dtype = widest_dtype(device)
+    if tensor.device == device:
+        return tensor.to(dtype)
     if not tensor.is_cpu:
         # MPS cannot convert to float64 even on the way out.
         return tensor.to(device).to(dtype)
