@@ -30,7 +30,8 @@ def attend(backend, **options):
         query, key, value = layer(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)
         if options.get("enable_gqa"):
             key, value = key[:, :1], value[:, :1]
-        with sdpa_kernel(backend):
+        # A GPU's flash attention takes only 16 bits.
+        with sdpa_kernel(backend if x.is_cpu else [backend, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
 
     return Wrapped(nn.Linear(4, 12), run)

@@ -35,6 +35,11 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls, self.overwritten = [], []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """If not, Dynamo would run compiled functions uncompiled."""
+        return True
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         given = dict(zip((a.name for a in operation._schema.arguments), args, strict=False)) | kwargs
@@ -42,7 +47,8 @@ class _Recorder(TorchDispatchMode):
         self.overwritten += [(x, x.clone()) for x in _tensors(written)]
         result = operation(*args, **kwargs)
         tensors = _tensors((args, kwargs, result))
-        if operation.is_view or all(tensor.is_cpu for tensor in tensors):
+        only_allocates = operation.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_strided)
+        if operation.is_view or only_allocates or all(tensor.is_cpu for tensor in tensors):
             return result
         is_copy = operation.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.copy_)
         if is_copy and any(x.is_cpu for x in tensors) and not _tensors(result)[0].is_cpu:

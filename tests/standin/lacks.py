@@ -19,6 +19,7 @@ _ALWAYS = {
     "Inductor": "KeyError: 'sim'",
 }
 _LIKE_MPS = {"float64": "This device does not support float64"}
+_LIKE_MPS["a choice of attention kernels"] = None
 NAMES = (*_ALWAYS, *_LIKE_MPS)
 
 
