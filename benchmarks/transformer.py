@@ -70,6 +70,13 @@ def padded_batch(padding=0.0):
     return features, labels
 
 
+def full_batch():
+    """Features and labels without padding."""
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(BATCH, LENGTH, FEATURES, generator=generator)
+    return features, torch.randint(CLASSES, (BATCH, LENGTH), generator=generator)
+
+
 def loss_of(model, features, labels):
     return F.cross_entropy(model(features, labels != IGNORED).flatten(0, 1), labels.flatten())
 

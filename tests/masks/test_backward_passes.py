@@ -254,11 +254,12 @@ def test_a_loss_may_use_a_gradient_and_the_unwrapped_value_that_it_came_from():
     torch.testing.assert_close(slopes(torch.sqrt, gv.respect_masks), expected)
 
 
-def test_a_pass_through_that_value_alone_is_left_to_pytorch():
+def test_a_pass_through_that_value_alone_is_left_to_pytorch_on_a_cpu():
     x = roots()
     energy = x.sqrt()[1]
     torch.autograd.grad(gv.respect_masks(energy), x, create_graph=True)
-    assert torch.autograd.grad(energy, x)[0][0].isnan()
+    expected = torch.tensor([torch.nan if x.is_cpu else 0, 0.25])
+    torch.testing.assert_close(torch.autograd.grad(energy, x)[0], expected, equal_nan=True)
 
 
 def adjoint_step(dynamics):

@@ -10,23 +10,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
-from gradvalve._torch.backward import can_run_again, hooks_registered
-from gradvalve.masks import passes, shortcuts, unwatched, usage, user_hooks
+from gradvalve.masks import passes, shortcuts, unwatched, usage
+from tests.masks.assertions import needs_visible_hooks
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.usefixtures("no_earlier_hooks")
 NAN, INF = torch.nan, torch.inf
-needs_visible_hooks = pytest.mark.skipif(
-    not can_run_again(torch.ones(1, requires_grad=True).sin().grad_fn),
-    reason="this PyTorch does not show the hooks of a saved tensor",
-)
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_hooks(monkeypatch):
-    """The hooks and threads of other tests would switch a shortcut off."""
-    count = type("Count", (user_hooks._Count,), {"newest_node": 0, "thread": None, "has_many_threads": False})
-    count.others = hooks_registered() - count.ours
-    monkeypatch.setattr(user_hooks, "_Count", count)
 
 
 @pytest.fixture
@@ -150,6 +138,7 @@ def test_a_simulation_without_masks_needs_no_mode(split, modes):
 @needs_visible_hooks
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.parametrize("where", [torch.where, gv.where])
+@pytest.mark.cpu_only  # On an accelerator, looking at the results would be a wait.
 def test_an_elementwise_repair_needs_no_mode(where, shape, modes):
     start, weight = torch.tensor([-1.0, 0, 4], requires_grad=True), torch.ones(shape, requires_grad=True)
 
@@ -319,7 +308,7 @@ def test_a_transformer_with_finite_values_needs_no_masks(dropout, modes):
     assert all(
         map(torch.equal, torch.autograd.grad(gv.respect_masks(loss), list(layer.parameters())), expected)
     )
-    assert all("Attention" in name for name in modes)
+    assert all("Attention" in name or "NativeDropout" in name for name in modes)
 
 
 @pytest.mark.parametrize(

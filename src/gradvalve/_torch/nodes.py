@@ -54,6 +54,15 @@ MATRIX_PRODUCTS: dict[str, tuple[Sequence[int | None], ...]] = {
 }
 ADDED_PRODUCTS = {"Addmv": "Mv", "Addmm": "Mm", "Baddbmm": "Bmm"}  # A first input plus this product.
 PRODUCTS = frozenset({"Mul", *MATRIX_PRODUCTS})
+# The fused kernels of `scaled_dot_product_attention`. A bias that can be differentiated is their fourth input.
+ATTENTIONS = _kinds("ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention")
+ATTENTIONS |= _kinds("ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention")
+ATTENTIONS |= _kinds("ScaledDotProductFusedAttentionOverrideable")
+# The norm layers that are one node. Those of cuDNN and MIOpen may be in evaluation mode.
+ROW_NORMS = _kinds("NativeLayerNorm FusedRmsNorm")
+LIBRARY_BATCH_NORMS = _kinds("CudnnBatchNorm MiopenBatchNorm")
+# Their forward kernel computes the gradient, and the node only scales it.
+PRECOMPUTED = _kinds("CudnnCtcLoss MiopenCtcLoss")
 SOFTMAXES = _kinds("Softmax SafeSoftmax")
 EXPONENTIALS = SOFTMAXES | _kinds("Exp Exp2")
 # These give a −inf input no weight. The argument of the exponential in their backward then has this value.
@@ -68,7 +77,7 @@ ALONG_DIMS |= _kinds("Select Slice Cat Unbind Split SplitWithSizes")
 # Finite inputs give no infinite result, overflow and a zero divisor aside.
 FINITE_RESULT = PRODUCTS | SOFTMAXES | set(LOG_SUMS) | _kinds("Div Sqrt Acos Asin Acosh Hypot Atan2 Abs Norm")
 FINITE_RESULT |= _kinds("LinalgVectorNorm Addmm Baddbmm Addcmul Convolution LogSoftmax Tanh Sigmoid Softplus")
-FINITE_RESULT |= _kinds("LogSigmoid Relu LeakyRelu Elu Gelu Silu Sin Cos")
+FINITE_RESULT |= _kinds("LogSigmoid Relu LeakyRelu Elu Gelu Silu Sin Cos Linear") | ATTENTIONS
 # The result may be 0, but never less.
 NEVER_NEGATIVE = _kinds("Abs Sqrt Hypot Norm LinalgVectorNorm Std Var Cdist Pdist Relu")
 # Their backward multiplies by triangular factors, whose zeros look like those of any variable.

@@ -81,6 +81,10 @@ class AtenCall:
             self._factors[id(operand)] = operand, fit(nonzero, operand)
         return self._factors[id(operand)][1]
 
+    def has_masked_factor(self) -> bool:
+        """Whether `factor` has found a constant with a zero."""
+        return any(used is not None for _, used in self._factors.values())
+
     def is_fixed(self, operand: Tensor) -> bool:
         """Whether the operand is a constant, or the outcome of a comparison in a node such as `amax` or `clamp`."""
         if storage_of(operand) is None:
@@ -123,6 +127,12 @@ class AtenCall:
         call.strict = self.strict
         return call
 
+    def as_call_of(self, signature: Signature, *args: Any) -> "AtenCall":
+        """The same work as a call of another operator, so that its rule can be used."""
+        call = AtenCall(signature, args, {}, dict(self.infos), self.context)
+        call.strict = self.strict
+        return call
+
     def rerun(self, operands: dict[str, Any]) -> Any:
         """The operation, out of place, with some operands replaced."""
         call = self.replaced(operands)
@@ -137,19 +147,21 @@ class AtenCall:
 class MaskRule(NamedTuple):
     """How masks pass through an operation, in eager mode and in compiled code.
 
-    `masks(call)` gives the mask of the result, or a list with one for each result. If the operation `multiplies`, the
-    unused elements of its result are set to zero. If it also sums products, that is not enough, and `clear(call)` gives
-    operands to run it on, by name, with zeros where only unused gradients meet them. Compiled code always does both,
-    so these two functions must not read a symbolic tensor's values.
+    `masks(call)` gives the mask of the result, or a list with one for each result; those beyond its end are used.
+    If the operation `multiplies`, the unused elements of its result are set to zero. If it also sums products, that is
+    not enough, and `clear(call)` gives operands to run it on, by name, with zeros where only unused gradients meet
+    them. Compiled code always does both, so these two functions must not read a symbolic tensor's values.
 
     Eager mode repairs only a result that is not finite. It prefers `recompute(call, results)` to `clear`: that may read
-    values, and gives the results with every unused term left out of their sums.
+    values, and gives the results with every unused term left out of their sums. It looks at a result only if that
+    or an operand has a mask, unless the rule `repairs_unmasked`, by zeros that `masks` does not look for.
     """
 
     masks: Callable[[AtenCall], "Used | list[Used]"]
     multiplies: bool = False
     clear: Callable[[AtenCall], dict[str, Any]] | None = None
     recompute: Callable[[AtenCall, list[Any]], Sequence[Any]] | None = None
+    repairs_unmasked: bool = False
 
     @property
     def sums(self) -> bool:
@@ -160,12 +172,18 @@ MASK_RULES: dict[str, MaskRule] = {}
 
 
 def mask_rule(
-    names: str, *, multiplies: bool = False, clear: Callable | None = None, recompute: Callable | None = None
+    names: str,
+    *,
+    multiplies: bool = False,
+    clear: Callable | None = None,
+    recompute: Callable | None = None,
+    repairs_unmasked: bool = False,
 ) -> Callable:
     """Registers the decorated `masks` function for the operations in `names`: "mul" in ATen, else "library::name"."""
 
     def register(masks: Callable) -> Callable:
-        rule = MaskRule(masks, multiplies or clear is not None or recompute is not None, clear, recompute)
+        sums = clear is not None or recompute is not None
+        rule = MaskRule(masks, multiplies or sums, clear, recompute, repairs_unmasked)
         MASK_RULES.update(dict.fromkeys((name.removeprefix("aten::") for name in names.split()), rule))
         return masks
 
@@ -174,3 +192,10 @@ def mask_rule(
 
 def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def flattened(results: Any) -> list[Any]:
+    """`as_list`, for results among which there may be lists, such as the gradients of a recurrent layer's weights."""
+    if isinstance(results, Tensor):
+        return [results]
+    return [item for result in as_list(results) for item in as_list(result)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradvalve._torch.nodes import FUNCTIONS, Node, is_compiled_node, kind_of
 from gradvalve._torch.tensors import plain_tensors, storage_of
+from gradvalve.kernels import capture
 from gradvalve.masks.mode import MaskPass
 from gradvalve.masks.store import UNKNOWN, MaskInfo, first_lost_at
 from gradvalve.masks.usage import is_finite
@@ -37,6 +38,15 @@ def warn_of_compiled_autograd() -> None:
         'backend="gradvalve". Run the backward pass eagerly, or use gv.branch.',
         RuntimeWarning,
         stacklevel=2,
+    )
+
+
+def refuse_capture(device: torch.device, node: Node) -> None:
+    capture.refuse(
+        device,
+        f"An eager backward pass that respects masks, here at {node.name()},",
+        "the host reads values to decide what to repair, and a replay would repeat those decisions",
+        'Compile the model together with its loss, with backend="gradvalve", or use gv.branch.',
     )
 
 

@@ -150,8 +150,11 @@ def _dim_map(node: Node, position: int, shape: Shape, result: Shape) -> DimMap |
         return nodes.MATRIX_PRODUCTS[kind][position]
     if kind in ("ViewAsReal", "ViewAsComplex"):
         return _leading_map(rank, len(result))
-    if kind == "NativeLayerNorm":
+    if kind in nodes.ROW_NORMS:
         return _leading_map(rank, rank - len(saved(node, "normalized_shape")))
+    if kind == "Linear":  # MPS's. The rows of the weight become the last dimension.
+        by_weight = [len(result) - 1 if rank == 2 else None, None][:rank]
+        return (_leading_map(rank, rank - 1), by_weight, _broadcast_map(shape, result))[position]
     if kind == "T" or (kind == "Slice" and result == shape):
         return range(rank)[:: -1 if kind == "T" else 1]
     dims = [dim % max(rank + (kind == "Stack"), 1) for dim in nodes.saved_dims(node)]

@@ -13,13 +13,23 @@ from gradvalve._torch import backward
 from gradvalve._torch.backward import NodeMode, Operator, Signature
 from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.nodes import Node
-from gradvalve._torch.tensors import has_values, is_dispatch_subclass, is_fake, version
-from gradvalve.masks.call import AtenCall, MaskRule, as_list
+from gradvalve._torch.tensors import has_values, is_dispatch_subclass, is_fake, is_plain, version
+from gradvalve.masks.call import AtenCall, MaskRule, as_list, flattened
 from gradvalve.masks.nodes import NodeContext
 from gradvalve.masks.ops import rule_for
 from gradvalve.masks.ops.collectives import can_carry_mask, run_with_mask
 from gradvalve.masks.store import MaskInfo, MaskStore, first_lost_at
-from gradvalve.masks.usage import NOWHERE, Used, are_equal, has_nonfinite, is_large, is_number, keep, simplify
+from gradvalve.masks.usage import (
+    NOWHERE,
+    Used,
+    are_equal,
+    fit,
+    has_nonfinite,
+    is_large,
+    is_number,
+    keep,
+    simplify,
+)
 from gradvalve.trees import is_differentiable
 
 _META = torch.device("meta")
@@ -159,12 +169,18 @@ class MaskMode(NodeMode):
 
         returned = operator(*args, **kwargs)
 
-        results = written_by(signature, args, kwargs) if signature.written else as_list(returned)
+        results = written_by(signature, args, kwargs) if signature.written else flattened(returned)
         used, strict = one_each(used, results), one_each(strict, results)
         masked = masked or any(mask is not None for mask in used)
         self.has_masks |= masked
-        can_repair = is_gradient and rule and rule.multiplies and (masked or rule.sums)
-        if can_repair and has_nonfinite(results):
+        can_repair = is_gradient and rule and rule.multiplies
+        can_repair = can_repair and (
+            masked or rule.repairs_unmasked or (rule.sums and call.has_masked_factor())
+        )
+        if can_repair and not rule.sums and all(map(_can_repair_unread, results, used, strict)):
+            for result, mask in zip(results, used, strict=True):
+                _repair_unread(result, mask)
+        elif can_repair and has_nonfinite(results):
             self.owner.has_repaired = True
             call.strict = bool(self.context.may_make_infinity())
             used = strict if call.strict else used
@@ -174,10 +190,12 @@ class MaskMode(NodeMode):
                 lost_at = lost_at or f"{operator} in {self.context.node.name()}"
         if lost_at and is_gradient and not signature.is_view and has_nonfinite(results):
             self.owner.warn(lost_at)
-        # Masks that were apart seldom meet again, and it takes a pass over large ones to find out.
+        # Masks that were apart seldom meet again, and it takes a pass over large ones, or a wait, to find out.
         were_apart = any(info.strict is not info.used for info in infos)
         for result, mask, strict_mask in zip(results, used, strict, strict=True):
-            if not (were_apart and is_large(strict_mask)):
+            if not (
+                were_apart and strict_mask is not None and (is_large(strict_mask) or not strict_mask.is_cpu)
+            ):
                 strict_mask = _share_if_equal(strict_mask, mask)
             info = MaskInfo(mask, strict_mask, is_gradient, lost_at)
             self._store(call, result, info.compacted() if signature.name == "_unsafe_view" else info)
@@ -223,6 +241,19 @@ def _repair(call: AtenCall, rule: MaskRule, results: list[Any], used: list[Used]
             keep(result.copy_(again), mask, inplace=True)
 
 
+def _can_repair_unread(result: Any, used: Used, strict: Used) -> bool:
+    """On an accelerator a selection costs less than waiting to learn whether it is needed."""
+    if result is None:
+        return True
+    return not result.is_cpu and used is strict and result.is_floating_point() and is_plain(result)
+
+
+def _repair_unread(result: Tensor | None, used: Used) -> None:
+    """It changes no finite element."""
+    if result is not None and (used := fit(used, result)) is not None:
+        torch.where(used, result, result.nan_to_num(0, 0, 0), out=result)
+
+
 def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:
     if name in _ALLOCATING or not is_differentiable(result):
         return False
@@ -250,7 +281,7 @@ def _share_if_equal(strict: Used, used: Used) -> Used:
 
 
 def one_each(used: "Used | list[Used]", results: list[Any]) -> list[Used]:
-    return used if isinstance(used, list) else [used] * len(results)
+    return used + [None] * (len(results) - len(used)) if isinstance(used, list) else [used] * len(results)
 
 
 def written_by(signature: Signature, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -31,6 +31,7 @@ _ONLY_MOVING = (nodes.MOVES - nodes.JOINS) | {"Repeat", "Flip", "Roll"}
 _BEFORE_EXP = nodes.JOINS | {"Mul", "Div", "Neg", "Add", "Sub", "Addcmul", "MaskedFill", "Where"}
 _BEFORE_EXP |= {"LogSoftmax", "CopySlices"}
 _LOOK_BACK = 16
+_PRODUCTS = nodes.PRODUCTS | {"Linear"}
 _KEEPING_ZEROS = nodes.JOINS | {"Mul", "NativeDropout", "MaskedFill", "NanToNum"}
 _ORIGIN, _LONG_CHAIN = "gradvalve.origin", 8  # A key of a node's metadata, and how many moves earn an entry.
 _LABEL = "_gradvalve_computed"  # An attribute of tensors: (run id, label in that run, label in later runs).
@@ -51,13 +52,16 @@ class NodeContext:
         self.is_custom = kind in nodes.FUNCTIONS
         # What a custom Function saved never requires grad, and neither does anything under torch.func.
         self.can_tell_constants = not self.is_custom and not transforms_active()
+        if kind in nodes.PRECOMPUTED:  # It does not show which zeros and NaNs come from banned tokens.
+            self.can_tell_constants, self.has_coarse_mask = False, True
         self.selects = _selects(node, kind)  # Whether its comparisons of variables make masks.
         self.observes = kind in _OBSERVED  # Whether `observe` has anything to record.
         # Whether a −inf input gets no weight. An exponential saves only its result, where a zero may be an
         # underflow, so it counts only if a constant was added to its input.
         self.cancels = kind in _IN_LOG_SPACE or (kind in nodes.EXPONENTIALS and _follows_constant(node))
+        self.cancels |= kind in nodes.ATTENTIONS and _has_masked_bias(node)
         # The zeros of a masked softmax mask the other factor of a product, as attention's weights do its values.
-        self.has_masked_weights = kind in nodes.PRODUCTS and any(map(is_masked_softmax, _sources(node)))
+        self.has_masked_weights = kind in _PRODUCTS and any(map(is_masked_softmax, _sources(node)))
         self.ties_or_nans: list[Tensor] = []  # Where its comparisons met a tie or a NaN.
         self.uncancelled: Used = None  # For a sum in log space, the inputs that are not −inf.
         self._divisors: list[Tensor | float] = []
@@ -194,9 +198,21 @@ def _is_fill(node: Node, kind: str) -> bool:
     return kind in nodes.FILLS or nodes.writes_a_number(node) or (kind in nodes.MERGES and has_constant_input)
 
 
+def _has_masked_bias(node: Node) -> bool:
+    """Whether fused attention has a bias that requires grad, with a constant added to it or written into it."""
+    if len(node.next_functions) < 4 or (source := node.next_functions[3][0]) is None:
+        return False
+    if kind_of(origin := _origin(source)) == "ConstantPadNd":  # PyTorch pads it to align its rows.
+        source = origin.next_functions[0][0]
+    return _is_near_constant([source], or_fill=True)
+
+
 def _follows_constant(node: Node, *, or_fill: bool = False) -> bool:
     """Whether a constant was added to the node's input shortly before, or, with `or_fill`, written into it."""
-    waiting = _sources(node)
+    return _is_near_constant(_sources(node), or_fill=or_fill)
+
+
+def _is_near_constant(waiting: list[Node], *, or_fill: bool) -> bool:
     for source in map(_origin, itertools.islice(waiting, _LOOK_BACK)):
         kind = kind_of(source)
         terms = source.next_functions[: nodes.ADDITIONS.get(kind, 0)]

@@ -17,6 +17,7 @@ from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.nodes import Gradients, Node, hold_sources, is_compiled_node
 from gradvalve._torch.tensors import storage_of, transform_levels, version
 from gradvalve._torch.weak import WeakValues
+from gradvalve.kernels import capture
 from gradvalve.masks import lost, shortcuts, user_hooks, whole_nodes
 from gradvalve.masks.lost import Sender
 from gradvalve.masks.mode import MaskMode
@@ -28,7 +29,8 @@ from gradvalve.masks.usage import is_finite, is_number
 from gradvalve.masks.wholly_used import Edge, WhollyUsed
 
 _ROOT, _HANDLER = "gradvalve.root", "gradvalve.handler"
-_RECORDED = "gradvalve.recorded"  # The node has run in a tracked pass with create_graph=True.
+# The node has run in a tracked pass with create_graph=True. The value is its `_later_root`.
+_RECORDED = "gradvalve.recorded"
 _passes: "WeakValues[BackwardPass]" = WeakValues()  # By graph task id.
 
 
@@ -39,6 +41,7 @@ class _Root(NamedTuple):
     earlier: MaskStore | None
     made_in_pass: int
     loss: Tensor | None
+    device: torch.device
 
 
 class _NodeRun(NamedTuple):
@@ -73,7 +76,7 @@ def track_masks(
         user_hooks.update_count()
     if loss is not None:
         loss = loss.detach() if is_number(loss.numel(), 1) and storage_of(loss) is not None else None
-    root = _Root(pass_type or BackwardPass, earlier, running_pass(), loss)
+    root = _Root(pass_type or BackwardPass, earlier, running_pass(), loss, tensor.device)
     for level in transform_levels(tensor):
         node: Node = level.grad_fn
         if node is not None:
@@ -109,6 +112,7 @@ class BackwardPass:
         # The nodes that are still to run, each with the last node that sent it a gradient.
         self.expected: dict[Node, Sender | None] = {}
         self.has_repaired = False  # Whether a mode has met a result that is not finite.
+        self.captured_on: torch.device | None = None  # Where a CUDA graph is being captured, if anywhere.
         self.wholly_used = WhollyUsed()
         self._runs: dict[Node, _NodeRun] = {}
         # Each thread's latest mode, kept alive: torch 2.9 crashes if Dynamo suspends one that only C++ holds.
@@ -157,6 +161,8 @@ class BackwardPass:
         return functools.reduce(torch.logical_and, finite) if finite else None
 
     def start_root(self, node: Node, root: _Root) -> None:
+        if capture.is_capturing(root.device):
+            self.captured_on = root.device
         if root.earlier is not None and root.earlier not in self._merged:
             self._merged.add(root.earlier)
             self.store.merge(root.earlier)
@@ -168,7 +174,10 @@ class BackwardPass:
 
     def enter(self, node: Node, gradients: Gradients) -> None:
         sender = self.expected.pop(node, None)
-        if not self.is_nested and shortcuts.take(self, node, gradients, sender):
+        if self.captured_on is not None:
+            if _HANDLER not in node.metadata and not only_aliases(node, gradients):
+                lost.refuse_capture(self.captured_on, node)
+        elif not self.is_nested and shortcuts.take(self, node, gradients, sender):
             return
         # A source that is already expected has a gradient waiting, which the engine adds this one to.
         needs_no_mode = only_aliases(node, gradients) and node.next_functions[0][0] not in self.expected
@@ -225,7 +234,8 @@ class BackwardPass:
         elif lost.has_sparse(run.gradients):
             lost.after_sparse(self, node, results)
         if torch.is_grad_enabled():
-            node.metadata[_RECORDED] = True
+            node.metadata[_RECORDED] = _later_root(run)
+            user_hooks.note_thread()
             for result in results:
                 if result is not None:
                     track_masks(result, self.store, pass_type=type(self))
@@ -272,6 +282,18 @@ class BackwardPass:
             self.warn(info.lost_at)
 
 
+def _later_root(run: _NodeRun) -> _Root | None:
+    """On an accelerator, a node that has run with create_graph=True starts tracking in any later pass.
+
+    The engine runs the newest node first, but each thread counts its own. So the nodes that a device's thread has
+    recorded may run after this one, too late to show that the pass differentiates a gradient.
+    """
+    device = next((x.device for x in run.gradients if x is not None and not x.is_cpu), None)
+    return (
+        None if device is None or run.mode.context.is_traced else _Root(BackwardPass, None, -1, None, device)
+    )
+
+
 @skipped_by_dynamo
 def _prehook(gradients: Gradients) -> None:
     node = running_node()
@@ -280,7 +302,8 @@ def _prehook(gradients: Gradients) -> None:
         return
     root = node.metadata.get(_ROOT)
     current = _passes.get(running_pass())
-    if root is None and (current is None or not current.tracks(node)):
+    is_left_out = root is None and (current is None or not current.tracks(node))
+    if is_left_out and (root := node.metadata.get(_RECORDED)) is None:
         return
     inherited = pop_node_mode()
     if current is None:

@@ -18,7 +18,7 @@ from gradvalve.masks.call import UnsupportedError
 from gradvalve.masks.lost import Sender
 from gradvalve.masks.node_hooks import has_prehook
 from gradvalve.masks.store import MaskInfo, MaskStore
-from gradvalve.masks.unwatched import UnwatchedRun, run_again, suits
+from gradvalve.masks.unwatched import UnwatchedRun, run_again, suits, suits_on_device
 from gradvalve.masks.usage import has_nonfinite
 from gradvalve.masks.wholly_used import Edge, WhollyUsed, makes_no_mask
 
@@ -61,7 +61,7 @@ def take(owner: Owner, node: Node, gradients: Gradients, sender: Sender | None) 
         return False
     if _skip(owner, node, gradients, sender):
         return True
-    if gradients[0] is None or not gradients[0].is_cpu or not _suits(owner, node):
+    if gradients[0] is None or not (_suits if gradients[0].is_cpu else _suits_on_device)(owner, node):
         return False
     owner.expect(node, sender, is_unwatched=True)
     return True
@@ -100,9 +100,11 @@ def _skip(owner: Owner, node: Node, gradients: Gradients, sender: Sender | None)
         can_skip = wholly_used.makes_unread_masks(kind, edges) or (
             passes_on and wholly_used.slopes.are_finite_from(node)
         )
+    on_cpu = all(x is None or x.is_cpu for x in gradients)
+    can_skip = can_skip or (not on_cpu and not lost_at and wholly_used.slopes.cancels_nothing(node))
     if not can_skip or all(x is None for x in gradients):
         return False
-    _send_whole(owner, edges, lost_at, on_cpu=all(x is None or x.is_cpu for x in gradients))
+    _send_whole(owner, edges, lost_at, on_cpu=on_cpu)
     return True
 
 
@@ -110,10 +112,16 @@ def _finish(
     owner: Owner, node: Node, gradient: Tensor, sender: Sender | None, results: Gradients
 ) -> list[Tensor] | None:
     """Repairs the results and hands on their masks. Returns those that have one, or None if that takes a mode."""
-    if not (is_plain(gradient) and gradient.is_cpu) or user_hooks.may_precede(node):
+    if not is_plain(gradient) or user_hooks.may_precede(node):
         return None
     info = owner.info_of(gradient, sender, (node, 0))
     edges, wholly_used, whole, masked = hold_sources(node), owner.wholly_used, [], []
+    if not gradient.is_cpu:
+        if any(map(wholly_used.needs_mask, edges)) or has_nonfinite(list(results)):
+            return None
+        sent = [edge for edge, result in zip(edges, results, strict=True) if result is not None]
+        _send_whole(owner, sent, info.lost_at, on_cpu=False)
+        return []
     run = UnwatchedRun(node, gradient, info, owner.store, is_first_order=not owner.has_earlier_passes)
     try:
         for position, (edge, result) in enumerate(zip(edges, results, strict=True)):
@@ -146,6 +154,10 @@ def _expect(owner: Owner, node: Node, sender: Sender | None, *, on_cpu: bool) ->
 
 def _suits(owner: Owner, node: Node) -> bool:
     return suits(node, owner.wholly_used, has_repaired=owner.has_repaired)
+
+
+def _suits_on_device(owner: Owner, node: Node) -> bool:
+    return suits_on_device(node, owner.wholly_used)
 
 
 def _only_linear(owner: Owner, lost_at: str | None) -> bool:

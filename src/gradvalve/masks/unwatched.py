@@ -3,6 +3,8 @@
 An unused element of a result is 0, or NaN until it is repaired. So a result with neither has no mask, and an
 element-wise node has made none of its own if the only such elements are those of its gradient's mask. If the results
 do not show that, the node is run again under a mode.
+
+On an accelerator only nodes whose results need no mask run this way, since each look at a result is a wait.
 """
 
 import math
@@ -32,6 +34,9 @@ _REPEATABLE = nodes.LOSSES | {*nodes.MATRIX_PRODUCTS, *nodes.ADDED_PRODUCTS}
 _REPEATABLE |= {"Sum", "Mean", "Var", "Std", "Norm", "LinalgVectorNorm", "LinalgCross", "Cumsum", "Logsumexp"}
 _REPEATABLE |= {"Softmax", "LogSoftmax", "NativeLayerNorm", "Index", "IndexSelect", "IndexAdd", "ScatterAdd"}
 _REPEATABLE |= {"SafeSoftmax", "NllLoss", "Convolution"}
+_LOSSES_BY_CLASS = {"NllLoss", "NllLoss2D"}
+_CHECKED_ONCE = nodes.PRODUCTS | nodes.SOFTMAXES | nodes.ATTENTIONS | _LOSSES_BY_CLASS
+_CHECKED_ONCE |= {*nodes.ADDED_PRODUCTS, "Linear", "Convolution", "NativeGroupNorm"}
 _CHOOSING = ("Where", "MaskedFill", "Relu")
 _RELU = torch.ops.aten.threshold_backward.default
 
@@ -56,6 +61,23 @@ def suits(node: Node, wholly_used: WhollyUsed, *, has_repaired: bool) -> bool:
             return False
     # A hook of the user's could see the results before they are repaired, or write to a masked gradient.
     return size > 0 and can_run_again(node) and not user_hooks.may_precede(node)
+
+
+def suits_on_device(node: Node, wholly_used: WhollyUsed) -> bool:
+    """Whether a node on an accelerator is to run without a mode, under which the host would wait several times.
+
+    It does if one check for finiteness is all that its results need, and is likely to pass.
+    """
+    kind = kind_of(node)
+    if (
+        kind not in _CHECKED_ONCE
+        or not (result_size(node) and can_run_again(node))
+        or user_hooks.may_precede(node)
+    ):
+        return False
+    if kind in _LOSSES_BY_CLASS:
+        return not any(map(wholly_used.needs_mask, node.next_functions))
+    return wholly_used.slopes.are_finite_from(node)
 
 
 def _is_elementwise(node: Node, kind: str) -> bool:

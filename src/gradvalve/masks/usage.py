@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch.tensors import is_known_equal, is_symbolic
+from gradvalve.kernels.numerics import working_dtype
 from gradvalve.trees import is_differentiable
 
 Used = Tensor | None
@@ -59,7 +60,7 @@ def varies(used: Used, dim: int) -> bool:
 
 def fit(used: Used, tensor: Tensor) -> Used:
     """The mask with as many dimensions as its tensor, on the same device."""
-    if used is NOWHERE and is_symbolic(tensor):
+    if used is NOWHERE and (is_symbolic(tensor) or not tensor.is_cpu):
         return tensor.new_zeros((1,) * tensor.ndim, dtype=torch.bool)
     if used is None or used.ndim == tensor.ndim:
         return used
@@ -131,7 +132,8 @@ def materialised(used: Tensor) -> Tensor:
 
     It is stored as floats on a CPU, where Inductor's code reads booleans from memory ten times slower.
     """
-    stored = (used.float() if used.is_cpu else used).contiguous()
+    # `contiguous` would record nothing if the traced strides say so, and a kernel's real ones may differ.
+    stored = (used.float() if used.is_cpu else used).clone(memory_format=torch.contiguous_format)
     stored = stored.as_strided(stored.shape, stored.stride())  # Inductor cannot inline what this reads.
     return stored > 0 if used.is_cpu else stored
 
@@ -148,11 +150,24 @@ def indicator(used: Used, tensor: Tensor, dtype: torch.dtype | None = None) -> T
 
 
 def has_nonfinite(results: list[Any]) -> bool:
-    return any(is_differentiable(x) and x.layout == torch.strided and not is_finite(x) for x in results)
+    tensors = [x for x in results if is_differentiable(x) and x.layout == torch.strided]
+    if len(tensors) > 1 and not tensors[0].is_cpu and all(x.device == tensors[0].device for x in tensors):
+        return not _are_finite_on_device(tensors)
+    return not all(map(is_finite, tensors))
+
+
+def _are_finite_on_device(tensors: list[Tensor]) -> bool:
+    """The host waits once for them all, and a second time only if their sum is not finite."""
+    first, *others = (x.sum(dtype=working_dtype(x.dtype)) for x in tensors)
+    if cmath.isfinite(sum(others, first).item()):
+        return True
+    return bool(torch.stack([x.isfinite().all() for x in tensors]).all())
 
 
 def is_finite(tensor: Tensor) -> bool:
     """One fast pass, and a second only to tell an overflowing sum from a NaN or inf."""
+    if not tensor.is_cpu:
+        return _are_finite_on_device([tensor])
     if tensor.dtype.itemsize > 2 and cmath.isfinite(tensor.sum().item()):
         return True
     if tensor.is_complex() or tensor.numel() == 0:

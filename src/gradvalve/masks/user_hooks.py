@@ -17,7 +17,7 @@ class _Count:
     ours = 0  # Hooks that this package has registered.
     others = 0  # All the rest, when `update_count` last looked.
     newest_node = 0  # The number of the next node, when `update_count` last found more of those.
-    thread: int | None = None  # The thread that last called `update_count`.
+    thread: int | None = None  # The thread that last called `note_thread`.
     has_many_threads = False
 
 
@@ -26,10 +26,15 @@ def register_ours(register: Callable[[Any], object], hook: Callable[..., Any]) -
     _Count.ours += 1
 
 
-def update_count() -> None:
-    """Call it in the forward pass: each thread numbers its nodes separately."""
+def note_thread() -> None:
+    """Call it where nodes are made: each thread numbers its own separately."""
     _Count.has_many_threads |= _Count.thread not in (None, threading.get_ident())
     _Count.thread = threading.get_ident()
+
+
+def update_count() -> None:
+    """Call it in the forward pass."""
+    note_thread()
     if (others := hooks_registered() - _Count.ours) != _Count.others:
         _Count.newest_node, _Count.others = next_node_number(), others
 

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from gradvalve._torch import nodes
-from gradvalve._torch.backward import peek_at_saved, result_size, will_run
+from gradvalve._torch.backward import peek_at_all_saved, peek_at_saved, result_size, will_run
 from gradvalve._torch.nodes import Node, hold_sources, kind_of, saved
 from gradvalve._torch.tensors import is_in_memory
 from gradvalve.masks.node_hooks import has_prehook
 from gradvalve.masks.nodes import is_masked_softmax
-from gradvalve.masks.slopes import MOVING, Slopes
+from gradvalve.masks.slopes import MOVING, Slopes, attention_bias, leaves_out_keys
 from gradvalve.masks.store import MaskInfo
 
 Edge = tuple[Node, int]  # A node, and which of its gradients is meant.
@@ -31,6 +31,7 @@ _SMOOTH = {"Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Tanh", "Sigmoid", "Silu
 _SMOOTH |= {"Sqrt", "Rsqrt", "Reciprocal", "Log", "Log1p"}
 # The names under which matrix products save their factors, which are their last two inputs.
 FACTORS = {"Mm": ("self", "mat2"), "Bmm": ("self", "mat2"), "Addmm": ("mat1", "mat2")}
+_NORMS = nodes.ROW_NORMS | nodes.LIBRARY_BATCH_NORMS
 _EMPTY_IF_AN_INPUT_IS = _SMOOTH | {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Stack"}
 _LARGEST_CONSTANT = 256  # In elements. Larger factors are left to the mask rules.
 
@@ -95,7 +96,14 @@ def makes_no_mask(node: Node, kind: str, sources: Sequence[Edge], *, only_linear
         return False
     if kind in FACTORS:
         return _has_variable_factors(node, kind, sources)
-    return kind in _SMOOTH or (kind == "Pow" and _is_ordinary(nodes.constant_exponent(node)))
+    if kind == "Linear":  # MPS's, whose factors are its first two inputs.
+        return all(source is not None and not is_masked_softmax(source) for source, _ in sources[:2])
+    if kind in nodes.ATTENTIONS:
+        values = peek_at_all_saved(node)
+        return values is not None and attention_bias(values) is None and not leaves_out_keys(values)
+    return (
+        kind in _SMOOTH or kind in _NORMS or (kind == "Pow" and _is_ordinary(nodes.constant_exponent(node)))
+    )
 
 
 def _has_variable_factors(node: Node, kind: str, sources: Sequence[Edge]) -> bool:

@@ -3,6 +3,7 @@
 from gradvalve._torch.backward import Signature
 from gradvalve.masks.call import MASK_RULES, MaskRule
 from gradvalve.masks.ops import (
+    attention,
     collectives,
     elementwise,
     fused,
@@ -10,12 +11,14 @@ from gradvalve.masks.ops import (
     losses,
     movement,
     products,
+    recurrent,
     resampling,
     solves,
     sparse,
 )
 
-__all__ = ["collectives", "layers", "losses", "products", "resampling", "rule_for", "solves", "sparse"]
+__all__ = ["attention", "collectives", "layers", "losses", "products", "recurrent", "resampling", "rule_for"]
+__all__ += ["solves", "sparse"]
 
 
 def rule_for(signature: Signature) -> MaskRule | None:

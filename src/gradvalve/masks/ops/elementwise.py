@@ -29,7 +29,13 @@ def _sum(call: AtenCall) -> Used:
     return either(call.term(call[0]), call.term(call[1]))
 
 
-@mask_rule("mul native_dropout_backward", multiplies=True)
+@mask_rule("native_dropout_backward", multiplies=True)
+def _dropout(call: AtenCall) -> Used:
+    """Unlike `factor`, this does not read whether the mask drops anything, which it nearly always does."""
+    return call.select(call[1], call.factor(call[0]), NOWHERE)
+
+
+@mask_rule("mul", multiplies=True)
 def _product(call: AtenCall) -> Used:
     used = both(call.factor(call[0]), call.factor(call[1]))
     if call.context.kind in ("Fmod", "Remainder") and call.carries_gradient(call[0]):

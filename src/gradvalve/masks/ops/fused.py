@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.masks.call import AtenCall, MaskRule, UnsupportedError, as_list
 from gradvalve.masks.ops.movement import probe
 from gradvalve.masks.usage import Used, has_nonfinite, is_finite, keep, simplify
@@ -56,7 +57,7 @@ def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
     gradients, values = _split(call)
     if all(call.term(x) is None for x in gradients.values()):
         return results
-    # Random gradients in float64, so that neither an accidental zero nor rounding hides a dependence.
+    # Random gradients in the widest dtype, so that neither an accidental zero nor rounding hides a dependence.
     randomised = {name: keep(random_like(x, 0), call.term(x)) for name, x in gradients.items()}
     results, tried = list(results), values
     for keep_infinities in (2, 1, 0):
@@ -70,7 +71,7 @@ def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
         if all(torch.equal(fillings[0][name], x) or x is fillings[0][name] for name, x in tried.items()):
             continue
         tried = fillings[0]
-        trials = [_rerun_in_float64(call, randomised | filling) for filling in fillings]
+        trials = [_rerun_widened(call, randomised | filling) for filling in fillings]
         for i, (again, first, second) in enumerate(zip(as_list(call.rerun(tried)), *trials, strict=True)):
             if is_differentiable(results[i]):
                 independent = (first == second) & first.isfinite() & ~results[i].isfinite()
@@ -80,11 +81,13 @@ def recompute(call: AtenCall, results: list[Any]) -> list[Any]:
     return results
 
 
-def _rerun_in_float64(call: AtenCall, operands: dict[str, Tensor]) -> list[Any]:
-    wide = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
+def _rerun_widened(call: AtenCall, operands: dict[str, Tensor]) -> list[Any]:
+    wide = {
+        name: x.to(widest_dtype(x.device)) if x.is_floating_point() else x for name, x in operands.items()
+    }
     try:
         return as_list(call.rerun(wide))
-    except (RuntimeError, TypeError):  # Not every kernel or device has float64.
+    except (RuntimeError, TypeError):  # Not every kernel has every dtype.
         if any(x.dtype.itemsize < 4 for x in operands.values()):
             raise UnsupportedError from None
         return as_list(call.rerun(operands))

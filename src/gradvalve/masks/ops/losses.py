@@ -42,7 +42,7 @@ def _clear_ctc(call: AtenCall) -> dict[str, Tensor]:
     return {"log_probs": log_probs.clamp(min=torch.finfo(log_probs.dtype).min / 4)}
 
 
-@mask_rule("_ctc_loss_backward", clear=_clear_ctc)
+@mask_rule("_ctc_loss_backward", clear=_clear_ctc, repairs_unmasked=True)
 def _ctc(call: AtenCall) -> Used:
     (used,) = fused.masks(call)
     if not call.cancels:

@@ -1,20 +1,24 @@
 """Masks through matrix products and convolutions, where one NaN is summed into many results."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradvalve._torch.backward import Signature
 from gradvalve.masks.call import AtenCall, as_list, mask_rule
 from gradvalve.masks.ops.movement import probe
 from gradvalve.masks.ops.solves import note_triangular_factor
+from gradvalve.masks.store import MaskInfo
 from gradvalve.masks.usage import (
     NOWHERE,
     Used,
     along,
     both,
     either,
+    fit,
     indicator,
     is_finite,
     is_number,
@@ -22,8 +26,10 @@ from gradvalve.masks.usage import (
     simplify,
     varies,
 )
+from gradvalve.masks.views import reshaped
 
 _ADDING = ("addmm", "addmv", "baddbmm")
+_MM = Signature(torch.ops.aten.mm.default)
 
 
 def _factors(call: AtenCall) -> list[str]:
@@ -90,6 +96,62 @@ def _matrix_product(call: AtenCall) -> Used:
         if used is not None and call[name].ndim == 1:
             used = used.squeeze(dim)
     return either(call.term(call[0]), used) if call.name in _ADDING else used
+
+
+def _linear_products(call: AtenCall) -> list[tuple[int, str, AtenCall]]:
+    """MPS differentiates a linear layer in one kernel. Gives the matrix products in it that are wanted.
+
+    Each comes with the position of its result, and the name of the operand that the gradient multiplies.
+    """
+    x, weight = call["self"], call["weight"]
+    rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1], math.prod(weight.shape[:-1])
+
+    def matrix(name: str, *shape: int) -> tuple[Tensor, Used]:
+        operand = call[name]
+        used = call.factor(operand)
+        return operand.reshape(shape), None if used is None else reshaped(used, operand.shape, shape)
+
+    def product(*factors: tuple[Tensor, Used]) -> AtenCall:
+        inner = call.as_call_of(_MM, *(factor for factor, _ in factors))
+        inner.infos = {id(factor): MaskInfo(used, used) for factor, used in factors}
+        return inner
+
+    (gradient, used), products = matrix("grad_output", rows, outputs), []
+    if call["output_mask"][0]:
+        products.append((0, "weight", product((gradient, used), matrix("weight", outputs, inputs))))
+    if call["output_mask"][1]:
+        products.append((1, "self", product((gradient.mT, _transposed(used)), matrix("self", rows, inputs))))
+    return products
+
+
+def _clear_linear(call: AtenCall) -> dict[str, Tensor]:
+    """The gradient is left as it is, since all three results share it."""
+    cleared = {
+        name: _clear_matrix_product(product).get("mat2") for _, name, product in _linear_products(call)
+    }
+    return {name: x.reshape(call[name].shape) for name, x in cleared.items() if x is not None}
+
+
+def _recompute_linear(call: AtenCall, results: list[Any]) -> list[Any]:
+    results = list(results)
+    for position, _, product in _linear_products(call):
+        if not is_finite(result := results[position]):
+            (again,) = _recompute_matrix_product(product, [result.reshape(len(product[0]), -1)])
+            results[position] = again.reshape(result.shape)
+    return results
+
+
+@mask_rule("linear_backward", clear=_clear_linear, recompute=_recompute_linear)
+def _linear(call: AtenCall) -> list[Used]:
+    masks: list[Used] = [None, None, None]
+    for position, _, product in _linear_products(call):
+        if (used := fit(_matrix_product(product), product[0])) is not None:
+            shape = product[0].shape[0], product[1].shape[1]
+            masks[position] = reshaped(used, shape, call[("self", "weight")[position]].shape)
+    if call["output_mask"][2] and call["weight"].ndim == 2:
+        features = along(call.term(call["grad_output"]), range(call["grad_output"].ndim - 1))
+        masks[2] = None if features is None else features.flatten()
+    return masks
 
 
 def _term_by_term(call: AtenCall, names: list[str], results: list[Any], count: Callable) -> list[Any]:
@@ -162,7 +224,9 @@ def _clear_convolution(call: AtenCall) -> dict[str, Tensor]:
     return cleared
 
 
-@mask_rule("convolution_backward", clear=_clear_convolution, recompute=_recompute_convolution)
+@mask_rule(
+    "convolution_backward", clear=_clear_convolution, recompute=_recompute_convolution, repairs_unmasked=True
+)
 def _convolution(call: AtenCall) -> list[Used]:
     inputs = _convolved_inputs(call, call.factor(call["weight"])) if call["output_mask"][0] else None
     weights = _convolved_weights(call) if call["output_mask"][1] else None

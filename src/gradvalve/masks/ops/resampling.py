@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gradvalve._torch.backward import Signature
 from gradvalve.masks.call import AtenCall, mask_rule
 from gradvalve.masks.ops.fused import random_like
 from gradvalve.masks.ops.movement import probe
@@ -19,6 +20,7 @@ _INTERPOLATIONS += " _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 # The values of `interpolation_mode` and of `padding_mode`.
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+_GRID_SAMPLE = Signature(torch.ops.aten.grid_sampler_2d_backward.default)
 
 
 def _with_nonzero_weight(call: AtenCall, run: Callable[[Tensor], Tensor], *, is_cubic: bool) -> Used:
@@ -104,3 +106,19 @@ def _clear_grid_sample(call: AtenCall) -> dict[str, Tensor]:
 def _grid_sample(call: AtenCall) -> list[Used]:
     pixels = _sampled_pixels(call) if call["output_mask"][0] else None
     return [pixels, both(_sampled_points(call), _sloped_coordinates(call))]
+
+
+def _as_grid_sample(call: AtenCall) -> AtenCall:
+    """PyTorch leaves only this one combination of options to cuDNN."""
+    operands = call["grad_output"], call["self"], call["grid"]
+    return call.as_call_of(_GRID_SAMPLE, *operands, _BILINEAR, _ZEROS, True, [True, True])
+
+
+def _clear_cudnn_grid_sample(call: AtenCall) -> dict[str, Tensor]:
+    cleared = _clear_grid_sample(_as_grid_sample(call))
+    return {"self" if name == "input" else name: operand for name, operand in cleared.items()}
+
+
+@mask_rule("cudnn_grid_sampler_backward", clear=_clear_cudnn_grid_sample)
+def _cudnn_grid_sample(call: AtenCall) -> list[Used]:
+    return _grid_sample(_as_grid_sample(call))
