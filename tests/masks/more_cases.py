@@ -7,6 +7,7 @@ inf in the naive run, which the loss never uses. GENUINE has programs whose NaN 
 import torch
 import torch.nn.functional as F
 
+from tests.masks.assertions import WIDEST
 from tests.masks.reported_cases import INF, NAN, const, noise, put, var
 
 ZERO_FIRST = lambda: (var([0.0, 4.0, 9.0]),)  # noqa: E731
@@ -62,22 +63,22 @@ DROPS = {
     "repeat_interleave": lambda x: x.sqrt().repeat_interleave(KEEP.long()).sum(),
     "as_strided": lambda x: x.sqrt().as_strided((2,), (1,), 1).sum(),
     "integer_mask": lambda x: (KEEP.long() * x.sqrt()).sum(),
-    "constant_numerator": lambda x: (KEEP.double() / x.rsqrt()).sum(),
+    "constant_numerator": lambda x: (KEEP.to(WIDEST) / x.rsqrt()).sum(),
     "infinite_constant_divisor": lambda x: (x.sqrt() / const([INF, 1.0, 1.0])).sum(),
-    "lerp": lambda x: torch.lerp(torch.zeros_like(x), x.sqrt(), KEEP.double()).sum(),
-    "addcmul": lambda x: torch.zeros_like(x).addcmul(x.sqrt(), KEEP.double()).sum(),
-    "dot": lambda x: x.sqrt() @ KEEP.double(),
-    "matrix_vector": lambda x: (torch.eye(3).double()[1:] @ x.sqrt()).sum(),
-    "einsum": lambda x: torch.einsum("i,ji->", x.sqrt(), torch.eye(3).double()[1:]),
-    "sparse_matrix": lambda x: (torch.eye(3).double()[1:].to_sparse() @ x.sqrt()[:, None]).sum(),
-    "constant_kernel": lambda x: F.conv1d(x.sqrt()[None], KEEP.double()[None, None]).sum(),
+    "lerp": lambda x: torch.lerp(torch.zeros_like(x), x.sqrt(), KEEP.to(WIDEST)).sum(),
+    "addcmul": lambda x: torch.zeros_like(x).addcmul(x.sqrt(), KEEP.to(WIDEST)).sum(),
+    "dot": lambda x: x.sqrt() @ KEEP.to(WIDEST),
+    "matrix_vector": lambda x: (torch.eye(3).to(WIDEST)[1:] @ x.sqrt()).sum(),
+    "einsum": lambda x: torch.einsum("i,ji->", x.sqrt(), torch.eye(3).to(WIDEST)[1:]),
+    "sparse_matrix": lambda x: (torch.eye(3).to(WIDEST)[1:].to_sparse() @ x.sqrt()[:, None]).sum(),
+    "constant_kernel": lambda x: F.conv1d(x.sqrt()[None], KEEP.to(WIDEST)[None, None]).sum(),
     "max_pool": lambda x: F.max_pool1d(x.sqrt()[None], 2, 1).sum(),
     "avg_pool": lambda x: 2 * F.avg_pool1d(x.sqrt()[None], 2, 1)[0, 1],
     "nearest_resize": lambda x: F.interpolate(x.sqrt()[None, None], 6)[..., 2:].sum() / 2,
     "embedding": lambda x: F.embedding(torch.tensor([1, 2]), x.sqrt()[:, None]).sum(),
     "embedding_bag": lambda x: F.embedding_bag(torch.tensor([[1, 2]]), x.sqrt()[:, None], mode="sum").sum(),
     "class_weight_zero": lambda x: (
-        -F.nll_loss(x.sqrt().diag(), torch.arange(3), KEEP.double(), reduction="sum")
+        -F.nll_loss(x.sqrt().diag(), torch.arange(3), KEEP.to(WIDEST), reduction="sum")
     ),
     "hardtanh": lambda x: F.hardtanh(x.sqrt(), 1, 10).sum(),
     "threshold": lambda x: F.threshold(x.sqrt(), 1, 0).sum(),
@@ -87,7 +88,7 @@ DROPS = {
     "max_and_median": lambda x: x.sqrt().max() + x.sqrt().median(),
     "infinity_norm": lambda x: x.sqrt().norm(INF) + x.sqrt().kthvalue(2).values,
     "cummax": lambda x: x.sqrt().cummax(0).values[1:].sum(),
-    "through_float32": lambda x: x.sqrt().float()[1:].sum().double(),
+    "through_float32": lambda x: x.sqrt().float()[1:].sum().to(WIDEST),
     "transposed_kernel_channel": lambda x: F.conv_transpose1d(const([[1.0]]), x.sqrt()[None, :, None])[
         1:
     ].sum(),
@@ -248,7 +249,7 @@ for name, mask in {"added": lambda z: z + BIAS, "filled": lambda z: z.masked_fil
     )
 MASKED["xlogy_with_constant_zero"] = (
     ZERO_FIRST,
-    lambda p: torch.xlogy(KEEP.double(), p).sum(),
+    lambda p: torch.xlogy(KEEP.to(WIDEST), p).sum(),
     lambda p: p[1:].log().sum(),
 )
 MASKED["masked_before_two_steps"] = (

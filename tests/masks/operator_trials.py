@@ -96,7 +96,7 @@ def _nearby(point, random):
 
 
 def trials(program):
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator(program.point.device).manual_seed(0)
     point = _nearby(program.point, random)  # This breaks ties, where no gradient is the right one.
     try:
         if any(y.isnan().any() for y in program.results(point)):
@@ -111,7 +111,7 @@ def trials(program):
 
 def trials_at_ties(program):
     """With equal inputs, PyTorch's guards give zero slopes. An input that matters at points nearby is still used."""
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator(program.point.device).manual_seed(0)
 
     def loss(x):
         values = torch.cat([y.flatten().double() for y in program.results(x)])

@@ -5,6 +5,8 @@ import random
 import numpy as np
 import torch
 
+from tests.masks.assertions import WIDEST
+
 SIZE = 3
 UNARY = (torch.sin, torch.tanh, torch.sigmoid, lambda x: x.square() / 2, lambda x: (x.square() + 1).rsqrt())
 BINARY = (lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a / (b * b + 1))
@@ -50,7 +52,7 @@ def random_operation(rng):
                 lambda x, y: x.T.reshape(-1).flip(0).view(SIZE, SIZE),
                 lambda x, y: x.T.reshape(-1)[::-1].reshape(SIZE, SIZE),
             ),
-            (lambda x, y: torch.where(mask, x, y), lambda x, y: np.where(mask.numpy(), x, y)),
+            (lambda x, y: torch.where(mask, x, y), lambda x, y: np.where(mask.cpu().numpy(), x, y)),
             (lambda x, y: x.cumsum(dim),) * 2,
             (
                 lambda x, y: torch.cat([x, y], dim).narrow(dim, 1, SIZE),
@@ -74,7 +76,7 @@ def program(seed, run=run_steps):
     """The leaves, the loss on tensors, and the loss on scalars."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    leaves = [torch.rand(SIZE, SIZE, dtype=torch.float64) + 0.5 for _ in range(3)]
+    leaves = [torch.rand(SIZE, SIZE, dtype=WIDEST) + 0.5 for _ in range(3)]
     # A zero has a finite root with an infinite slope, which may or may not turn out to be used.
     leaves[0][rng.randrange(SIZE), rng.randrange(SIZE)] = rng.choice([0.0, 0.0, -1.0, torch.nan, torch.inf])
     on_tensors, on_scalars = [(lambda x, y: x.sqrt(), 0, 0)], [(lambda x, y: each(torch.sqrt, x), 0, 0)]
@@ -85,4 +87,4 @@ def program(seed, run=run_steps):
     x = run(on_tensors, [leaf.requires_grad_() for leaf in leaves])[-1]
     xs = run_steps(on_scalars, map(scalars, leaves))[-1]
     used = x.isfinite() & (torch.rand(SIZE, SIZE) < 0.4)
-    return leaves, x[used].sum(), sum(xs[used.numpy()], 0 * leaves[1].sum())
+    return leaves, x[used].sum(), sum(xs[used.cpu().numpy()], 0 * leaves[1].sum())

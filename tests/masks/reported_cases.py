@@ -5,7 +5,7 @@ CASES    The loss is finite and has a gradient, but stock autograd returns NaN.
 GENUINE  The loss is finite and the non-finite gradient arises in an element that IS
          used. A repair tool must leave it visible (or raise), never turn it into 0.
 
-Call `case.naive(*case.inputs())`. Inputs are fresh float64 leaves; those with
+Call `case.naive(*case.inputs())`. Inputs are fresh leaves in the widest dtype; those with
 requires_grad are differentiated. Unused elements have a gradient of exactly 0.
 """
 
@@ -18,8 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tests.masks.assertions import DEVICE, WIDEST
+
 NAN, INF = float("nan"), float("inf")
-F64 = torch.float64
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,20 @@ def genuine(name, inputs, naive):
 
 
 def var(values):
-    return torch.as_tensor(values, dtype=F64).clone().requires_grad_()
+    return torch.as_tensor(values, dtype=WIDEST).clone().requires_grad_()
 
 
 def const(values):
-    return torch.as_tensor(values, dtype=F64).clone()
+    return torch.as_tensor(values, dtype=WIDEST).clone()
 
 
 @torch.compiler.assume_constant_result
 def noise(seed, *shape):
     """Repeatable values that leave the global generator alone."""
-    return torch.randn(*shape, dtype=F64, generator=torch.Generator().manual_seed(seed))
+    values = torch.randn(
+        *shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed), device="cpu"
+    )
+    return values.to(WIDEST).to(DEVICE)
 
 
 def put(t, index, value):

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import gradvalve as gv
+from tests.masks.assertions import WIDEST
 
-MATRIX = torch.arange(16.0, dtype=torch.float64, device="cpu").view(4, 4).sin()
+MATRIX = torch.arange(16.0, dtype=WIDEST, device="cpu").view(4, 4).sin()
 
 
 class Shift(torch.autograd.Function):
@@ -89,7 +90,7 @@ def slope(function, x):
 
 
 def sample():
-    return torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
+    return torch.randn(4, 4, dtype=WIDEST, requires_grad=True)
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -312,7 +313,7 @@ def test_random_movements_of_the_conditions_axes(seed):
             lambda x, steps=steps: functools.reduce(lambda x, step: step(x), steps, x),
             lambda _, condition=condition: condition,
         )
-        x = torch.randn(2, 2, 2, 2, dtype=torch.float64, requires_grad=True)
+        x = torch.randn(2, 2, 2, 2, dtype=WIDEST, requires_grad=True)
         for call in (lambda f, x: f(x[0]), lambda f, x: torch.vmap(f, in_dims=1)(x)):
             assert_close(*(torch.autograd.grad(call(f, x).sin().sum(), x) for f in (ours, stock)))
 
@@ -331,10 +332,10 @@ def test_an_unrecognised_mixer_keeps_its_nan_in_compiled_code():
 class RootInNumPy(Root):
     @staticmethod
     def backward(ctx, gradient):
-        return torch.from_numpy(gradient.numpy() / (2 * ctx.saved_tensors[0].detach().numpy()))
+        (root,) = ctx.saved_tensors
+        return torch.from_numpy(gradient.numpy(force=True) / (2 * root.numpy(force=True))).to(root.device)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_an_elementwise_function_that_masks_cannot_pass(is_compiled):
     x = torch.tensor([0.0, 4.0, -1.0], requires_grad=True)

@@ -3,10 +3,8 @@ import torch
 
 import gradvalve as gv
 from tests.masks import more_cases, reported_cases
-from tests.masks.assertions import all_finite, assert_repaired, assert_still_visible, gradients
+from tests.masks.assertions import WIDEST, all_finite, assert_repaired, assert_still_visible, gradients
 from tests.masks.reported_cases import noise, var
-
-pytestmark = pytest.mark.cpu_only
 
 
 @pytest.mark.parametrize("case", reported_cases.CASES, ids=lambda case: case.name)
@@ -59,4 +57,7 @@ def test_second_derivatives_need_no_second_call(name):
         (slope,) = torch.autograd.grad(wrap(loss_of(name, bad)(w)), w, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), w)
 
-    torch.testing.assert_close(curvature(torch.nan, gv.respect_masks), curvature(0.7, lambda loss: loss))
+    tolerances = {} if WIDEST is torch.float64 else {"rtol": 1e-4, "atol": 1e-5}
+    torch.testing.assert_close(
+        curvature(torch.nan, gv.respect_masks), curvature(0.7, lambda loss: loss), **tolerances
+    )

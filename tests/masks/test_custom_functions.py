@@ -7,8 +7,6 @@ import torch
 
 import gradvalve as gv
 
-pytestmark = pytest.mark.cpu_only
-
 
 def function(forward, backward, saved=lambda x: x):
     class Mine(torch.autograd.Function):
@@ -31,7 +29,7 @@ def gradient_of(program):
 
 
 def by_numpy(gradient, slope):
-    return torch.from_numpy(gradient.numpy() * slope.detach().numpy())
+    return torch.from_numpy(gradient.numpy(force=True) * slope.numpy(force=True)).to(gradient.device)
 
 
 def into_zeros(gradient, slope):
@@ -41,7 +39,7 @@ def into_zeros(gradient, slope):
 
 
 def into_buffer(gradient, x):
-    result = torch.empty(2, 2)
+    result = gradient.new_empty(2, 2)
     torch.div(gradient, x.sqrt(), out=result[1])
     return result[1].mul_(0.5)
 
@@ -150,12 +148,15 @@ def test_a_mask_lost_out_of_sight_is_reported_only_when_it_was_needed():
     "backward",
     [
         lambda g, slope: g * slope,
-        lambda g, slope: g * slope[0].item() * torch.tensor([1, 0]) + g * slope * torch.tensor([0, 1]),
+        lambda g, slope: (
+            g * slope[0].item() * torch.tensor([1, 0], device=g.device)
+            + g * slope * torch.tensor([0, 1], device=g.device)
+        ),
         lambda g, slope: torch.where(slope == 0, 0, g * slope),
         lambda g, slope: g * (slope != 0) * slope,
         lambda g, slope: g.clone().index_put_((slope == 0,), torch.tensor(0.0)) * slope,
-        into_zeros,
-        lambda g, slope: into_zeros(g, slope) * 1,
+        pytest.param(into_zeros, marks=pytest.mark.cpu_only),
+        pytest.param(lambda g, slope: into_zeros(g, slope) * 1, marks=pytest.mark.cpu_only),
     ],
 )
 def test_a_saved_slope_of_zero_is_not_a_constant(backward):

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import gradvalve as gv
 
-pytestmark = pytest.mark.cpu_only
 ROWS, NO_ROW, NO_INDEX = torch.ones(3, 2), torch.zeros(3, dtype=torch.bool), torch.zeros(0, dtype=torch.long)
 PROGRAMS = {
     "assigned": lambda r: ROWS.index_put((NO_ROW,), r),

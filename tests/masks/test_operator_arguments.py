@@ -15,8 +15,6 @@ from tests.masks.assertions import assert_repaired, gradients
 from tests.masks.operator_trials import Program, outcome, trials
 from tests.masks.reported_cases import INF, NAN, const, noise, put, var
 
-pytestmark = pytest.mark.cpu_only
-
 
 def variable(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
@@ -112,6 +110,7 @@ def test_triangular_solves(upper, first, unit):
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
+@pytest.mark.cpu_only  # Only the CPU has this kernel.
 def test_sparse_product_with_a_reduction(reduce):
     matrix = const([[1, 0, 2, 0], [0, 0, 0, 0], [0, 3, -1, 0]]).to_sparse_csr()
     check(torch.sparse.mm, matrix, variable(4, 3), reduce)

@@ -5,8 +5,6 @@ import gradvalve as gv
 from tests.masks.assertions import all_finite
 from tests.masks.random_programs import program
 
-pytestmark = pytest.mark.cpu_only
-
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
 def test_gradient_is_that_of_the_used_elements(first_seed):

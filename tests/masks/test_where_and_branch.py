@@ -5,10 +5,11 @@ import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import gradvalve as gv
+from tests.masks.assertions import WIDEST
 
 
 def leaf(*values):
-    return torch.tensor(values, dtype=torch.float64, requires_grad=True)
+    return torch.tensor(values, dtype=WIDEST, requires_grad=True)
 
 
 def by_where(x, weight):
@@ -85,6 +86,7 @@ def test_first_second_and_third_derivatives_with_a_shared_weight(function):
 
 
 @both
+@pytest.mark.needs("float64")
 def test_finite_differences(function):
     assert gradcheck(function, inputs(), check_forward_ad=True)
     assert gradgradcheck(function, inputs())

@@ -8,7 +8,6 @@ import torch
 
 import gradvalve as gv
 
-pytestmark = pytest.mark.cpu_only
 WRITES = {
     "data": lambda gradient, i: gradient.data.__setitem__(i, 1),
     "numpy": lambda gradient, i: gradient.numpy().__setitem__(i, 1),
@@ -49,7 +48,9 @@ def slope(loss, x):
 
 
 @each_way
-@pytest.mark.parametrize("how", WRITES)
+@pytest.mark.parametrize(
+    "how", ["data", *(pytest.param(x, marks=pytest.mark.cpu_only) for x in ("numpy", "dlpack"))]
+)
 def test_a_written_element_is_used(place, how):
     x = torch.tensor([0.0, 4.0, 16.0], requires_grad=True)
     found = slope(place(x.sqrt(), lambda gradient: WRITES[how](gradient, 2))[1:2].sum(), x)
@@ -59,7 +60,8 @@ def test_a_written_element_is_used(place, how):
 @each_way
 def test_its_nan_stays_even_past_a_slope_of_zero(place):
     x = torch.tensor([0.0, 4.0], requires_grad=True)
-    assert slope(place(x.sqrt().square(), lambda gradient: WRITES["numpy"](gradient, 0))[1], x)[0].isnan()
+    write = WRITES["numpy" if x.is_cpu else "data"]
+    assert slope(place(x.sqrt().square(), lambda gradient: write(gradient, 0))[1], x)[0].isnan()
 
 
 @pytest.mark.parametrize("when", ["after the call", "before another pass", "in another thread"])

@@ -11,13 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
 from gradvalve._torch import features
+from tests.masks.assertions import WIDEST
 
 
 def network():
-    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4)).double()
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4)).to(WIDEST)
 
 
-def padded(rows=5, dtype=torch.float64):
+def padded(rows=5, dtype=WIDEST):
     real = torch.arange(rows) % 3 != 1
     return torch.randn(rows, 4, dtype=dtype).masked_fill(~real[:, None], torch.nan), real
 
@@ -144,8 +145,8 @@ def test_a_module_hook_inside_the_region_acts_and_counts_once(backend):
 @pytest.mark.parametrize("limit", [0.1, torch.tensor(0.1)])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_a_recurrent_layer_with_padded_steps(kind, limit, backend):
-    layer = getattr(gv.nn, kind)(4, 3, 2, gate_grad=gv.ClipValue(limit)).double()
-    x, real = torch.randn(5, 3, 4, dtype=torch.float64), torch.arange(5)[:, None] < torch.tensor([5, 2, 0])
+    layer = getattr(gv.nn, kind)(4, 3, 2, gate_grad=gv.ClipValue(limit)).to(WIDEST)
+    x, real = torch.randn(5, 3, 4, dtype=WIDEST), torch.arange(5)[:, None] < torch.tensor([5, 2, 0])
     expected = gradients(layer, layer(x)[0][real].square().sum())
     output, _ = torch.compile(layer, backend=backend, fullgraph=True)(
         x.masked_fill(~real[..., None], torch.nan)
@@ -155,8 +156,8 @@ def test_a_recurrent_layer_with_padded_steps(kind, limit, backend):
 
 @pytest.mark.parametrize("number", [float, torch.tensor])
 def test_a_recurrent_rule_that_fills_zeros_is_not_masked(number):
-    layer = gv.nn.GRU(4, 3, state_grad=gv.ClipValue(number(0.5), number(1.0))).double()
-    x = torch.randn(5, 3, 4, dtype=torch.float64)
+    layer = gv.nn.GRU(4, 3, state_grad=gv.ClipValue(number(0.5), number(1.0))).to(WIDEST)
+    x = torch.randn(5, 3, 4, dtype=WIDEST)
     expected = gradients(layer, layer(x)[0][0].sum())
     compiled = torch.compile(lambda x: layer(x)[0][0].sum(), backend="gradvalve_eager", fullgraph=True)
     torch.testing.assert_close(gradients(layer, compiled(x)), expected)

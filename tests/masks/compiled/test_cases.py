@@ -7,8 +7,6 @@ from tests.masks import more_cases, reported_cases
 from tests.masks.assertions import all_finite, gradients
 from tests.masks.reported_cases import noise, var
 
-pytestmark = pytest.mark.cpu_only
-
 
 def poisoned(name, bad):
     return lambda w: more_cases.POISONED[name](bad, w).sin().sum()

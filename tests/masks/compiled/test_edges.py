@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import gradvalve as gv
-
-pytestmark = pytest.mark.cpu_only
+from tests.masks.assertions import WIDEST
 
 KEEP = torch.tensor([False, True, True])
 
@@ -57,7 +56,7 @@ DROPPING_THE_FIRST = {
 
 
 def slope(region, loss, first, wrap=gv.respect_masks):
-    x = torch.tensor([first, 4.0, 9.0], dtype=torch.float64, requires_grad=True)
+    x = torch.tensor([first, 4.0, 9.0], dtype=WIDEST, requires_grad=True)
     return torch.autograd.grad(wrap(loss(region(x.sqrt().clone()))), x)[0]
 
 
@@ -67,7 +66,7 @@ def test_masks_cross_the_edges(name, where):
     region, loss = DROPPING_THE_FIRST[name]
     expected = slope(region, loss, 1.0, lambda loss: loss)
     if where == "inside":
-        x = torch.tensor([0.0, 4.0, 9.0], dtype=torch.float64, requires_grad=True)
+        x = torch.tensor([0.0, 4.0, 9.0], dtype=WIDEST, requires_grad=True)
         compiled = torch.compile(lambda x: region(x.sqrt().clone()), backend="gradvalve_eager")
         (found,) = torch.autograd.grad(gv.respect_masks(loss(compiled(x))), x)
     else:
@@ -79,7 +78,7 @@ def test_masks_cross_the_edges(name, where):
 @pytest.mark.parametrize("name", DROPPING_THE_FIRST)
 def test_a_use_beside_the_region_keeps_its_nan(name):
     region, loss = DROPPING_THE_FIRST[name]
-    x = torch.tensor([0.0, 4.0, 9.0], dtype=torch.float64, requires_grad=True)
+    x = torch.tensor([0.0, 4.0, 9.0], dtype=WIDEST, requires_grad=True)
     y = x.sqrt()
     total = loss(torch.compile(region, backend="gradvalve_eager")(y.clone())) + y.square().sum()
     assert torch.autograd.grad(gv.respect_masks(total), x)[0].isnan().tolist() == [True, False, False]
@@ -99,7 +98,7 @@ def test_minus_infinity_from_a_variable_in_the_region_is_used():
 
 def test_a_region_hands_its_masks_upstream_without_a_call():
     region = torch.compile(lambda y: y[1:].sum(), backend="gradvalve_eager")
-    assert slope(region, lambda z: z, 0.0, lambda loss: loss).tolist() == [0, 1 / 4, 1 / 6]
+    assert slope(region, lambda z: z, 0.0, lambda loss: loss).tolist() == pytest.approx([0, 1 / 4, 1 / 6])
 
 
 def test_an_input_given_twice_is_used_if_either_use_is():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-pytestmark = pytest.mark.cpu_only
+from tests.masks.assertions import WIDEST
 
 PADDING = torch.tensor([[False, False, True], [False, True, True]])
 SOME = torch.tensor([[1, 0, 1], [0, 1, 0]]).bool().view(1, 2, 3, 1)
@@ -55,7 +55,7 @@ PROGRAMS = {
 
 
 def assert_unchanged(program, shapes):
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    inputs = [torch.randn(shape, dtype=WIDEST, requires_grad=True) for shape in shapes]
     found, expected = (
         torch.autograd.grad(function(*inputs).square().sum(), inputs)
         for function in (torch.compile(program, backend="gradvalve_eager", fullgraph=True), program)

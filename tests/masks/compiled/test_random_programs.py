@@ -10,8 +10,6 @@ import gradvalve as gv
 from tests.masks.assertions import all_finite
 from tests.masks.random_programs import program, run_steps
 
-pytestmark = pytest.mark.cpu_only
-
 
 def in_parts(seed, backend):
     def run(steps, pool):
