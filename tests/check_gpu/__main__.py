@@ -42,18 +42,9 @@ def plan(device, workers, missing):
     """The stages. `missing` holds the names of the modules that cannot be imported."""
     graphs = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/*/test_graphs.py"))
     compiled = "tests/masks/compiled"
-    pytest = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        "-rfEs",
-        "--tb=short",
-        "--durations=10",
-        "--device",
-        device,
-    ]
-    pytest += ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    pytest = [sys.executable, "-m", "pytest", "--device", device, "-v", "-rfEs", "--tb=short"]
+    pytest += ["--durations=10", "--continue-on-collection-errors"]
+    pytest += ["-p", "tests.check_gpu.failures", "-p", "no:cacheprovider"]
     if workers > 1 and "xdist" not in missing:
         pytest += ["-p", "xdist.plugin", "-n", str(workers)]
 

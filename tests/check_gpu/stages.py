@@ -55,13 +55,9 @@ def run_for(command, seconds, log, **options):
         log.open("w") as file,
         subprocess.Popen(command, stdout=file, start_new_session=True, **streams, **options) as process,
     ):
-        grace = min(6, seconds / 4)
         try:
-            return process.wait(seconds - grace)
+            return process.wait(seconds)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGINT)  # On this, pytest prints the failures so far.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(grace)
             return None
         finally:
             with contextlib.suppress(ProcessLookupError):

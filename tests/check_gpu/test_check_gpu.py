@@ -36,8 +36,8 @@ def test_how_a_stage_ended(script, status, detail, tmp_path):
 
 
 def test_a_slow_stage_and_its_children_are_stopped_and_the_next_has_its_turn(tmp_path):
-    stubborn = f"trap '' INT; (sleep 0.7; touch {tmp_path}/late) & echo 't.py::a PASSED'; sleep 60"
-    stages = [shell(stubborn, "a"), shell("echo 't.py::a FAILED'; exec sleep 60", "b"), shell("echo hi", "c")]
+    slow = f"(sleep 0.7; touch {tmp_path}/late) & echo 't.py::a PASSED'; sleep 60"
+    stages = [shell(slow, "a"), shell("echo 't.py::a FAILED'; exec sleep 60", "b"), shell("echo hi", "c")]
     start, results = time.monotonic(), results_of(stages, 1.5, tmp_path)
     assert [(result.status, result.detail) for result in results] == [
         ("cut short", "1 passed"),
@@ -88,6 +88,21 @@ def test_the_exit_status_and_the_summary(script, code, tmp_path, monkeypatch, ca
     assert command.main(["--logs", str(tmp_path)]) == code
     assert f"{2 - code} of 2 stages passed" in (summary := (tmp_path / "summary.txt").read_text())
     assert summary == capsys.readouterr().out
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_failure_is_in_the_log_of_a_pytest_that_never_ends(workers, tmp_path):
+    source = (
+        "import os, time\ndef test_a(): assert 6 * 7 == 41\ndef test_b(): time.sleep(2), os.killpg(0, 9)\n"
+    )
+    (tests := tmp_path / "test_it.py").write_text(source)
+    words = command.plan("cuda", workers, [])[0].command
+    words = [word for word in words if word not in ("--device", "cuda")]
+    stage = Stage("a", 1, [*words, "--dist=loadfile" if workers > 1 else "-v", tests])
+    options = {"cwd": command.ROOT, "env": command.environment(tmp_path)}
+    (result,) = run_all([stage], time.monotonic() + 100, tmp_path, **options)
+    assert result.status == "failed" and "6 * 7" in (tmp_path / "a.log").read_text()
 
 
 @pytest.mark.heavy
