@@ -88,6 +88,20 @@ def test_the_count_does_not_grow_with_the_number_of_tensors(name, device):
     assert many - few <= (6 * 4 if "AGC" in name else 0)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("rule", [gv.AGC, lambda: gv.ClipRMS(1)])
+def test_odd_layouts_cost_no_more_memory_and_slow_no_other_tensor(rule):
+    def build(weights):
+        weights[0].grad = weights[0].grad.T.contiguous().T
+        weights[1].grad = torch.ones(4, 8, dtype=torch.bfloat16, device="meta")[:, ::2]
+        return Chain(weights, Adam(), rule(), LR(0.1)).step
+
+    shapes = [*EMBEDDING, (4, 4), (0,), (2**28,), (2, 2**13, 2**14)]
+    few, many = (step_cost(build, shapes + [(3,)] * count, torch.bfloat16) for count in (1, 11))
+    assert few.temporaries <= GIB
+    assert many.operations - few.operations == (10 * 3 if rule is gv.AGC else 0)
+
+
 @pytest.mark.accelerator
 @pytest.mark.filterwarnings("ignore:After the rule")
 @pytest.mark.parametrize("name", [*TARGETS, *OTHERS])

@@ -124,13 +124,14 @@ def test_the_clipping_functions_follow_a_limit_on_the_device(device):
 def test_statistics_count_replays_and_can_be_reset(make, device):
     rule, weights = make(5), new_weights()
     (optimizer := Chain(weights, rule, LR(0.1))).step()
+    rule.reset_stats()
     replay = captured(optimizer.step, device)
     for step, size in [(replay, 9), (optimizer.step, 0), (replay, 7)]:
         for weight in weights:
             weight.grad.zero_()
         weights[1].grad[0] = size
         step()
-    assert rule.stats == Stats(4, 2, 7)
+    assert rule.stats == Stats(3, 2, 7)
     rule.reset_stats()
     assert rule.stats == Stats(0, 0, None)
     replay()
@@ -157,8 +158,6 @@ class Average(Step):
 
 
 class Remembers(gv.Rule):
-    keeps_history = True
-
     def __init__(self, in_place):
         self.in_place = in_place
 
@@ -186,7 +185,10 @@ REFUSED = {
     "a replaced history": (sgd_with(grads=Remembers(False)), "replaces its 'total'"),
     "a replaced state": (lambda w: Chain(w, Average("replaces"), LR(0.1)), "replaces its 'average'"),
     "a count in Python": (lambda w: Chain(w, Average("counts"), LR(0.1)), "replaces its 'count'"),
-    "a count on the CPU": (lambda w: Chain(w, Average("host"), LR(0.1)), "'count' is on the host"),
+    "a count on the CPU": (
+        lambda w: Chain(w, Average("host"), LR(0.1)),
+        "'count' is no tensor on the device",
+    ),
 }
 
 
@@ -217,6 +219,16 @@ def test_a_first_step_is_refused(make, device):
         captured(make(new_weights()).step, device)
 
 
+@pytest.mark.parametrize("position", [0, 3])
+def test_a_parameter_on_the_cpu_is_refused(position, device):
+    (weights := new_weights()).insert(position, extra := torch.ones(2, device="cpu", requires_grad=True))
+    extra.grad = torch.ones_like(extra)
+    (optimizer := Chain(weights, Momentum(), LR(0.1))).step()
+    for work in (optimizer.step, lambda: gv.clip_grad_value_(weights, 0.5)):
+        with pytest.raises(RuntimeError, match="leave out its tensors on the CPU"):
+            captured(work, device)
+
+
 def test_decisions_on_the_host_are_refused(device):
     weights = new_weights()
     with pytest.raises(RuntimeError, match="error_if_nonfinite=True cannot be captured"):
@@ -242,5 +254,6 @@ def test_a_checkpoint_moves_between_the_two_kinds_of_chain(saved, loaded, device
             weight.grad = original.grad
         optimizer.step()
     assert_close(copies, weights)
+    assert second.state_dict()["param_groups"][0].get("capturable", False) == loaded
     for state in (*second.state.values(), *third.state.values()):
         assert (float(state["step"]), float(state["step_2"]), state["step"].is_cpu) == (6, 306, not loaded)

@@ -13,9 +13,10 @@ from gradvalve import kernels
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.foreach import chunks
 from gradvalve.kernels.foreach import elementwise as foreach
+from gradvalve.kernels.numerics import next_toward
 from gradvalve.kernels.program import Op
 from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, RMSprop, WeightDecay
-from tests.kernels.programs import PROGRAMS, assert_same_outcome, outcome
+from tests.kernels.programs import PROGRAMS, assert_same_outcome, limited_subtraction, outcome
 
 SIZES = [0, 1, 15, 256, 257, 5000]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -99,36 +100,63 @@ def test_clipping_in_place_gives_the_bits_of_the_reference(limit, dtype):
 
 def test_what_it_must_not_be_given():
     good = torch.ones(4, 4)
-    odd = [
-        good.T,
-        good[:1].expand(4, 4),
-        torch.ones(4, 8)[:, ::2],
-        torch.ones(16),
-        good.int(),
-        good.to("meta"),
-    ]
-    odd += [torch._neg_view(good), good.clone().requires_grad_()]
+    odd = [torch.ones(16), good.int(), good.to("meta"), torch._neg_view(good), good.clone().requires_grad_()]
     bound = [
         foreach.bind([Op("load", ([good],)), Op("store", ([target],))]) for target in [good.clone(), *odd]
     ]
     assert [launch is not None for launch in bound] == [True] + [False] * len(odd)
 
 
+@st.composite
+def layouts(draw, shape):
+    """Random values in any order of the dimensions, with gaps or without, anywhere in their storage."""
+    order, step = draw(st.permutations(range(len(shape)))), draw(st.sampled_from([1, 1, 2]))
+    memory = torch.randn(3 + math.prod(shape) * step)[3::step].view([shape[dim] for dim in order])
+    return memory.permute([order.index(dim) for dim in range(len(shape))])
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from([1, 2, 7, 40]), min_size=1, max_size=3), st.data())
+def test_buffers_in_any_layout(shape, data):
+    source, weight, velocity = (data.draw(layouts(shape)) for _ in range(3))
+    moved = velocity * 0.5 + source
+    expected, frozen = weight - moved.clamp(-1, 1), []
+    program = [Op("load", ([source],)), Op("momentum", ([velocity],), (0.5, 1.0, 0.0))]
+    rows = wide(moved).reshape(len(moved) if moved.ndim > 1 else 1, -1)
+    assert_close(wide(elementwise.dry_run_unit_norms(program)), rows.norm(dim=1), rtol=1e-5, atol=0)
+    elementwise.run(
+        program + limited_subtraction([weight], 1.0, 0.0, lambda found, _: frozen.append(bool(found)))
+    )
+    assert_close((weight, velocity, frozen), (expected, moved, [False]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_next_16_bit_number(dtype, device):
+    every = torch.arange(-(2**15), 2**15, device="cpu").short().view(dtype)
+    targets = every[torch.randperm(len(every), device="cpu")]
+    differ = (every < targets) | (every > targets)
+    found = next_toward(every.to(device), targets.to(device)).cpu()
+    assert torch.equal(found[differ], every.nextafter(targets)[differ])
+
+
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e30])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_agc_takes_each_unit(scale, dtype):
     weights = [
-        torch.randn(shape, dtype=dtype) for shape in [(), (7,), (300, 9), (5, 1), (40, 3, 4, 5), (6, 4)]
+        torch.randn(shape, dtype=dtype)
+        for shape in [(), (3000,), (300, 9), (2, 2000), (40, 3, 4, 5), (60, 40), (0,)]
     ]
     weights[4], weights[5] = weights[4].contiguous(memory_format=torch.channels_last), weights[5].T
     for weight in weights:
         weight.mul_(scale).requires_grad_().grad = torch.randn_like(weight) * scale
     expected = []
     for weight in weights:
-        g, w = (wide(x).reshape(len(x) if x.ndim > 1 else 1, -1) for x in (weight.grad, weight))
+        g, w = (
+            wide(x).reshape(len(x) if x.ndim > 1 else 1, -1 if x.numel() else 0)
+            for x in (weight.grad, weight)
+        )
         factors = (0.9 * w.norm(dim=1) / g.norm(dim=1)).clamp(max=1)
         expected.append((g * factors[:, None]).view(weight.shape).to(dtype))
-    assert elementwise.dry_run_unit_norms([Op("load", ([weight.grad for weight in weights],))]) is not None
     gv.attach(optimizer := torch.optim.SGD(weights, 0), grads=gv.AGC(0.9, eps=0))
     optimizer.step()
     rtol = 1e-6 if dtype == torch.float32 else 2**-7

@@ -180,3 +180,13 @@ def test_tensors_in_a_view_or_an_iterator_are_not_passed_over(call):
 def test_an_unsigned_limit_is_refused():
     with pytest.raises(ValueError, match="signed 0-d tensor"):
         gv.ClipValue(torch.tensor(1, dtype=torch.uint8))
+
+
+def test_zclip_keeps_a_usable_history_after_a_huge_norm_in_its_warm_up():
+    weight = torch.zeros(1, requires_grad=True)
+    gv.attach(optimizer := torch.optim.SGD([weight], 0.0), grads=gv.ZClip(warmup=3))
+    for gradient in (1.0, 1e20, 1.0, 1.0):
+        weight.grad = torch.tensor([gradient])
+        optimizer.step()
+    ((_, history),) = optimizer.state_dict()["param_groups"][0]["gradvalve"]["histories"]
+    assert history["variance"].isfinite()

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradvalve._torch import features
 from gradvalve._torch.tensors import is_readable
 from gradvalve.engine import shards, storage
-from gradvalve.kernels import elementwise
+from gradvalve.kernels import capture, elementwise
 from gradvalve.kernels.numerics import widest_dtype, working_dtype
 from gradvalve.kernels.program import Op
 
@@ -23,6 +23,8 @@ class Flow:
     def __init__(self, tensors: list[Tensor], *, widen: bool = False) -> None:
         """With `widen`, 16-bit values stay in float32 between one rule and the next."""
         features.FUNCTIONS.require()
+        if len(tensors) > 1:
+            capture.refuse_cpu_tensors(tensors)
         self._originals = tensors
         self._widen = widen
         # While tracing, the operator that records statistics returns a 1. It is multiplied into the results, so
@@ -79,7 +81,8 @@ class Flow:
     def densify(self) -> None:
         """Makes sparse tensors dense, for work that may change a zero or that depends on positions."""
         if not self._ordinary and any(template.is_sparse for template in self.templates):
-            self.restart([tensor.to_dense() if tensor.is_sparse else tensor for tensor in self.tensors()])
+            tensors = self.templates if self._is_empty else self.tensors()
+            self.restart([tensor.to_dense() if tensor.is_sparse else tensor for tensor in tensors])
 
     def norms(self, ord: float) -> Tensor:
         """Each whole tensor's norm at this point, as a float64 vector."""

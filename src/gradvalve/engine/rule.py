@@ -4,6 +4,7 @@ Every rule implements `apply(tensors, context)`. A user's rule is given copies o
 given a `Flow` in their place, on which the functions of ops.py only queue their work, so that it can be fused.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -185,10 +186,18 @@ def count_calls(rule: Rule, calls: int, acted: Any, norm: float | Tensor | None)
 
 def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     """Applies the rule to the flow. Returns whether it acted, or False while its work is still queued."""
-    if rule.keeps_history and capture.is_capturing(flow.device):
-        with capture.updated_in_place(repr(rule), [context.history]):
-            return _run_rule(rule, flow, context)
-    return _run_rule(rule, flow, context)
+    history = context._history
+    if history is None or not capture.is_capturing(flow.device):
+        return _run_rule(rule, flow, context)
+    with contextlib.ExitStack() as checks:
+
+        @functools.cache
+        def watched_history() -> dict[str, Any]:
+            checks.enter_context(capture.updated_in_place(repr(rule), [found := history()]))
+            return found
+
+        context._history = watched_history
+        return _run_rule(rule, flow, context)
 
 
 def _run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:

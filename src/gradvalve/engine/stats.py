@@ -93,9 +93,6 @@ class Tally:
     def restart(self, calls: int = 0, acted: int = 0, norm: float | None = None) -> None:
         self._calls, self._acted = calls, acted
         self._norm: float | Tensor | None = norm
-        self._on_devices = {
-            device: counts for device, counts in self._on_devices.items() if counts.is_captured
-        }
         for counts in self._on_devices.values():
             counts.calls.zero_()
             counts.acted.zero_()

@@ -5,16 +5,19 @@ must be a tensor on the device that is updated in place.
 """
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 ON_THE_CPU = "a tensor on the CPU would keep its present value in every replay", "Move it to the device."
 FIRST_STEP = (
     "its first step creates its state, which every replay would then reset",
     "Take a step outside the graph first, as with torch.optim.",
 )
+_is_cpu = operator.attrgetter("is_cpu")
 _IN_PLACE = "Keep it in a tensor on the device, and update that in place."
 
 
@@ -38,13 +41,23 @@ def refuse_host_reads(
     refuse(device, subject, "it reads a value from the device to decide what to do", advice)
 
 
+def refuse_cpu_tensors(tensors: list[Tensor]) -> None:
+    """Raises if some lie on the CPU, and others on a device that is capturing."""
+    if len(set(map(_is_cpu, tensors))) > 1:
+        device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+        refuse(
+            device, "This call", "a replay would leave out its tensors on the CPU", "Move them to the device."
+        )
+
+
 @contextlib.contextmanager
 def updated_in_place(subject: object, states: list[dict[str, Any]]) -> Iterator[None]:
     """For use during a capture. Refuses a block that changes these dicts, and not only their tensors' values."""
     for key, value in (item for state in states for item in state.items()):
         if not (value is None or isinstance(value, (int, float, str)) or not getattr(value, "is_cpu", True)):
+            advice = f"{_IN_PLACE} After loading a checkpoint, take a step outside the graph first."
             raise _refusal(
-                subject, f"its {key!r} is on the host, where a replay would not advance it", _IN_PLACE
+                subject, f"its {key!r} is no tensor on the device, so a replay would not advance it", advice
             )
     before = list(map(dict, states))
     yield

@@ -1,5 +1,7 @@
 """Runs element-wise programs (see program.py), giving each tensor to the fastest kernel that takes it."""
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
+_is_cpu = operator.attrgetter("is_cpu")
 
 
 def run(program: list[Op]) -> None:
@@ -31,12 +34,12 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
 def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
     """A shortcut for one reporting operation on one tensor: the result and the report, or None if it has none."""
     is_simple = op.report is not None and set(map(type, op.scalars)) == {float} and not source.requires_grad
-    return cpu.run_one(op, source) if is_simple and _fast_kernel(source) is cpu else None
+    return cpu.run_one(op, source) if is_simple and _fast_kernel([source]) is cpu else None
 
 
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:
     """Each tensor's norm after the program, with nothing written or reported. None if no kernel can do that."""
-    kernel = _fast_kernel(program[0].buffers[0][0])
+    kernel = _fast_kernel(program[0].buffers[0])
     launch = kernel and (kernel is foreach or ord in kernel.NORM_ORDERS) and kernel.bind(program)
     return launch.norms(ord) if launch else None
 
@@ -51,14 +54,16 @@ def norms(tensors: list[Tensor], ord: float) -> Tensor:
 
 def dry_run_unit_norms(program: list[Op]) -> Tensor | None:
     """The same for the 2-norm of each slice along dimension 0, or of a whole vector: tensor after tensor."""
-    launch = foreach.bind(program) if _fast_kernel(program[0].buffers[0][0]) is foreach else None
+    launch = foreach.bind(program) if _fast_kernel(program[0].buffers[0]) is foreach else None
     return launch.unit_norms() if launch else None
 
 
-def _fast_kernel(first: Tensor) -> Any:
+def _fast_kernel(sources: list[Tensor]) -> Any:
+    """The kernel of the first accelerator among the tensors' devices, or else the CPU's."""
     if torch.compiler.is_compiling():
         return None
-    if (chosen := backend(first.device)) == "foreach" or (chosen == "triton" and is_capturing(first.device)):
+    device = next(itertools.filterfalse(_is_cpu, sources), sources[0]).device
+    if (chosen := backend(device)) == "foreach" or (chosen == "triton" and is_capturing(device)):
         return foreach if may_batch() else None
     if operations_are_traced():
         return None
@@ -71,7 +76,7 @@ def _fast_kernel(first: Tensor) -> Any:
 
 def _run(program: list[Op], dtypes: list[torch.dtype] | None) -> list[Tensor]:
     sources = program[0].buffers[0]
-    kernel = _fast_kernel(sources[0])
+    kernel = _fast_kernel(sources)
     if kernel is foreach and dtypes and len(sources) == 1 and sources[0].numel() <= _REFERENCE_BATCH:
         kernel = None  # There is nothing to batch or to split, and the reference reports exactly.
     if kernel and (launch := kernel.bind(program)):

@@ -23,9 +23,14 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.itemsize < 4 else dtype
 
 
+def is_cpu_or_cuda(device: torch.device) -> bool:
+    """Whether PyTorch has every dtype and operator there. Meta tensors stand for CUDA's."""
+    return device.type in ("cpu", "cuda", "meta")
+
+
 def widest_dtype(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that lacks it, as Apple's MPS and some Intel GPUs do."""
-    if device.type in ("cpu", "cuda", "meta"):
+    if is_cpu_or_cuda(device):
         return torch.float64
     if device not in _widest:
         try:
@@ -104,6 +109,26 @@ def constants(numbers: Sequence[float], device: torch.device, dtype: torch.dtype
 def in_range_of(dtype: torch.dtype, number: float) -> float:
     """The number, or infinity if the dtype cannot hold it. PyTorch would raise."""
     return math.copysign(math.inf, number) if abs(number) > torch.finfo(dtype).max else number
+
+
+def next_toward(tensor: Tensor, target: Tensor) -> Tensor:
+    """`nextafter` for the elements of a 16-bit tensor that differ from the target's. MPS's leaves bfloat16 as it is."""
+    if is_cpu_or_cuda(tensor.device):
+        return tensor.nextafter(target)
+    # The bits below the sign count the magnitudes in order.
+    grows = ((target > tensor) == (tensor > 0)).to(torch.int16)
+    stepped = grows.mul_(2).sub_(1).add_(tensor.view(torch.int16))
+    from_zero = (target.view(torch.int16) & -(2**15)).add_(1)
+    return torch.where(tensor == 0, from_zero, stepped, out=stepped).view(tensor.dtype)
+
+
+def along_first_dim(vector: Tensor, tensor: Tensor) -> Tensor:
+    """A view of the vector that broadcasts over the tensor's other dimensions."""
+    return vector.view([len(vector), *[1] * tensor.ndim][: tensor.ndim])
+
+
+def joined(vectors: list[Tensor]) -> Tensor:
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
 
 
 def stacked(values: list[Tensor]) -> Tensor:

@@ -154,8 +154,6 @@ class Chain(Optimizer):
             refuse("it counts its steps on the host", "Write Chain(..., capturable=True).")
         for weight in weights:
             state = self.state.get(weight, {})
-            if weight.is_cpu:
-                refuse(*capture.ON_THE_CPU)
             if not all(is_on_device_of(weight, state.get(key)) for key in self._fused_keys):
                 refuse(*capture.FIRST_STEP)
         if self._python_steps and any(self._python_steps.first_states(self, weights)):
@@ -230,6 +228,9 @@ class Chain(Optimizer):
             raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
         histories.record(self)["steps"] = self._step_names()
+        for group in self.param_groups if all(key != "capturable" for *_, key in self._settings) else ():
+            if self._capturable or "capturable" in group:  # The chain decides where its counts are.
+                group["capturable"] = self._capturable
         # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
         # It also takes a string for a sequence, and garbles it.
         for group, saved in zip(self.param_groups, groups, strict=True):

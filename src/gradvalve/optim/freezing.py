@@ -23,7 +23,7 @@ def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
     limits = [abs(float(bound)) for pair in bounds for bound in pair if bound is not None and bound != 0]
     for weight in map(shards.local, weights if limits else ()):
         if weight.itemsize == 2 and weight.numel() and not weight.is_meta:
-            peak = weight.detach().abs().max()
+            peak = weight.detach().abs().max().cpu()
             spacing = (peak.nextafter(torch.full_like(peak, torch.inf)) - peak).item()
             if min(limits) < spacing:
                 warnings.warn(

@@ -191,6 +191,7 @@ class ZClip(BuiltIn):
         gain = torch.where(warming, 1 / (steps + 1), 1 - self.alpha)
         new_mean = mean + gain * (target - mean)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
+        square = square.clamp(max=torch.finfo(square.dtype).max)  # In float32 it can overflow.
         enters = _enters_history(total)
         _store(
             history,

@@ -6,61 +6,47 @@ broadcasts over the buffer. The padding holds arbitrary values unless it is aske
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+import operator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradvalve._torch import tensors as _torch
-from gradvalve.kernels.numerics import constants
-from gradvalve.kernels.program import Scalar
+from gradvalve.kernels.numerics import constants, is_cpu_or_cuda
+from gradvalve.kernels.program import Scalar, in_same_order
 
 ROW = 256
 # What the buffers of one chunk may take together. The rest of 1 GiB is for samples, norms and factors.
 MAX_BYTES = 960 * 2**20
-_MOST_BYTES_PER_ELEMENT = 64
 
 
 class Piece(NamedTuple):
-    """A dense run of a tensor's memory, from its element `start` on."""
+    """The block of a tensor that has this shape, from the index `starts` on. In a buffer it has these strides."""
 
     position: int  # The tensor's, in the program.
-    start: int
-    size: int
+    starts: tuple[int, ...]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-    @property
-    def rows(self) -> int:
-        return -(-self.size // ROW)
 
     def of(self, tensor: Tensor) -> Tensor:
         if self.shape == tensor.shape:
             return tensor
-        return tensor.as_strided(self.shape, self.strides, int(tensor.storage_offset()) + self.start)
+        offset = tensor.storage_offset() + sum(map(operator.mul, self.starts, tensor.stride()))
+        return tensor.as_strided(self.shape, tensor.stride(), offset)
 
 
-def keeps_units_whole(tensor: Tensor) -> bool:
-    """Whether `cut` leaves every slice along dimension 0 in one piece. A vector counts as one slice."""
-    least_room = MAX_BYTES // _MOST_BYTES_PER_ELEMENT
-    if tensor.numel() <= least_room:
-        return True
-    return (
-        tensor.ndim > 1
-        and tensor.stride(0) * len(tensor) == tensor.numel()
-        and tensor.stride(0) <= least_room
-    )
-
-
-def cut(tensors: list[Tensor], dtype: torch.dtype, bytes_per_element: float) -> Iterator["Chunk"]:
-    """Chunks that cover the tensors, which must have no gaps in memory. Empty ones are left out."""
-    room = int(MAX_BYTES / bytes_per_element) // ROW
+def cut(tensors: list[Tensor], dtype: torch.dtype, buffers: int) -> Iterator["Chunk"]:
+    """Chunks that cover the tensors, and of which this many buffers fit in `MAX_BYTES`. With none, one chunk."""
+    room = MAX_BYTES // (buffers * dtype.itemsize * ROW) if buffers else sys.maxsize
     pieces: list[Piece] = []
     left = room
     for position, tensor in enumerate(tensors):
-        for piece in _pieces(position, tensor, room * ROW):
-            if (rows := piece.rows) > left:
+        for piece in pieces_of(position, tensor, room * ROW):
+            if (rows := _rows(piece)) > left:
                 yield Chunk(pieces, dtype, tensor.device)
                 pieces, left = [], room
             pieces.append(piece)
@@ -69,16 +55,35 @@ def cut(tensors: list[Tensor], dtype: torch.dtype, bytes_per_element: float) -> 
         yield Chunk(pieces, dtype, tensors[0].device)
 
 
-def _pieces(position: int, tensor: Tensor, most: int) -> list[Piece]:
-    if (size := tensor.numel()) <= most:
-        return [Piece(position, 0, size, tensor.shape, tensor.stride())] if size else []
-    shape, strides = (tensor.shape, tensor.stride()) if keeps_units_whole(tensor) else ((size,), (1,))
-    step = most // strides[0]
-    lengths = {first: min(step, shape[0] - first) for first in range(0, shape[0], step)}
-    return [
-        Piece(position, first * strides[0], length * strides[0], (length, *shape[1:]), strides)
-        for first, length in lengths.items()
-    ]
+def pieces_of(position: int, tensor: Tensor, most: int) -> Iterator[Piece]:
+    """Blocks of at most `most` elements, each a run of the tensor's memory. An empty tensor has none."""
+    if not tensor.numel():
+        return
+    shape, strides = tensor.shape, tensor.stride()
+    if not in_same_order(tensor, tensor):  # It has gaps or repeats, which its copy will not have.
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    if tensor.numel() <= most:
+        yield Piece(position, (0,) * len(shape), shape, strides)
+        return
+    lengths = [max(1, min(size, most // max(stride, 1))) for size, stride in zip(shape, strides, strict=True)]
+    for starts in _corners(shape, lengths):
+        sizes = (
+            min(length, size - start) for length, size, start in zip(lengths, shape, starts, strict=True)
+        )
+        yield Piece(position, starts, tuple(sizes), strides)
+
+
+def _corners(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Unlike `itertools.product`, this takes no time for those that are not asked for."""
+    if not shape:
+        yield ()
+        return
+    for start in range(0, shape[0], lengths[0]):
+        yield from ((start, *rest) for rest in _corners(shape[1:], lengths[1:]))
+
+
+def _rows(piece: Piece) -> int:
+    return -(-math.prod(piece.shape) // ROW)
 
 
 class Chunk:
@@ -86,7 +91,7 @@ class Chunk:
 
     def __init__(self, pieces: list[Piece], dtype: torch.dtype, device: torch.device) -> None:
         self.pieces, self.dtype, self.device = pieces, dtype, device
-        self.row_counts = [piece.rows for piece in pieces]
+        self.row_counts = list(map(_rows, pieces))
         *self.offsets, size = itertools.accumulate((rows * ROW for rows in self.row_counts), initial=0)
         self.shape = (size // ROW, ROW)
 
@@ -163,11 +168,11 @@ class Values:
             _torch.foreach_mul_(self.parts, numbers)
         return self
 
-    def add_(self, other: "Values", factor: Scalar) -> "Values":
-        """Adds factor · other. Where the factor is zero, an inf in `other` has no effect."""
+    def add_(self, other: "Values", factor: Scalar, *, skips_zeros: bool = False) -> "Values":
+        """Adds factor · other. With `skips_zeros`, an inf in `other` has no effect where the factor is zero."""
         numbers = self.chunk.each(factor)
         numbers = numbers if isinstance(numbers, list) else [numbers] * len(self.chunk.pieces)
-        if not (used := [i for i, number in enumerate(numbers) if number]):
+        if not (used := [i for i, number in enumerate(numbers) if number or not skips_zeros]):
             return self
         totals, terms, factors = ([column[i] for i in used] for column in (self.parts, other.parts, numbers))
         if len(set(factors)) == 1:
@@ -176,6 +181,10 @@ class Values:
             _torch.foreach_add_(totals, _torch.foreach_mul(terms, factors))
         return self
 
-    def peaks(self) -> list[Tensor]:
+    def peaks(self) -> Tensor:
         """Each piece's largest magnitude, or NaN if it holds one."""
-        return list(_torch.foreach_norm(self.parts, ord=torch.inf))
+        peaks = torch.stack(_torch.foreach_norm(self.parts, ord=math.inf))
+        if is_cpu_or_cuda(self.chunk.device):
+            return peaks
+        # MPS takes this norm with a maximum that may drop a NaN. A sum keeps it.
+        return peaks.masked_fill_(torch.stack(_torch.foreach_norm(self.parts, ord=1)).isnan(), math.nan)

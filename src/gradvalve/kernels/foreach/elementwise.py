@@ -1,5 +1,6 @@
 """Runs an element-wise program chunk by chunk, so that its temporaries stay under 1 GiB for any model."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import are_plain
 from gradvalve.kernels import capture
 from gradvalve.kernels.foreach import chunks, norms, units
-from gradvalve.kernels.foreach.chunks import Values
+from gradvalve.kernels.foreach.chunks import Piece, Values
 from gradvalve.kernels.foreach.operations import ChunkRun, buffers_needed
 from gradvalve.kernels.foreach.reports import Changes, Freezes, symmetric_limit
-from gradvalve.kernels.numerics import in_range_of, moved, split_factor, widest_dtype, working_dtype
+from gradvalve.kernels.numerics import in_range_of, joined, moved, split_factor, widest_dtype, working_dtype
 from gradvalve.kernels.program import Op, Scalar, in_same_order, merged_report, need_no_graph
 from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
 
@@ -38,40 +40,30 @@ class Launch:
 
     def norms(self, ord: float) -> Tensor:
         """Each tensor's norm after the program, from a dry run that writes and reports nothing."""
-        device = self._sources[0].device
-        found: list[Tensor] = []
-        positions: list[int] = []
+        device, found, positions = self._sources[0].device, [], []
         for group in _groups(self._program):
             is_direct = norms.is_direct(group.dtype, group.device, ord)
-
-            def measure(x: Values, group: _Group = group) -> None:
-                found.append(moved(norms.piece_norms(x, ord), device))
-                positions.extend(group.positions[piece.position] for piece in x.chunk.pieces)
-
-            group.dry_run(measure, 1 if is_direct else norms.BUFFERS, may_read_in_place=is_direct)
+            measure = functools.partial(norms.piece_norms, ord=ord)
+            for pieces, vector in group.dry_run(measure, 0 if is_direct else norms.BUFFERS):
+                found.append(moved(vector, device))
+                positions += [group.positions[piece.position] for piece in pieces]
         if not found:
             return torch.zeros(len(self._sources), dtype=widest_dtype(device), device=device)
-        return norms.by_tensor(_joined(found), positions, len(self._sources), ord)
+        return norms.by_tensor(joined(found), positions, len(self._sources), ord)
 
-    def unit_norms(self) -> Tensor | None:
-        """The same for the 2-norms of all units (units.py), tensor after tensor. None if one cannot be cut so."""
-        if not all(source.numel() and chunks.keeps_units_whole(source) for source in self._sources):
-            return None
-        found: list[list[Tensor]] = [[] for _ in self._sources]
+    def unit_norms(self) -> Tensor:
+        """The same for the 2-norms of all units (units.py), tensor after tensor."""
+        found: list[list[tuple[Piece, Tensor]]] = [[] for _ in self._sources]
         for group in _groups(self._program):
-
-            def measure(x: Values, group: _Group = group) -> None:
-                together, pieces = moved(units.unit_norms(x), self._sources[0].device), x.chunk.pieces
-                parts = together.split([units.unit_count(piece.shape) for piece in pieces])
-                for piece, part in zip(pieces, parts, strict=True):
-                    found[group.positions[piece.position]].append(part)
-
-            group.dry_run(measure, units.BUFFERS, may_read_in_place=False)
-        return _joined([part for parts in found for part in parts])
+            for pieces, vectors in group.dry_run(units.unit_norms, units.BUFFERS):
+                for piece, vector in zip(pieces, vectors, strict=True):
+                    found[group.positions[piece.position]].append((piece, vector))
+        wholes = map(units.of_whole_tensor, self._sources, found)
+        return joined([moved(whole, self._sources[0].device) for whole in wholes])
 
 
 class _Group:
-    """The tensors of a program that agree in their device and in the dtype of every buffer."""
+    """The tensors of a program that can share a foreach operation."""
 
     def __init__(self, program: list[Op], positions: list[int]) -> None:
         self.positions, self._sources = positions, program[0].buffers[0]
@@ -80,36 +72,35 @@ class _Group:
 
     def run(self) -> list[Any]:
         """Returns each operation's report."""
-        gatherers = [op.report and self._gatherer(op) for op in self._program]
-        first, *middle, last = self._program if len(self._program) > 1 else self._program * 2
-        is_copy = (first.name, last.name) == ("load", "store")
-        if (
-            is_copy
-            and middle
-            and all(map(operator.is_, self._sources, last.buffers[0]))
-            and self._suit_foreach(middle)
+        program, gatherers = self._program, [op.report and self._gatherer(op) for op in self._program]
+        names = [op.name for op in program]
+        unpacked = names == ["load", "store"]
+        if self._can_change_sources():
+            program, unpacked = program[:-1], True
+        with autocast_off(self._sources[0]):
+            for chunk in chunks.cut(self._sources, self.dtype, 0 if unpacked else buffers_needed(program, 1)):
+                ChunkRun(chunk, dry_run=False, unpacked=unpacked).run(program, gatherers)
+            return [gatherer and gatherer.result() for gatherer in gatherers]
+
+    def dry_run(self, measure: Callable[[Values], Any], buffers: int) -> list[tuple[list[Piece], Any]]:
+        """Each chunk's pieces, and `measure` of their final values. It holds this many buffers, x among them."""
+        program = self._program
+        unpacked = not buffers and [op.name for op in program] == ["load"]
+        with autocast_off(self._sources[0]):
+            return [
+                (chunk.pieces, measure(ChunkRun(chunk, dry_run=True, unpacked=unpacked).run(program, [])))
+                for chunk in chunks.cut(
+                    self._sources, self.dtype, 0 if unpacked else buffers_needed(program, buffers)
+                )
+            ]
+
+    def _can_change_sources(self) -> bool:
+        """Whether the program ends in the sources, and foreach operations on those would give the same bits."""
+        first, between, last = self._program[0], self._program[1:-1], self._program[-1]
+        if (first.name, last.name) != ("load", "store") or not all(
+            map(operator.is_, self._sources, last.buffers[0])
         ):
-            self._over_chunks(self._program[:-1], gatherers, 0, None)
-        else:
-            self._over_chunks(self._program, gatherers, 0 if is_copy and not middle else 1, None)
-        return [gatherer and gatherer.result() for gatherer in gatherers]
-
-    def dry_run(self, measure: Callable[[Values], None], buffers: int, *, may_read_in_place: bool) -> None:
-        is_read = may_read_in_place and [op.name for op in self._program] == ["load"]
-        self._over_chunks(self._program, [None] * len(self._program), 0 if is_read else buffers, measure)
-
-    def _over_chunks(self, program: list[Op], gatherers: list[Any], buffers: int, measure: Any) -> None:
-        """`buffers` is how many the end of the program needs. With none, x is the sources' own memory."""
-        size = buffers_needed(program, buffers) * self.dtype.itemsize if buffers else 2**-20
-        for chunk in chunks.cut(self._sources, self.dtype, size):
-            run = ChunkRun(chunk, dry_run=measure is not None, in_place=not buffers)
-            for op, gatherer in zip(program, gatherers, strict=False):
-                getattr(run, op.name)(op, gatherer)
-            if measure is not None:
-                measure(run.x)
-
-    def _suit_foreach(self, ops: list[Op]) -> bool:
-        """Whether foreach operations on the sources themselves give the same bits, in one launch each."""
+            return False
         dtype = self._sources[0].dtype
 
         def suits(op: Op) -> bool:
@@ -118,10 +109,11 @@ class _Group:
             is_one_each = any(isinstance(scalar, Tensor) and scalar.ndim for scalar in op.scalars)
             return op.name == "scale" and dtype == self.dtype and not is_one_each
 
-        return all(map(suits, ops)) and (dtype == self.dtype or len(ops) == 1)
+        return all(map(suits, between)) and (dtype == self.dtype or len(between) == 1)
 
     def _gatherer(self, op: Op) -> Changes | Freezes:
-        return Freezes(op, self.dtype) if OPERATIONS[op.name].reports is FREEZES else Changes(op)
+        is_freezes = OPERATIONS[op.name].reports is FREEZES
+        return Freezes(op, self._sources, self.dtype) if is_freezes else Changes(op)
 
     def _prepared(self, op: Op) -> Op:
         """The operation with scalars that are floats, or tensors on the device in the working dtype."""
@@ -161,8 +153,12 @@ def _float32_factors(factor: Scalar) -> list[Any]:
 
 
 def _groups(program: list[Op]) -> list[_Group]:
+    """CUDA batches only tensors that agree in dtype, and whose buffers all lie densely in one order."""
     sources, columns = program[0].buffers[0], _columns(program)
-    keys = list(zip(map(_device_of, sources), *(map(_dtype_of, column) for column in columns), strict=True))
+    kinds: list[Any] = [map(_device_of, sources), *(map(_dtype_of, column) for column in columns)]
+    if not all(all(map(Tensor.is_contiguous, column)) for column in columns):
+        kinds.append(map(all, zip(*(map(in_same_order, column, sources) for column in columns), strict=True)))
+    keys = zip(*kinds, strict=True)
     alike: dict[Any, list[int]] = {}
     for position, key in enumerate(keys):
         alike.setdefault(key, []).append(position)
@@ -179,10 +175,6 @@ def _columns(program: list[Op]) -> list[list[Tensor]]:
     )
 
 
-def _joined(vectors: list[Tensor]) -> Tensor:
-    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
-
-
 def bind(program: list[Op]) -> Launch | None:
     """None if the kernel lacks an operation, or must not be given one of the tensors."""
     sources, columns = program[0].buffers[0], _columns(program)
@@ -192,20 +184,13 @@ def bind(program: list[Op]) -> Launch | None:
             return None
         if op.name == "scale_units":
             others += op.buffers[0]
-            if not all(map(chunks.keeps_units_whole, sources)):
-                return None
     if not all(are_plain(tensors) and need_no_graph(tensors) for tensors in (*columns, others)):
         return None
-    layout, are_contiguous = _layout(sources), all(map(Tensor.is_contiguous, sources))
-    for column in columns:
-        if not set(map(_dtype_of, column)) <= _FLOATS or _layout(column) != layout:
-            return None
-        is_contiguous = are_contiguous and all(map(Tensor.is_contiguous, column))
-        if not (is_contiguous or all(map(in_same_order, column, sources))):
-            return None
-    return Launch(program)
+    kinds = _kinds(sources)
+    is_alike = all(set(map(_dtype_of, column)) <= _FLOATS and _kinds(column) == kinds for column in columns)
+    return Launch(program) if is_alike else None
 
 
-def _layout(column: list[Tensor]) -> tuple[list[Any], ...]:
+def _kinds(column: list[Tensor]) -> tuple[list[Any], ...]:
     is_double = [dtype == torch.float64 for dtype in map(_dtype_of, column)]
     return list(map(_shape_of, column)), list(map(_device_of, column)), is_double

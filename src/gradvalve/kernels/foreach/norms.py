@@ -22,11 +22,11 @@ def piece_norms(x: Values, ord: float) -> Tensor:
     """Each piece's norm, in the device's widest dtype."""
     wide = widest_dtype(x.chunk.device)
     if ord == math.inf:
-        return torch.stack(x.peaks()).to(wide)
+        return x.peaks().to(wide)
     if is_direct(x.chunk.dtype, x.chunk.device, ord):
         return torch.stack(_torch.foreach_norm(x.parts, ord=ord, dtype=wide))
     # Divided by its peak, a piece's powers cannot overflow, and those that underflow do not matter.
-    peaks = torch.stack(x.peaks()).to(wide)
+    peaks = x.peaks().to(wide)
     units = torch.where((peaks > 0) & (peaks < math.inf), peaks, 1.0)
     scaled = x.chunk.new(wide, zeros=True)
     _torch.foreach_copy_(scaled.parts, x.parts)

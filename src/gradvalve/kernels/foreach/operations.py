@@ -14,6 +14,7 @@ from gradvalve._torch import tensors as _torch
 from gradvalve.kernels.foreach.chunks import Chunk, Values
 from gradvalve.kernels.foreach.reports import Changes, Freezes, symmetric_limit
 from gradvalve.kernels.foreach.units import scale_units_
+from gradvalve.kernels.numerics import next_toward
 from gradvalve.kernels.program import Op, Scalar
 
 # The most buffers in the working dtype that each operation holds at a time, x among them.
@@ -24,20 +25,30 @@ _KEPT_BY_DIFFERENCE = 3
 
 
 def buffers_needed(program: list[Op], at_the_end: int) -> int:
+    """`at_the_end` is how many the caller holds when it uses the final x."""
     most = max(at_the_end, *(_BUFFERS.get(op.name, _MOST_BUFFERS) for op in program))
     return most + _KEPT_BY_DIFFERENCE * (program[0].name == "difference")
 
 
 class ChunkRun:
-    """Holds x while the operations run. A dry run works on copies of the buffers that it would change."""
+    """Holds x while the operations run. If `unpacked`, x is the sources' own memory.
+
+    A dry run works on copies of the buffers that it would change.
+    """
 
     x: Values
 
-    def __init__(self, chunk: Chunk, *, dry_run: bool, in_place: bool) -> None:
-        self._chunk, self._dry_run, self._in_place = chunk, dry_run, in_place
+    def __init__(self, chunk: Chunk, *, dry_run: bool, unpacked: bool) -> None:
+        self._chunk, self._dry_run, self._unpacked = chunk, dry_run, unpacked
+
+    def run(self, program: list[Op], gatherers: list[Any]) -> Values:
+        """An operation adds to its report if it has a gatherer at its position."""
+        for position, op in enumerate(program):
+            getattr(self, op.name)(op, gatherers[position] if gatherers else None)
+        return self.x
 
     def load(self, op: Op, _: None) -> None:
-        self.x = (self._chunk.of if self._in_place else self._chunk.packed)(op.buffers[0])
+        self.x = (self._chunk.of if self._unpacked else self._chunk.packed)(op.buffers[0])
 
     def difference(self, op: Op, _: None) -> None:
         old, new = (self._chunk.packed(column, column[0].dtype).buffer for column in op.buffers)
@@ -48,10 +59,10 @@ class ChunkRun:
     def clamp(self, op: Op, changes: Changes | None) -> None:
         low, high = map(self._chunk.broadcast, op.scalars)
         if changes:
-            changes.peaks += self.x.peaks()
+            changes.peaks.append(self.x.peaks())
         if changes and symmetric_limit(op) is None:
             outside = (self.x.buffer < low).logical_or_(self.x.buffer > high)
-            changes.flags += Values(self._chunk, outside.to(self._chunk.dtype)).peaks()
+            changes.flags.append(Values(self._chunk, outside.to(self._chunk.dtype)).peaks())
         if not self.x.is_packed:
             _torch.foreach_clamp_min_(self.x.parts, low)
             _torch.foreach_clamp_max_(self.x.parts, high)
@@ -63,7 +74,7 @@ class ChunkRun:
     def nan_to_num(self, op: Op, changes: Changes | None) -> None:
         x, numbers = self.x.buffer, list(map(self._chunk.broadcast, op.scalars))
         if changes:
-            changes.peaks += self.x.peaks()
+            changes.peaks.append(self.x.peaks())
         if all(isinstance(number, float) and math.isfinite(number) for number in numbers):
             x.nan_to_num_(*numbers)
             return
@@ -78,7 +89,7 @@ class ChunkRun:
         scale_units_(self.x, op.buffers[0])
 
     def decay(self, op: Op, _: None) -> None:
-        self.x.add_(self._widened(op.buffers[0]), op.scalars[0])
+        self.x.add_(self._widened(op.buffers[0]), op.scalars[0], skips_zeros=True)
 
     def momentum(self, op: Op, _: None) -> None:
         momentum, gain, nesterov = op.scalars
@@ -185,4 +196,4 @@ def _rounded_inward(old: Tensor, step: Tensor, bounds: tuple[Any, Any] | None) -
     too_far = taken.div_(step) > 1
     del taken
     too_far = too_far if outside is None else too_far.logical_and_(outside)
-    return torch.where(too_far, nearest.nextafter(old), nearest, out=nearest)
+    return torch.where(too_far, next_toward(nearest, old), nearest, out=nearest)

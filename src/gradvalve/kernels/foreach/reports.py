@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import tensors as _torch
-from gradvalve.kernels.foreach.chunks import ROW, Chunk, Piece, Values
+from gradvalve.kernels.foreach.chunks import ROW, Chunk, Values, pieces_of
+from gradvalve.kernels.numerics import joined
 from gradvalve.kernels.program import Op
 
 
@@ -25,34 +26,35 @@ class Changes:
     def result(self) -> tuple[bool | Tensor, float | Tensor]:
         if not self.peaks:
             return False, 0.0
-        peaks = torch.stack(self.peaks)
+        peaks = joined(self.peaks)
         peak = peaks.amax()
         if self._op.name == "nan_to_num":
             return (peak < torch.inf).logical_not_(), peak
         if (limit := symmetric_limit(self._op)) is None:
-            return torch.stack(self.flags).any(), peak
+            return joined(self.flags).any(), peak
         # A 16-bit comparison would round the limit.
         return ((peaks.float() if peaks.itemsize == 2 else peaks) > limit).any(), peak
 
 
 class Freezes:
-    """The report of "subtract_limited" and "replace_update", from the first `ROW` elements of each tensor."""
+    """The report of "subtract_limited" and "replace_update", from up to `ROW` elements at the start of each tensor."""
 
-    def __init__(self, op: Op, dtype: torch.dtype) -> None:
-        self._op, weights = op, op.buffers[-1]
-        sizes = [min(weight.numel(), ROW) for weight in weights]
-        pieces = [Piece(i, 0, size, (size,), (1,)) for i, size in enumerate(sizes) if size]
-        self._samples = Chunk(pieces, dtype, weights[0].device)
+    def __init__(self, op: Op, sources: list[Tensor], dtype: torch.dtype) -> None:
+        pieces = [next(pieces_of(i, source, ROW)) for i, source in enumerate(sources) if source.numel()]
+        self._op, self._samples = op, Chunk(pieces, dtype, sources[0].device)
         self._rows = {piece.position: row for row, piece in enumerate(pieces)}
         self._updates = self._samples.new(zeros=True)
         self._before = [self._samples.packed(column).buffer for column in op.buffers if pieces]
 
     def sample(self, updates: Values) -> None:
-        chunk, samples = updates.chunk, self._samples
-        placed = zip(chunk.pieces, chunk.offsets, strict=True)
-        if firsts := [(self._rows[piece.position], at) for piece, at in placed if not piece.start]:
-            sources = [updates.buffer.as_strided(samples.pieces[row].shape, (1,), at) for row, at in firsts]
-            _torch.foreach_copy_([self._updates.parts[row] for row, _ in firsts], sources)
+        """A tensor's sample lies at the start of its first piece."""
+        sources, targets = [], []
+        for piece, offset in zip(updates.chunk.pieces, updates.chunk.offsets, strict=True):
+            if not any(piece.starts):
+                targets.append(target := self._updates.parts[self._rows[piece.position]])
+                sources.append(updates.buffer.as_strided(target.shape, piece.strides, offset))
+        if targets:
+            _torch.foreach_copy_(targets, sources)
 
     def result(self) -> tuple[bool | Tensor, None]:
         if not self._rows:

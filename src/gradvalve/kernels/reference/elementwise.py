@@ -11,10 +11,12 @@ from torch import Tensor
 
 from gradvalve._torch import tensors as _torch
 from gradvalve.kernels.numerics import (
+    along_first_dim,
     detached,
     differs,
     in_range_of,
     moved,
+    next_toward,
     norm,
     split_factor,
     stacked,
@@ -116,7 +118,7 @@ def _scale(values: Tensors, op: Op) -> Tensors:
 
 def _scale_units(values: Tensors, op: Op) -> Tensors:
     pairs = zip(values, op.buffers[0], strict=True)
-    return [times(value, factors.view([-1, *[1] * value.ndim][: value.ndim])) for value, factors in pairs]
+    return [times(value, along_first_dim(factors, value)) for value, factors in pairs]
 
 
 def _decay(values: Tensors, op: Op) -> Tensors:
@@ -191,7 +193,9 @@ def _lion(values: Tensors, op: Op) -> Tensors:
 
 
 def _store(values: Tensors, op: Op) -> Tensors:
-    _torch.foreach_copy_(op.buffers[0], values)
+    # Not a foreach copy: on CUDA, older versions of it take every target to have the first one's dtype.
+    for target, value in zip(op.buffers[0], values, strict=True):
+        target.copy_(value)
     return values
 
 
@@ -200,7 +204,7 @@ def _subtract_inward(old: Tensor, step: Tensor) -> Tensor:
     new = (old - step).to(old.dtype)
     if old.itemsize > 2:
         return new
-    return torch.where((old.float() - new.float()).abs() > step.abs(), new.nextafter(old), new)
+    return torch.where((old.float() - new.float()).abs() > step.abs(), next_toward(new, old), new)
 
 
 def _subtract(values: Tensors, op: Op) -> Tensors:
