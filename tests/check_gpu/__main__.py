@@ -1,7 +1,7 @@
 """Checks gradvalve on a GPU, most important first, and ends within eight minutes.
 
-It runs from a checkout with nothing installed or built, and uses no network. The exit status is 0 if every stage
-passed, 1 if one did not, and 2 if there is no GPU.
+It runs from a checkout without installing it, builds the C++ kernels there if need be, and uses no network. The exit
+status is 0 if every stage passed, 1 if one did not, and 2 if there is no GPU.
 """
 
 import argparse
@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 SECONDS = 470  # Eight minutes, less what killing a process that holds a GPU may take.
 _BYTES_PER_WORKER = 2 * 2**30
 _PROBE = """
-import sys, torch, gradvalve
+import sys, torch, gradvalve.kernels
 if sys.argv[1] != "cuda":
     from tests import standin
     standin.install(sys.argv[1])
@@ -31,6 +31,7 @@ elif torch.cuda.is_available():
 else:
     sys.exit(f"torch {torch.__version__} finds no CUDA GPU. To rehearse without one, add --device sim.")
 print(f"gradvalve {gradvalve.__version__}, torch {torch.__version__}, on {name}")
+print("CPU kernels:", gradvalve.kernels.describe())
 """
 _CARRYING = """\
 To bring {0} without a network, run this on a machine with the same Python and processor:
@@ -53,8 +54,8 @@ def plan(device, workers, missing):
 
     no_tests, no_triton = lacking("pytest", "hypothesis"), lacking("pytest", "hypothesis", "triton")
     no_timing = lacking("triton") if device == "cuda" else "the stand-in cannot be timed"
-    # The heavy tests are those with Inductor. One for every layer would not fit into the time.
-    masks = [compiled, "-m", "", "-k", "not (heavy and test_layers.py)"]
+    # Inductor's tests are heavy. Those of every layer and of random programs would not fit into the time.
+    masks = [compiled, "-m", "", "-k", "not (heavy and (test_layers.py or test_random_programs.py))"]
     return [
         Stage("tests", 36, [*pytest, *(f"--ignore={path}" for path in (*graphs, compiled))], no_tests),
         Stage("triton", 20, [*pytest, "tests/triton", "-m", "triton"], no_triton),
@@ -87,6 +88,14 @@ def _workers(found):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     free = re.search(r"([\d,]+) bytes free", found)
     return min(cores, 16, int(free[1].replace(",", "")) // _BYTES_PER_WORKER if free else cores)
+
+
+def _build(seconds, log, place):
+    """Some tests ask for the C++ kernels by name. They are optional, so setup.py may succeed without them."""
+    script = '"$0" setup.py build_ext --inplace && GRADVALVE_KERNELS=cpu "$0" -m gradvalve info'
+    if run_for(["sh", "-c", script, sys.executable], seconds, log, **place) == 0:
+        return "Built the C++ kernels."
+    return f"The C++ kernels need g++ and setuptools 77. They were not built, so some tests will fail: see {log}."
 
 
 def _options(arguments):
@@ -123,6 +132,8 @@ def main(arguments=None):
         if code != 0:
             say("Nothing was checked" + (": the device did not answer in time." if code is None else "."))
             return 2
+        if "CPU kernels: reference" in found:
+            say(_build(options.seconds / 5, options.logs / "build.log", place))
         packages = {
             "pytest": "pytest",
             "hypothesis": "hypothesis",

@@ -75,3 +75,20 @@ def test_a_replay_follows_a_scaler(device):
 def test_a_tensor_on_the_cpu_is_refused(name, device):
     with pytest.raises(RuntimeError, match="would keep its present value"):
         assert_replays_are_right(WITH_A_TENSOR[name](torch.tensor(0.5, device="cpu")), device)
+
+
+@pytest.mark.heavy
+@pytest.mark.needs("Inductor")
+@pytest.mark.parametrize("backend", ["inductor", "gradvalve"])
+def test_the_graphs_that_torch_compile_captures(backend):
+    rule, x = gv.ClipNorm(1), torch.zeros(6, requires_grad=True)
+    select = gv.where if backend == "gradvalve" else lambda condition, chosen, other: other
+
+    def function(x):
+        return select(x > 0, x.sqrt(), gv.clamp(gv.hook(rule, x), -1, 1)).square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=backend, mode="reduce-overhead", fullgraph=True)
+    for size in (0.1, 1, 30, 0.5):  # It warms up, captures, and then replays.
+        x.detach().copy_(size * torch.randn(6))
+        torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))

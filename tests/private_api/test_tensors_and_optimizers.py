@@ -64,7 +64,8 @@ def test_only_plain_memory_has_addresses():
 
 def test_device_asserts_and_foreach():
     with pytest.raises(RuntimeError, match="the reason"):
-        tensors.assert_on_device(torch.tensor(False), "the reason")
+        # On a GPU, a failed assertion would leave the process unusable.
+        tensors.assert_on_device(torch.tensor(False, device="cpu"), "the reason")
     assert tensors.foreach_mul([torch.ones(1)] * 2, [2.0, 3.0]) == (2, 3)
 
 

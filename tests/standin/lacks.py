@@ -16,7 +16,7 @@ _ALWAYS = {
     "sparse tensors": "'Sparsesim' backend",
     "compressed sparse tensors": "'SparseCsrsim' backend",
     "nested tensors": "'NestedTensorsim' backend",
-    "Inductor": "KeyError: 'sim'",
+    "Inductor": "InductorError",
 }
 _LIKE_MPS = {"float64": "This device does not support float64"}
 _LIKE_MPS["a choice of attention kernels"] = None
@@ -33,7 +33,8 @@ def shown_by(error):
     """The lack that this error shows. If gradvalve asked for float64, and not the test, that is a failure."""
     if isinstance(error, AssertionError):  # Its message may quote another error.
         return None
-    name = next((name for name, text in lacking().items() if text and text in str(error)), None)
+    said = f"{type(error).__name__}: {error}"
+    name = next((name for name, text in lacking().items() if text and text in said), None)
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     ours = [file for file in files if file.startswith((_PRODUCT, str(Path(__file__).parents[1])))]
     return None if name == "float64" and ours and ours[-1].startswith(_PRODUCT) else name
