@@ -20,7 +20,7 @@ aten, NAN, INF = torch.ops.aten, torch.nan, torch.inf
 def chosen(backend):
     def attend(query, key, value, bias, is_causal, dropout=0.0):
         with sdpa_kernel(backend):
-            grouped = key.shape[1] != query.shape[1]
+            grouped = backend != SDPBackend.EFFICIENT_ATTENTION
             return F.scaled_dot_product_attention(
                 query, key, value, bias, dropout, is_causal, enable_gqa=grouped
             )
@@ -30,6 +30,12 @@ def chosen(backend):
 
 def flash_by_name(query, key, value, bias, is_causal, dropout=0.0):
     return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
+
+
+def flash_by_position(query, key, value, bias, is_causal, dropout=0.0):
+    tensors, lengths = (x.transpose(1, 2) for x in (query, key, value)), (query.shape[2], key.shape[2])
+    out = aten._flash_attention_forward(*tensors, None, None, *lengths, dropout, is_causal, False)[0]
+    return out.transpose(1, 2)
 
 
 def efficient_by_name(query, key, value, bias, is_causal, dropout=0.0):
@@ -65,6 +71,7 @@ KERNELS = {
     # `causal_lower_right` calls these two.
     "flash by name": Kernel(flash_by_name, torch.bfloat16, has_groups=True, ends_at_last_key=True),
     "efficient by name": Kernel(efficient_by_name, torch.float32, ends_at_last_key=True),
+    "flash by position": Kernel(flash_by_position, torch.float16, has_groups=True, ends_at_last_key=True),
     "overrideable": Kernel(overrideable, torch.float32, CONSTANT + LEARNED, has_groups=True),
 }
 MARKS = {name: [pytest.mark.accelerator] for name in KERNELS} | {"cpu": [pytest.mark.cpu_only]}
@@ -85,7 +92,7 @@ class Problem:
     def __init__(self, kernel, seed):
         self.kernel, rng = kernel, random.Random(seed)
         self.bias = rng.choice([None, *kernel.biases, *kernel.biases])
-        self.is_causal = rng.random() < (0.6 if self.bias is None else 0.3 * (kernel is not KERNELS["cpu"]))
+        self.is_causal = rng.random() < (0.6 if self.bias is None else 0.3 * (kernel.attend is overrideable))
         length, count = rng.randint(2, 5), rng.randint(2, 6)
         if self.is_causal:
             count = length if kernel.is_square else max(count, length * kernel.ends_at_last_key)

@@ -145,6 +145,19 @@ def _flash_backward(gradient, query, key, value, out, lse, *rest, scale=None):
     return _backward("flash", gradient, query, key, value, None, out, lse, seed, p, diagonal, scale)[:3]
 
 
+def _flash_by_position(q, k, v, starts, _key_starts, _max_q, _max_k, p, is_causal, _debug, *, scale=None):
+    """Takes (batch, position, head, feature)."""
+    if starts is not None:
+        raise NotImplementedError("The stand-in's flash attention packs no sequences")
+    out, lse, *rest = _flash(*(x.transpose(1, 2) for x in (q, k, v)), p, is_causal, scale=scale)
+    return out.transpose(1, 2), lse, *rest[4:]
+
+
+def _flash_by_position_backward(*arguments, scale=None):
+    results = _flash_backward(*(x.transpose(1, 2) for x in arguments[:5]), *arguments[5:], scale=scale)
+    return tuple(x.transpose(1, 2) for x in results)
+
+
 def _efficient_forward(query, key, value, bias, p, diagonal, scale):
     out, lse, *seeds = _forward("efficient", query, key, value, bias, p, diagonal, scale)
     return out, F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf), *seeds
@@ -217,6 +230,8 @@ def _overrideable_backward(gradient, q, k, v, bias, wanted, out, lse, *rest, sca
 KERNELS = {
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
+    "_flash_attention_forward": _flash_by_position,
+    "_flash_attention_backward": _flash_by_position_backward,
     "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "_efficient_attention_forward": _efficient_by_position,

@@ -25,7 +25,7 @@ from gradvalve.masks.mode import MaskMode, MaskPass, signature_of
 from gradvalve.masks.nodes import NodeContext
 from gradvalve.masks.slopes import MOVING
 from gradvalve.masks.store import UNKNOWN, MaskInfo, MaskStore
-from gradvalve.masks.usage import Used, along, both, fit, is_finite, simplify
+from gradvalve.masks.usage import Used, along, both, fit, is_finite, simplify, summed_to
 from gradvalve.masks.wholly_used import FACTORS, WhollyUsed, makes_no_mask
 
 _SMALL = 8192  # In elements. Above this, the checks and a second run may cost more than a mode does.
@@ -153,12 +153,12 @@ class UnwatchedRun:
         """The result's mask, if the node makes none of its own or only chooses elements."""
         if self._is_elementwise:
             used = self._used_elements(position, arriving)
-            return used if result.shape == self._gradient.shape else _summed_to(used, result.shape)
+            return used if result.shape == self._gradient.shape else simplify(summed_to(used, result.shape))
         if self._kind not in FACTORS:
             return None
         # From the end, the results belong to the right factor, the left one, and a term that is added.
         dim = {1: -2, 2: -1}.get(len(self._node.next_functions) - position)
-        return _summed_to(arriving, result.shape) if dim is None else along(arriving, [dim])
+        return simplify(summed_to(arriving, result.shape)) if dim is None else along(arriving, [dim])
 
     def _used_elements(self, position: int, arriving: Used) -> Used:
         """The mask of an element-wise node's result, before it is summed over broadcast dimensions."""
@@ -195,14 +195,6 @@ class SumsMode(NodeMode):
                 return operator(*args, **kwargs or {})
             self._full = MaskMode(self._node, self._owner)
         return self._full.__torch_dispatch__(operator, types, args, kwargs)
-
-
-def _summed_to(used: Used, shape: Sequence[int]) -> Used:
-    if used is None:
-        return None
-    extra = used.ndim - len(shape)
-    summed = along(used, [*range(extra), *(extra + dim for dim, size in enumerate(shape) if size == 1)])
-    return None if summed is None else simplify(summed.reshape(summed.shape[extra:]))
 
 
 def run_again(node: Node, gradient: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

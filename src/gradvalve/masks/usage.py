@@ -8,7 +8,7 @@ While a compiler traces, tensors are symbolic: nothing here then reads a value o
 """
 
 import cmath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -125,6 +125,15 @@ def along(used: Used, dims: Iterable[int]) -> Used:
     if used.numel() >= _LARGE:
         return simplify(used.view(torch.uint8).amax(varying, keepdim=True).view(torch.bool))
     return simplify(used.any(varying, keepdim=True))
+
+
+def summed_to(used: Used, shape: Sequence[int]) -> Used:
+    """The mask of `tensor.sum_to_size(shape)`."""
+    if used is None:
+        return None
+    extra = used.ndim - len(shape)
+    dims = [*range(extra), *(extra + dim for dim, size in enumerate(shape) if is_number(size, 1))]
+    return None if (summed := along(used, dims)) is None else summed.reshape(summed.shape[extra:])
 
 
 def materialised(used: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A query is used if its output is, and a key and its value if a used query may at
 run with the other rows set to zero. It is given the saved seed, so dropout drops the same weights.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import is_known_equal
 from gradvalve.masks.call import AtenCall, UnsupportedError, mask_rule
-from gradvalve.masks.usage import Used, along, both, fit, is_number, keep, shrink, simplify, varies
+from gradvalve.masks.usage import Used, along, both, fit, is_number, keep, shrink, simplify, summed_to, varies
 
 _ON_CPU = "_scaled_dot_product_flash_attention_for_cpu_backward"
 _FLASH = "_scaled_dot_product_flash_attention_backward", "_flash_attention_backward"
@@ -88,12 +89,12 @@ def _negligible_bias(call: AtenCall, queries: Used) -> Tensor:
     A query for which all keys are masked by a finite number attends to them all. Its logsumexp shows that.
     """
     query, lse = keep(call["query"], queries), call["logsumexp"].reshape(*call["query"].shape[:-1], 1)
-    lengths = (
+    longest_query, longest_key = (
         torch.linalg.vector_norm(x, dim=-1, dtype=lse.dtype).amax((1, 2)) for x in (query, call["key"])
     )
     scale = query.shape[-1] ** -0.5 if call["scale"] is None else abs(call["scale"])
     lowest = (lse if queries is None else torch.where(queries, lse, torch.inf)).amin((1, 2, 3))
-    return (lowest - scale * next(lengths) * next(lengths) + _UNDERFLOW)[:, None, None, None]
+    return (lowest - scale * longest_query * longest_key + _UNDERFLOW)[:, None, None, None]
 
 
 def _attended_keys(call: AtenCall, queries: Used, allowed: Used) -> Used:
@@ -118,29 +119,18 @@ def _pairs(call: AtenCall, queries: Used, allowed: Used) -> Used:
     return fit(both(queries, allowed), call[0])
 
 
-def _mask_of(call: AtenCall, name: str, used: Used) -> Used:
+def _shared(used: Used, shape: Sequence[int]) -> Used:
     """For an operand that is broadcast, or each of whose heads serves several neighbouring heads of the queries."""
-    shape = (call[name] if name == _bias_name(call) else _heads_first(call, call[name])).shape
-    if used is None:
-        return None
-    extra = used.ndim - len(shape)
-    used = along(
-        used, [*range(extra), *(extra + dim for dim, size in enumerate(shape) if is_number(size, 1))]
-    )
-    used = None if used is None else used.reshape(used.shape[extra:])
-    if (
-        used is not None
-        and used.ndim > 2
-        and varies(used, -3)
-        and not is_known_equal(shape[-3], used.shape[-3])
-    ):
-        used = simplify(used.unflatten(-3, (shape[-3], -1)).any(-3))
-    return used if name == _bias_name(call) else _heads_first(call, used)
+    used = summed_to(used, shape)
+    if used is None or used.ndim < 3 or not varies(used, -3) or is_known_equal(shape[-3], used.shape[-3]):
+        return used
+    return simplify(used.unflatten(-3, (shape[-3], -1)).any(-3))
 
 
 def _input_masks(call: AtenCall, masks: _Masks) -> dict[str, Used]:
     return {
-        name: _mask_of(call, name, used) for name, used in zip(("query", "key", "value"), masks, strict=False)
+        name: _heads_first(call, _shared(used, _heads_first(call, call[name]).shape))
+        for name, used in (("query", masks.queries), ("key", masks.keys), ("value", masks.values))
     }
 
 
@@ -181,5 +171,5 @@ def _attention(call: AtenCall) -> list[Used]:
     masks = _masks(call)
     results = list(_input_masks(call, masks).values())
     if call["bias_requires_grad"] or (call["grad_input_mask"] and call["grad_input_mask"][3]):
-        results.append(_mask_of(call, _bias_name(call), _pairs(call, masks.queries, masks.allowed)))
+        results.append(_shared(_pairs(call, masks.queries, masks.allowed), call[_bias_name(call)].shape))
     return results
