@@ -245,6 +245,14 @@ def test_dropout_between_recurrent_layers_warns(library, kind):
         assert not all_finite(torch.autograd.grad(gv.respect_masks(y[:3].sum()), list(layer.parameters())))
 
 
+@pytest.mark.parametrize(("library", "kind"), LAYERS)
+def test_one_direction_of_two_warns(library, kind):
+    layer, x = kind(2, 3, bidirectional=True), with_nan(torch.rand(4, 2, 2), 3)
+    y, _ = by_library(library, layer, x, *torch.zeros(1 + (kind is nn.LSTM), 2, 2, 3))
+    with pytest.warns(RuntimeWarning, match="rnn_backward|lstm_mps_backward"):
+        assert not all_finite(torch.autograd.grad(gv.respect_masks(y[:3, :, :3].sum()), layer.weight_ih_l0))
+
+
 @in_both_modes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_affine", [False, True])

@@ -53,22 +53,20 @@ def _gru_cell(call: AtenCall) -> list[Used]:
     return [gates, gates, units, *[_summed_over_batch(gates)] * 2]
 
 
-def _used_steps(call: AtenCall, *, time: int, directions: tuple[bool, ...]) -> Used:
-    """The steps that a used output or final state depends on, laid out like the input.
+def _used_outputs(call: AtenCall) -> Used:
+    return call.term(call["grad_y" if call.name == "lstm_mps_backward" else "grad_output"])
 
-    `directions` says for each direction whether it runs backwards.
-    """
-    outputs = call.term(call["grad_y" if call.name == "lstm_mps_backward" else "grad_output"])
-    steps = along(outputs, [-1])
+
+def _used_steps(call: AtenCall, *, time: int, is_reversed: bool = False) -> Used:
+    """The steps that a used output or final state depends on in one direction, laid out like the input."""
+    steps = along(_used_outputs(call), [-1])
     for name in ("grad_hy", "grad_cy"):
         if call[name] is not None:
             final = along(call.term(call[name]), [0, -1] if call[name].ndim == 3 else [-1])
             steps = either(steps, None if final is None else final.reshape(-1, 1).unsqueeze(time))
     if steps is None or steps is NOWHERE:
         return fit(steps, call["input"])
-    if len(directions) == 2:
-        return along(steps, [time])
-    if not directions[0]:
+    if not is_reversed:
         return up_to_last(steps, time)
     backwards = up_to_last(steps.flip(time), time)
     return None if backwards is None else backwards.flip(time)
@@ -92,7 +90,7 @@ def _recompute_onednn(call: AtenCall, results: list[Any]) -> list[Any]:
 
 @mask_rule("mkldnn_rnn_layer_backward", recompute=_recompute_onednn)
 def _onednn(call: AtenCall) -> list[Used]:
-    steps = _used_steps(call, time=0, directions=(call["reverse"],))
+    steps = _used_steps(call, time=0, is_reversed=call["reverse"])
     sequences = along(steps, [0])
     states = None if sequences is None else sequences[0]
     return [steps, None, None, None, None, states, states]
@@ -137,13 +135,25 @@ def _recompute_layers(call: AtenCall, results: list[Any]) -> list[Any]:
     return flattened(call.rerun(cleared | {name: outputs[position] for name, position in buffers.items()}))
 
 
+def _note_lone_direction(call: AtenCall) -> None:
+    """Both directions share a mask, so a NaN that only an unused one meets stays."""
+    if (outputs := _used_outputs(call)) is not None and outputs.ndim and varies(outputs, -1):
+        call.context.note_coarse_mask(outputs.unflatten(-1, (2, -1)).any(-1), [-1])
+    for name in ("grad_hy", "grad_cy"):
+        if (final := call.term(call[name])) is not None and final.ndim and varies(final, 0):
+            call.context.note_coarse_mask(final.unflatten(0, (-1, 2)), [1])
+
+
 @mask_rule(" ".join(_LAYERS), recompute=_recompute_layers)
 def _layers(call: AtenCall) -> list[Used]:
     """The masks of the input and the two states. The weights, which follow, count as used."""
     if call["batch_sizes"] or call.context.is_traced:
         raise UnsupportedError
     time = int(call["batch_first"])
-    steps = _used_steps(call, time=time, directions=(False, True) if call["bidirectional"] else (False,))
+    steps = _used_steps(call, time=time)
     sequences = along(steps, [time])
+    if call["bidirectional"]:
+        steps = sequences
+        _note_lone_direction(call)
     states = None if sequences is None else sequences.reshape(1, -1, 1)
     return [steps, states, states]
