@@ -27,7 +27,7 @@ def first(layer):
 
 def attend(backend, **options):
     def run(layer, x):
-        query, key, value = layer(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+        query, key, value = torch.unflatten(layer(x), -1, (3, 2, 2)).permute(2, 0, 3, 1, 4)
         if options.get("enable_gqa"):
             key, value = key[:, :1], value[:, :1]
         # A GPU's flash attention takes only 16 bits.
