@@ -11,8 +11,6 @@ from tests.masks.assertions import all_finite
 from tests.masks.layers import BY_POSITION, BY_SAMPLE, SEQUENCE
 from tests.waiting import no_waiting
 
-pytestmark = pytest.mark.cpu_only
-
 
 def root_of_the_rest(x):
     return x.sqrt()[1:].sum()
@@ -28,12 +26,14 @@ def test_both_backends_are_entry_points():
 
 
 @pytest.mark.heavy
+@pytest.mark.needs("Inductor")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
 def test_modes(mode):
     assert slope(torch.compile(root_of_the_rest, backend="gradvalve", mode=mode)) == [0, 0.25]
 
 
 @pytest.mark.heavy
+@pytest.mark.needs("Inductor")
 def test_options_reach_inductor():
     graphs = []
     options = {"post_grad_custom_post_pass": graphs.append}
@@ -48,6 +48,7 @@ def test_an_unknown_mode_or_option_is_refused(choice):
 
 
 @pytest.mark.heavy
+@pytest.mark.needs("Inductor")
 def test_a_graph_from_the_disk_cache_still_takes_and_gives_masks():
     def run():
         torch.compiler.reset()
