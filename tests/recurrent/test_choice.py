@@ -115,3 +115,32 @@ def test_a_layer_with_no_rule_takes_the_faster_kernel(theirs, monkeypatch, build
         layer(x), layer(pack(list(x.unbind(1))))
     is_ours = build == "full" or (build != "missing" and (name, hidden) == ("GRU", 4))
     assert theirs == ([] if is_ours else [name] * 2)
+
+
+@pytest.mark.accelerator
+def test_inference_leaves_swapped_weights_where_they_are(theirs):
+    """FSDP swaps them before each call, and later writes to that same memory."""
+    layer = gv.nn.LSTM(2, 3, gate_grad=gv.ClipValue(1))
+    layer.weight_hh_l0 = swapped = torch.nn.Parameter(torch.ones(12, 3))
+    address = swapped.data_ptr()
+    with torch.no_grad():
+        layer(torch.ones(4, 1, 2))
+    assert not theirs and swapped.data_ptr() == address
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("form", ["no state", "state", "packed"])
+def test_inference_under_autocast_gives_what_training_does(theirs, name, form, device):
+    module, is_cell = getattr(gv.nn, name)(2, 3, gate_grad=gv.ClipValue(1)), name.endswith("Cell")
+    x, h = (torch.randn(shape) for shape in ([(2, 2), (2, 3)] if is_cell else [(4, 2, 2), (1, 2, 3)]))
+    x = x.bfloat16()
+    if form == "packed" and not is_cell:
+        x = pack([x[:2, 0], x[:, 1]], enforce_sorted=False)
+    state = None if form == "no state" else (h, h) if "LSTM" in name else h
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = module(x, state)
+        with torch.no_grad():
+            found = module(x, state)
+    assert theirs == [name] * (not is_cell)
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-5)

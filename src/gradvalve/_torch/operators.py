@@ -151,3 +151,9 @@ def autograd_restored() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def has_replaced_weights(layer: Any) -> bool:
+    """Whether a torch.nn recurrent layer's next forward pass would move its weights into a new buffer for cuDNN."""
+    own, pairs = layer._parameters, zip(layer._flat_weights_names, layer._flat_weight_refs, strict=True)
+    return not all(name in own and ref is not None and ref() is own[name] for name, ref in pairs)

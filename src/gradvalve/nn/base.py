@@ -60,7 +60,7 @@ class WithRules:
         """Whether torch.nn's forward pass is as good as ours. On a CPU, ours is more accurate in 16 bits."""
         if self.peephole or is_traced(input) or derivatives_are_transformed():
             return False
-        return not (input.is_cpu and (autocast_is_on(input) or input.dtype.itemsize < 4))
+        return not (input.is_cpu and input.dtype.itemsize < 4)
 
     def _is_inference(self, input: Tensor, hx: Any) -> bool:
         """Whether no backward pass can follow, in which rules would act."""

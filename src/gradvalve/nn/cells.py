@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvalve._torch.amp import autocast_is_on
 from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.recurrent import Scan, Weights
 from gradvalve.kernels.table import CELLS
@@ -36,7 +37,8 @@ class _Cell(WithRules, torch.nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Takes and returns what the torch.nn cell of the same name does."""
-        if self._is_plain() or (self._suits_pytorch(input) and self._is_inference(input, hx)):
+        suits_pytorch = self._suits_pytorch(input) and not autocast_is_on(input)
+        if self._is_plain() or (suits_pytorch and self._is_inference(input, hx)):
             return super().forward(input, hx)
         mode = self._mode()
         peephole: Any = self.weight_peephole if self.peephole else None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from gradvalve._torch.amp import autocast_is_on, autocast_off
 from gradvalve._torch.dynamo import allow_rnn_subclass, is_exporting
-from gradvalve._torch.operators import is_traced
+from gradvalve._torch.operators import has_replaced_weights, is_traced
 from gradvalve._torch.tensors import is_jit_tracing, unsafe_view
 from gradvalve.engine.rule import RuleLike
 from gradvalve.kernels.cpu import recurrent as cpu
@@ -58,7 +59,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
                 "run the sequence in pieces and pass the state on."
             )
         if self._is_left_to_pytorch(input, data, hx):
-            return super().forward(input, hx)
+            return super().forward(input, hx) if self._is_plain() else self._infer(input, data, hx)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
@@ -84,7 +85,10 @@ class _Layer(WithRules, torch.nn.RNNBase):
         if self._is_plain() and (not data.is_cpu or is_exporting() or is_jit_tracing()):
             return True
         # On a CPU, PyTorch warns that a projection is slow.
-        if not self._suits_pytorch(data) or (data.is_cpu and self.proj_size):
+        if not self._suits_pytorch(data) or (data.is_cpu and (self.proj_size or autocast_is_on(data))):
+            return False
+        # FSDP swaps the weights, and its all-gathers would not reach them in the buffer to which they were moved.
+        if not data.is_cpu and has_replaced_weights(self):
             return False
         steps = self._steps(input) if input is data else len(input.batch_sizes)
         if data.is_cpu and cpu.outruns_pytorch(self.mode, data.shape, steps, self.hidden_size):
@@ -93,6 +97,22 @@ class _Layer(WithRules, torch.nn.RNNBase):
         # A checkpoint repeats a no_grad pass on our kernel, which could not repeat the draws of cuDNN's dropout.
         draws = self.training and self.dropout and self.num_layers > 1
         return self._is_plain() or (not draws and self._is_inference(data, hx))
+
+    def _infer(self, input: Any, data: Tensor, hx: Any) -> tuple[Any, Any]:
+        """torch.nn's forward pass in the dtypes of ours. Under autocast, cuDNN may take float16 for bfloat16."""
+        parts = () if hx is None else tuple(hx) if isinstance(hx, (tuple, list)) else (hx,)
+        if not (autocast_is_on(data) and agree(weight := self._weights("_l0").ih, (data, *parts))):
+            return super().forward(input, hx)
+        state = tuple(part.to(weight.dtype) for part in parts)
+        with autocast_off(data):
+            output, last = super().forward(
+                input.to(weight.dtype), state[0] if len(state) == 1 else state or None
+            )
+        results = [output if input is data else output.data, *(last if self.mode == "LSTM" else [last])]
+        rows, *last = self._cast(results, data, parts or (data,))
+        return rows if input is data else output._replace(data=rows), tuple(
+            last
+        ) if self.mode == "LSTM" else last[0]
 
     def _weights_in_use(self) -> Iterator[Tensor | None]:
         for suffix in self._suffixes():
