@@ -454,3 +454,26 @@ def test_a_product_in_a_checkpoint_that_is_not_reentrant_says_that_it_cannot_be_
     with pytest.warns(RuntimeWarning, match="in a checkpoint that is not reentrant"):
         gv.respect_masks(loss).backward()
     assert x.grad[0].tolist() == [2.0, 1.0] and x.grad[1].isnan().any()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_recomputed_buffer_of_zeros_is_no_gradient(use_reentrant):
+    def loss_of(x):
+        (shift := torch.zeros_like(x))[0] = 1
+        return (x * ((shift + data) * weights)).sum()
+
+    data, weights = torch.tensor([1, 1, torch.nan]), torch.tensor([1.0, 1.0, 0.0])
+    x = torch.ones(3, requires_grad=True)
+    gv.respect_masks(checkpoint(loss_of, x, use_reentrant=use_reentrant)).backward()
+    torch.testing.assert_close(x.grad, torch.tensor([2, 1, torch.nan]), equal_nan=True)
+
+
+def test_a_reshaped_mask_under_torch_func():
+    linear, x = nn.Linear(8, 8), torch.randn(3, 3, 8)
+    x[-1] = torch.nan
+
+    def loss_of(x):
+        return linear(nn.functional.gelu(x))[:2].square().sum()
+
+    expected = torch.cat([torch.func.grad(loss_of)(x[:2]), torch.zeros(1, 3, 8)])
+    torch.testing.assert_close(torch.func.grad(lambda x: gv.respect_masks(loss_of(x)))(x), expected)

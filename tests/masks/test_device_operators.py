@@ -380,3 +380,39 @@ def test_unbind_with_an_unused_piece(shape, is_compiled, device):
         lambda _, x: x[::2].sqrt().sum(),
         is_compiled=is_compiled,
     )
+
+
+@pytest.mark.parametrize(("library", "kind"), LAYERS)
+def test_an_unused_upper_layer_warns(library, kind):
+    h = torch.tensor([1.0, 0.0]).view(2, 1, 1).repeat(1, 1, 3).requires_grad_()
+    states = [h.sqrt(), torch.zeros(2, 1, 3)][: 1 + (kind is nn.LSTM)]
+    _, last = by_library(library, kind(2, 3, 2), torch.ones(4, 1, 2), *states)
+    with pytest.warns(RuntimeWarning, match="rnn_backward|lstm_mps_backward"):
+        assert not all_finite(torch.autograd.grad(gv.respect_masks(last[0].sum()), h))
+
+
+CROSSINGS = {
+    "to the CPU": lambda w, device: w.to(device).sqrt().cpu()[:2],
+    "to the device": lambda w, device: w.sqrt().to(device)[:2],
+    "by a copy": lambda w, device: torch.empty(3).copy_(w.sqrt())[:2],
+    "as a number": lambda w, device: torch.cat([x * torch.ones(1) for x in w.sqrt()])[:2],
+}
+
+
+@pytest.mark.parametrize("name", CROSSINGS)
+def test_a_mask_crosses_between_devices(name, device):
+    w = torch.tensor([1.0, 4.0, 0.0], device="cpu", requires_grad=True)
+    assert torch.autograd.grad(gv.respect_masks(CROSSINGS[name](w, device).sum()), w)[0].tolist() == [
+        0.5,
+        0.25,
+        0,
+    ]
+
+
+def test_two_backward_threads_in_one_pass():
+    towers = [nn.Sequential(*(x for _ in range(6) for x in (nn.Linear(64, 64), nn.Tanh()))) for _ in range(2)]
+    x, weights = with_nan(torch.randn(256, 64), 255), [w for tower in towers for w in tower.parameters()]
+    for _ in range(10):
+        on_cpu = towers[0](x)[:-1].cpu().abs().sum(1).abs().cumsum(0).abs().sum()
+        on_device = towers[1](x.clone())[:-1].abs().sum().cpu()
+        assert all_finite(torch.autograd.grad(gv.respect_masks(on_cpu + on_device), weights))

@@ -110,7 +110,7 @@ class MaskMode(NodeMode):
             return result
         if name in _FILLED or name in _ALLOCATING or name == "lift_fresh":
             result = operator(*args, **kwargs)
-            if not signature.written and _is_all_zeros(name, args, result):
+            if not signature.written and _is_all_zeros(name, args, result) and not self._is_recomputing():
                 self.store.write(result, _ZEROS, version(result))
             return result
         if kwargs.get("device") == _META:  # A product with PyTorch's lazy zeros finds its shape this way.
@@ -251,7 +251,7 @@ def _can_repair_unread(result: Any, used: Used, strict: Used) -> bool:
 def _repair_unread(result: Tensor | None, used: Used) -> None:
     """It changes no finite element."""
     if result is not None and (used := fit(used, result)) is not None:
-        torch.where(used, result, result.nan_to_num(0, 0, 0), out=result)
+        result.copy_(torch.where(used, result, result.nan_to_num(0, 0, 0)))
 
 
 def _is_all_zeros(name: str, args: tuple, result: Tensor) -> bool:

@@ -5,6 +5,7 @@ saved tensors show beforehand that this cannot happen, and reading them once cos
 On an accelerator they are all read together, so that the host waits once.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,9 @@ class Slopes:
     """What one backward pass has found out. It looks at each node and each saved tensor at most once."""
 
     def __init__(self) -> None:
+        self._lock = (
+            threading.RLock()
+        )  # Each device has a backward thread, and a search has provisional results.
         self._by_node: dict[Node, bool] = {}
         self._extremes: dict[Any, list[float]] = {}  # By the memory that a tensor covers.
         # The tensors on accelerators that a search has passed over, by device and dtype, and the tests that they await.
@@ -46,14 +50,16 @@ class Slopes:
     def are_finite_from(self, start: Node) -> bool:
         """Whether they are, in a node that has yet to run and in all upstream of it."""
         known = self._by_node
-        if start not in known:
-            count = len(known)
-            self._search(start)
-            if self._assumed and not self._confirm_assumed():
-                while len(known) > count:
-                    known.popitem()
+        with self._lock:
+            if start not in known:
+                count = len(known)
                 self._search(start)
-        return known[start]
+                if self._assumed and not self._confirm_assumed():
+                    # Forget what rested on the assumption. The tensors have been read now.
+                    while len(known) > count:
+                        known.popitem()
+                    self._search(start)
+            return known[start]
 
     def cancels_nothing(self, node: Node) -> bool:
         """Whether it is attention or a log-softmax with finite slopes from there on, and no −inf to make a mask."""
@@ -65,8 +71,9 @@ class Slopes:
         if (values := peek_at_all_saved(node)) is None or leaves_out_keys(values):
             return False
         bias = attention_bias(values)
-        is_plain = bias is None or self._holds(bias, lambda lowest, highest: lowest > _LOWEST_PLAIN_BIAS)
-        return self._confirm_assumed() and is_plain
+        with self._lock:
+            is_plain = bias is None or self._holds(bias, lambda lowest, highest: lowest > _LOWEST_PLAIN_BIAS)
+            return self._confirm_assumed() and is_plain
 
     def _search(self, start: Node) -> None:
         known = self._by_node

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import storage_of, version
+from gradvalve._torch.tensors import storage_of, untransformed, version
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.masks.usage import Used, compact, either, fit, is_zero_where_unused, simplify
 from gradvalve.masks.views import Footprint, View, footprint, translate, view_of
@@ -72,14 +72,16 @@ class MaskStore:
         entry = entries.get((tensor.dtype, footprint(view)))
         if entry is None or not _is_current(entry, tensor):
             flat = _flat_info(entries, tensor)
-            return UNKNOWN if flat is None else _read_from(flat, view)
+            with untransformed():
+                return UNKNOWN if flat is None else _read_from(flat, view)
         info = entry.info
         if info.used is None or entry.view == view:
             return info
-        used = translate(info.used, entry.view, view)
-        if info.strict is info.used:
-            return MaskInfo(used, used, info.is_gradient, info.lost_at)
-        strict = None if info.strict is None else translate(info.strict, entry.view, view)
+        with untransformed():  # A hook reads outside the mode, where torch.func would wrap a new mask.
+            used = translate(info.used, entry.view, view)
+            if info.strict is info.used:
+                return MaskInfo(used, used, info.is_gradient, info.lost_at)
+            strict = None if info.strict is None else translate(info.strict, entry.view, view)
         return MaskInfo(used, strict, info.is_gradient, info.lost_at)
 
     def write(self, tensor: Tensor, info: MaskInfo, at_version: int) -> None:

@@ -62,7 +62,7 @@ def fit(used: Used, tensor: Tensor) -> Used:
     """The mask with as many dimensions as its tensor, on the same device."""
     if used is NOWHERE and (is_symbolic(tensor) or not tensor.is_cpu):
         return tensor.new_zeros((1,) * tensor.ndim, dtype=torch.bool)
-    if used is None or used.ndim == tensor.ndim:
+    if used is None or (used.ndim == tensor.ndim and used.device == tensor.device):
         return used
     return used.to(tensor.device).reshape((1,) * (tensor.ndim - used.ndim) + used.shape)
 

@@ -144,6 +144,15 @@ def _note_lone_direction(call: AtenCall) -> None:
             call.context.note_coarse_mask(final.unflatten(0, (-1, 2)), [1])
 
 
+def _note_unused_layers(call: AtenCall, time: int) -> None:
+    """All layers share a mask too. Those above the highest used final state are unused, unless an output is used."""
+    if (outputs := along(_used_outputs(call), [time, -1])) is None:
+        return
+    finals = [call.term(call[name]) for name in ("grad_hy", "grad_cy")]
+    if (final := along(either(*finals), [-1])) is not None and final.ndim and varies(final, 0):
+        call.context.note_coarse_mask(either(up_to_last(final, 0), outputs.reshape(1, -1, 1)), [0])
+
+
 @mask_rule(" ".join(_LAYERS), recompute=_recompute_layers)
 def _layers(call: AtenCall) -> list[Used]:
     """The masks of the input and the two states. The weights, which follow, count as used."""
@@ -155,5 +164,6 @@ def _layers(call: AtenCall) -> list[Used]:
     if call["bidirectional"]:
         steps = sequences
         _note_lone_direction(call)
+    _note_unused_layers(call, time)
     states = None if sequences is None else sequences.reshape(1, -1, 1)
     return [steps, states, states]
