@@ -92,6 +92,7 @@ def main():
     dist.init_process_group("nccl" if on_gpus else "gloo")
     try:
         train("cuda" if on_gpus else "cpu", options.steps, options.checkpoint)
+        dist.barrier()  # A gloo thread that is still freeing a collective's tensors would abort Python's exit.
     finally:
         dist.destroy_process_group()
 
