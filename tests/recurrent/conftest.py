@@ -1,20 +1,9 @@
 import pytest
-import torch
 
 from gradvalve import kernels
 from gradvalve._torch import operators
 from gradvalve.kernels.cpu import recurrent
 from tests import standin
-
-
-@pytest.fixture(autouse=True)
-def cudnn_in_full_precision(device):
-    """By default, cuDNN rounds float32 to TF32."""
-    if device.type != "cuda":
-        yield
-        return
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -101,6 +101,16 @@ def untraced() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def random_state_restored(devices: set[torch.device]) -> Iterator[None]:
+    """Of the CPU and of these devices."""
+    with contextlib.ExitStack() as forks:
+        for device in devices | {torch.device("cpu")}:
+            others = [] if device.type == "cpu" else [device]
+            forks.enter_context(torch.random.fork_rng(others, device_type=device.type))
+        yield
+
+
 def plain_addresses(tensors: list[Tensor]) -> list[int] | None:
     """Each real tensor's `data_ptr()`, or None unless a kernel can read all their values there, by their strides.
 

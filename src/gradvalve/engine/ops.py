@@ -15,6 +15,7 @@ from gradvalve import checks
 from gradvalve.checks import Number
 from gradvalve.engine import shards
 from gradvalve.engine.flow import Flow
+from gradvalve.kernels.foreach.units import unit_count
 from gradvalve.kernels.numerics import constants, detached, joint_norm, norm, stacked, times
 from gradvalve.kernels.program import Op
 
@@ -169,7 +170,7 @@ def rescale_units(
     flow = _flow_of(tensors)
     if (norms := flow.unit_norms()) is not None and (sizes := Flow(weights).unit_norms()) is not None:
         factors = factors_of(norms, sizes)
-        counts = [len(weight) if weight.ndim > 1 else 1 for weight in weights]
+        counts = [unit_count(weight.shape) for weight in weights]
         flow.add(Op("scale_units", (list(factors.split(counts)),)))
         context._report((factors != 1).any(), norms)
         return _result(flow, tensors)

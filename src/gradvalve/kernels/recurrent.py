@@ -46,9 +46,8 @@ class RuleReport(NamedTuple):
     """What the operations did, those on the gates first."""
 
     acted: Sequence[int | Tensor] | Tensor  # in how many steps each changed something
-    compared: (
-        Sequence[float | Tensor] | Tensor
-    )  # the largest magnitude or norm that each met in the last step
+    # the largest magnitude or norm that each met in the pass's last step
+    compared: Sequence[float | Tensor] | Tensor
     trace: Tensor | None  # (steps, gates or state, [norm before the rules, share changed])
 
 

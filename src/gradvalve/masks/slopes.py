@@ -38,9 +38,8 @@ class Slopes:
     """What one backward pass has found out. It looks at each node and each saved tensor at most once."""
 
     def __init__(self) -> None:
-        self._lock = (
-            threading.RLock()
-        )  # Each device has a backward thread, and a search has provisional results.
+        # Each device has a backward thread, and a search has provisional results.
+        self._lock = threading.RLock()
         self._by_node: dict[Node, bool] = {}
         self._extremes: dict[Any, list[float]] = {}  # By the memory that a tensor covers.
         # The tensors on accelerators that a search has passed over, by device and dtype, and the tests that they await.

@@ -72,8 +72,10 @@ class MaskStore:
         entry = entries.get((tensor.dtype, footprint(view)))
         if entry is None or not _is_current(entry, tensor):
             flat = _flat_info(entries, tensor)
+            if flat is None:
+                return UNKNOWN
             with untransformed():
-                return UNKNOWN if flat is None else _read_from(flat, view)
+                return _read_from(flat, view)
         info = entry.info
         if info.used is None or entry.view == view:
             return info

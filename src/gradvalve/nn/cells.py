@@ -37,8 +37,9 @@ class _Cell(WithRules, torch.nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Takes and returns what the torch.nn cell of the same name does."""
-        suits_pytorch = self._suits_pytorch(input) and not autocast_is_on(input)
-        if self._is_plain() or (suits_pytorch and self._is_inference(input, hx)):
+        if self._is_plain():
+            return super().forward(input, hx)
+        if self._suits_pytorch(input) and not autocast_is_on(input) and self._is_inference(input, hx):
             return super().forward(input, hx)
         mode = self._mode()
         peephole: Any = self.weight_peephole if self.peephole else None

@@ -17,7 +17,7 @@ from gradvalve._torch.tensors import derivatives_are_transformed, operations_are
 from gradvalve.engine.backprop import hook_tree
 from gradvalve.engine.rule import Rules, check_rules, count_calls, is_elementwise_rule, operation_of
 from gradvalve.kernels.cpu import recurrent as cpu
-from gradvalve.kernels.numerics import moved, widest_dtype
+from gradvalve.kernels.numerics import as_wide_tensor, widest_dtype
 from gradvalve.kernels.program import Op
 from gradvalve.kernels.recurrent import (
     Gradients,
@@ -31,7 +31,7 @@ from gradvalve.kernels.reference import recurrent as reference
 from gradvalve.kernels.stepwise import recurrent as stepwise
 from gradvalve.kernels.table import OPERATIONS
 from gradvalve.masks.mode import masks_suspended
-from gradvalve.masks.usage import is_finite, keep
+from gradvalve.masks.usage import has_nonfinite, is_finite, keep
 from gradvalve.nn.recording import ON_GATES, ON_STATE, Probes, Recorder
 from gradvalve.nn.step_masks import operand_masks
 from gradvalve.rules import ClipNorm
@@ -152,7 +152,7 @@ class Direction(NodeInfo):
         gradients, report = kernel.backward(self.scan, operands, saved, arriving, wanted, rules)
         if masks is not None:
             hid_nan = any(report.acted[k] for k, op in enumerate(ops) if op.name == "nan_to_num")
-            if hid_nan or not _are_finite(gradients):
+            if hid_nan or has_nonfinite(gradients):
                 return None
             masks.hand_on(gradients, masks_of)
         for k, (rule, op) in enumerate(zip(self.rules, ops, strict=True)):
@@ -180,13 +180,7 @@ def _scaled_operation(rule: Any, device: torch.device, factor: Any) -> Op:
 
 
 def _widened(value: Any, device: torch.device) -> Any:
-    return moved(value.detach(), device, widest_dtype(device)) if isinstance(value, Tensor) else value
-
-
-def _are_finite(gradients: Gradients) -> bool:
-    """With one wait for the device, unless a sum overflows."""
-    given = [gradient for gradient in gradients if gradient is not None]
-    return is_finite(torch.stack([gradient.sum() for gradient in given])) or all(map(is_finite, given))
+    return as_wide_tensor(value.detach(), device) if isinstance(value, Tensor) else value
 
 
 def fast_kernel(operands: Operands) -> Any:

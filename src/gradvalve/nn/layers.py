@@ -110,9 +110,8 @@ class _Layer(WithRules, torch.nn.RNNBase):
             )
         results = [output if input is data else output.data, *(last if self.mode == "LSTM" else [last])]
         rows, *last = self._cast(results, data, parts or (data,))
-        return rows if input is data else output._replace(data=rows), tuple(
-            last
-        ) if self.mode == "LSTM" else last[0]
+        output = rows if input is data else output._replace(data=rows)
+        return output, (tuple(last) if self.mode == "LSTM" else last[0])
 
     def _weights_in_use(self) -> Iterator[Tensor | None]:
         for suffix in self._suffixes():

@@ -228,8 +228,10 @@ class Chain(Optimizer):
             raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
         histories.record(self)["steps"] = self._step_names()
-        for group in self.param_groups if all(key != "capturable" for *_, key in self._settings) else ():
-            if self._capturable or "capturable" in group:  # The chain decides where its counts are.
+        # The chain decides where its counts are, unless a step has a setting of that name.
+        is_setting = any(key == "capturable" for *_, key in self._settings)
+        for group in self.param_groups:
+            if not is_setting and (self._capturable or "capturable" in group):
                 group["capturable"] = self._capturable
         # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
         # It also takes a string for a sequence, and garbles it.

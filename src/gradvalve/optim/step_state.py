@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradvalve import trees
 from gradvalve._torch.amp import autocast_off
-from gradvalve._torch.tensors import foreach_add_
+from gradvalve._torch.tensors import foreach_add_, random_state_restored
 from gradvalve.engine import shards
 from gradvalve.engine.rule import checked_result
 from gradvalve.kernels import capture
@@ -105,9 +105,7 @@ class PythonSteps:
         if names is None or (not state and any(names.values())):
             names, taken = {}, set(self._fused_keys)
             # A resumed run must draw the same random numbers as one that was never stopped.
-            devices = [] if weight.is_cpu or weight.is_meta else [weight.device]
-            kind = weight.device.type if devices else "cuda"
-            with torch.random.fork_rng(devices, enabled=bool(state), device_type=kind):
+            with random_state_restored({weight.device}) if state else contextlib.nullcontext():
                 for position, step in self.steps.items():
                     if not isinstance(made := step.init(weight), dict):
                         kind = type(made).__name__

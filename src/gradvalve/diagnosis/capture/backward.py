@@ -13,7 +13,7 @@ from torch import Tensor
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node
 from gradvalve._torch.nodes import Gradients
-from gradvalve._torch.tensors import has_values
+from gradvalve._torch.tensors import has_values, random_state_restored
 from gradvalve.diagnosis.capture import fused_rnn, measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardUnseen, NodeRan, Run
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
@@ -153,7 +153,7 @@ class BackwardWatcher:
         retained = [(x, x.grad) for x, _ in self._forward.retained.items() if not x.is_leaf]
         seeds = tuple(seed if factor == 1 else seed * factor for seed in seeds)
         leaves = (leaf.weight.tensor() for leaf in first.leaves if leaf.weight is not None)
-        same_random = _random_state_restored({x.device for x in (*roots, *leaves) if x is not None})
+        same_random = random_state_restored({x.device for x in (*roots, *leaves) if x is not None})
         try:
             with self._measuring(graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
                 with torch.enable_grad():
@@ -168,16 +168,6 @@ class BackwardWatcher:
             for tensor, gradient in retained:
                 tensor.grad = gradient
         return graph
-
-
-@contextlib.contextmanager
-def _random_state_restored(devices: set[torch.device]) -> Iterator[None]:
-    """Of the CPU and of these devices."""
-    with contextlib.ExitStack() as forks:
-        for device in devices | {torch.device("cpu")}:
-            others = [] if device.type == "cpu" else [device]
-            forks.enter_context(torch.random.fork_rng(others, device_type=device.type))
-        yield
 
 
 def _count_zeros(vertex: Vertex, sent: Gradients, received: Gradients) -> None:

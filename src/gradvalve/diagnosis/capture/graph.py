@@ -45,9 +45,8 @@ class Vertex:
     weight: Weight | None = None  # For a leaf, whose one `sent` is what it receives, after the user's hooks.
     is_reached = False  # Whether a leaf got a gradient at all.
     is_scalar = False
-    is_checkpoint_input = (
-        False  # A leaf whose `.grad` a reentrant checkpoint hands on, so a replay must fill it.
-    )
+    # A leaf whose `.grad` a reentrant checkpoint hands on, so a replay must fill it.
+    is_checkpoint_input = False
     # Of the first NaN or inf gradient that it sends: the bad elements, all elements, and whether float16 is involved.
     nonfinite: tuple[int, int, bool] | None = None
     adds_zeros = False  # Whether it sends a larger share of zeros than it gets. Set only in a replay.

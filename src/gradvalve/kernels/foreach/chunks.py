@@ -103,11 +103,9 @@ class Chunk:
         make = torch.zeros if zeros else torch.empty
         return Values(self, make(self.shape, dtype=dtype or self.dtype, device=self.device))
 
-    def packed(
-        self, column: list[Tensor], dtype: torch.dtype | None = None, *, zeros: bool = False
-    ) -> "Values":
+    def packed(self, column: list[Tensor], dtype: torch.dtype | None = None) -> "Values":
         """A copy of the column in a new buffer."""
-        return self.new(dtype, zeros=zeros).copy_(self.of(column))
+        return self.new(dtype).copy_(self.of(column))
 
     def each(self, scalar: Any) -> Any:
         """Narrows a list with a number for each tensor to one for each piece, or to one number if all are equal."""

@@ -131,9 +131,8 @@ class Tanh(Derivatives):
 
 class Relu(Tanh):
     def to_gates(self, time: int, carried: State) -> None:
-        dh = (
-            carried[0] + self.above[time]
-        )  # Selected and not multiplied, so that an inf stops at a flat unit.
+        dh = carried[0] + self.above[time]
+        # Selected and not multiplied, so that an inf stops at a flat unit.
         torch.ops.aten.threshold_backward.grad_input(dh, self.h[time], 0, grad_input=self.for_gate[time])
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from gradvalve.kernels.numerics import as_wide_tensor, differs, norm, split_factor, widest_dtype
+from gradvalve.kernels.numerics import as_wide_tensor, differs, in_range_of, norm, split_factor, widest_dtype
 from gradvalve.kernels.program import Op
 
 _WITHIN_ROW = (1, 2)
@@ -153,8 +153,7 @@ def _rule_of(op: Any, like: Tensor, widths: Sequence[int]) -> _Rule:
 
 def _settings(values: Sequence[Any], like: Tensor) -> list[Any]:
     """All as numbers or all as tensors, infinite where they lie beyond the range of the dtype."""
-    largest = torch.finfo(like.dtype).max
-    values = [x if isinstance(x, Tensor) or abs(x) <= largest else x * math.inf for x in values]
+    values = [x if isinstance(x, Tensor) else in_range_of(like.dtype, x) for x in values]
     return [_as_tensor(x, like) for x in values] if any(isinstance(x, Tensor) for x in values) else values
 
 
