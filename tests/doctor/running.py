@@ -1,7 +1,8 @@
 """Reads the scripts in scripts/, and runs scripts in this process.
 
 A file there holds many scripts, each after a line `### name`. `#! kind` marks the line that must be blamed,
-and `#> code` gives what a line becomes when the proposed fix is applied.
+and `#> code` gives what a line becomes when the proposed fix is applied. A script may define `cured()`, which
+says whether its gradient is right or it has learnt.
 """
 
 import contextlib

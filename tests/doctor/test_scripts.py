@@ -52,6 +52,12 @@ def examine_harmlessly(folder, source):
     return report
 
 
+def is_cured(folder, source):
+    """A script's own test of whether its gradient is right or its run has learnt."""
+    variables, _ = run(written(folder, source + "was_cured = bool(cured())\n"))
+    return variables["was_cured"]
+
+
 def calls_of_ours(source):
     return set(re.findall(r"gv\.[a-z_.]+(?=\()", re.sub("#>.*", "", source)))
 
@@ -65,6 +71,9 @@ def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_pat
     assert all(call in proposed for call in calls_of_ours(fixed(source)) - calls_of_ours(source)), proposed
     report = examine(tmp_path, fixed(source))
     assert report.clean, report
+    if "def cured" in source:
+        assert is_cured(tmp_path, fixed(source))
+        assert not is_cured(tmp_path, source)
 
 
 @pytest.mark.parametrize("name", HEALTHY)

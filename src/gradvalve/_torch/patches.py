@@ -24,6 +24,8 @@ Patches that last while the doctor watches:
     around_new_leaves       `nn.Parameter(x)` and `Variable(x)`, likewise
     around_recomputation    a reentrant checkpoint's `run_function`, to watch its second forward pass
     hidden_from_fast_paths  `has_torch_function`, so that attention layers keep their fused kernels
+    watch_zero_grad         `zero_grad` of optimizers and modules, to learn which line clears the gradients
+    watch_new_optimizers    `Optimizer.add_param_group`, to learn where each optimizer is made
     watch_scalers           `GradScaler.scale`, `get_scale`, `unscale_` and `step`
     _rebind                 the `clip_grad_*` functions, in every module that has imported them
     run_script              `os._exit`, so that the command still reports

@@ -5,6 +5,7 @@ Only the doctor imports this, after `features.DOCTOR` has been required.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -37,11 +38,11 @@ def around_engine(wrapper: Callable[..., Any]) -> Patch:
 
 
 def around_functions(wrapper: Callable[..., Any]) -> Patch:
-    """Sends custom Functions through `wrapper(apply, name, args, kwargs)`."""
+    """Sends custom Functions through `wrapper(apply, function, args, kwargs)`."""
     native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(native.__get__(None, cls), cls.__name__, args, kwargs)
+        return wrapper(native.__get__(None, cls), cls, args, kwargs)
 
     # Up to torch 2.13 `Function.apply` calls its base class's, so an `apply` that was bound earlier is seen too.
     is_native = vars(torch.autograd.Function)["apply"] is native
@@ -70,17 +71,51 @@ def hidden_from_fast_paths(mode: TorchFunctionMode) -> Iterator[None]:
         del builtins[id(has_torch_function)]
 
 
-@contextlib.contextmanager
-def entered(mode: TorchFunctionMode) -> Iterator[None]:
-    """Like `with mode:`, but a mode that was pushed meanwhile and never popped stays."""
-    torch.overrides._push_mode(mode)
-    try:
-        yield
-    finally:
-        stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-        for other in reversed(stack):
-            if other is not mode:
-                torch.overrides._push_mode(other)
+class RemovableMode:
+    """Keeps a mode on this thread's stack, from which it can be taken for a while: a mode slows every call."""
+
+    def __init__(self) -> None:
+        self._mode: TorchFunctionMode | None = None
+        self._taken_by: int | None = None  # A thread.
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def entered(self, mode: TorchFunctionMode) -> Iterator[None]:
+        """Like `with mode:`, but a mode that was pushed meanwhile and never popped stays."""
+        self._mode, self._taken_by = mode, None
+        torch.overrides._push_mode(mode)
+        try:
+            yield
+        finally:
+            self._mode = self._taken_by = None
+            for other in _pop_modes_above(0):
+                if other is not mode:
+                    torch.overrides._push_mode(other)
+
+    def take_out(self) -> bool:
+        """Does nothing, and returns False, unless it is this thread's innermost mode."""
+        if self._taken_by is not None or not (depth := torch._C._len_torch_function_stack()):
+            return False
+        if torch._C._get_function_stack_at(depth - 1) is not self._mode:
+            return False
+        self._taken_by, self._depth = threading.get_ident(), depth - 1
+        torch.overrides._pop_mode()
+        return True
+
+    def put_back(self) -> None:
+        if self._taken_by == threading.get_ident():
+            self._taken_by = None
+            for mode in (self._mode, *_pop_modes_above(self._depth)):
+                torch.overrides._push_mode(mode)
+
+
+def _pop_modes_above(depth: int) -> list[TorchFunctionMode]:
+    """Outermost first."""
+    return [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack() - depth)][::-1]
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def is_recording() -> bool:

@@ -45,12 +45,19 @@ class Finding:
         return dataclasses.asdict(self)
 
 
+class Unchecked(str):
+    """A note on something that could not be checked, as a whole sentence."""
+
+
 class Conclusions(NamedTuple):
     title: str
     steps: int
     passes: int
     findings: list[Finding]
     notes: list[str]
+    verdict: str = ""  # Whether the run is learning.
+    unchecked: Sequence[str] = ()
+    is_complete: bool = True  # False if a check failed or could tell nothing, so that the run is not clean.
 
     def summary(self) -> str:
         if not (self.findings or self.passes):

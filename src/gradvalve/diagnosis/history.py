@@ -7,10 +7,9 @@ from collections.abc import Callable
 from gradvalve._torch.nodes import REARRANGEMENTS
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.backward import wants_profile
-from gradvalve.diagnosis.capture.events import BackwardEnded, GradClipped, Run, Stepped
+from gradvalve.diagnosis.capture.events import BackwardEnded, GradClipped, PassEnded, Run, Stepped
 from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between
 from gradvalve.diagnosis.capture.measure import norm_of_values
-from gradvalve.diagnosis.capture.steps import gradient_norms
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Line
 from gradvalve.diagnosis.report.charts import Charts, Profile, Rows
@@ -71,9 +70,11 @@ class History:
         gradients, updates = (t.by_layer(self._run.weights.name) for t in (self._gradients, self._updates))
         return Charts(gradients, updates, self._profiles, list(self._counts.values()))
 
+    def on_pass(self, event: PassEnded) -> None:
+        self._gradients.add(self._run.step, {w: norm for w, norm in event.norms.items() if w.was_looked_up})
+
     def on_backward(self, event: BackwardEnded) -> None:
         graph = event.graph
-        self._gradients.add(self._run.step, gradient_norms(graph.leaves, self._run))
         is_meaningful = event.is_finite or not self._run.weights_are_nonfinite
         for vertex in graph.ran:
             for index, rule in enumerate(vertex.info.rules) if vertex.info else ():

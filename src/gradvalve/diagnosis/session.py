@@ -9,6 +9,7 @@ from gradvalve.diagnosis import checks
 from gradvalve.diagnosis.capture import capturing
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
+from gradvalve.diagnosis.checks._ranking import ranked
 from gradvalve.diagnosis.findings import Conclusions, Finding
 from gradvalve.diagnosis.history import History
 
@@ -42,6 +43,7 @@ class Session:
         watch, found = self.watch, self._final
         if found is None:
             found = []
+            watch.guarded(self._steps.look_for_hand_updates)
             for check in self._checks:
                 found += watch.guarded(lambda check: list(check.conclude()), check) or ()
             self._final = None if watch.is_open else found
@@ -52,5 +54,5 @@ class Session:
             notes.append("Backward passes inside torch.func transforms were counted, but not examined.")
         failed = "One of the doctor's own checks failed, and may have missed something"
         notes += [f"{failed}: {error} at {place}." for place, error in watch.failures.items()]
-        findings = checks.ranked([one for one in found if isinstance(one, Finding)])
+        findings = ranked([one for one in found if isinstance(one, Finding)])
         return Conclusions(self._title, *self.progress(), findings, notes)

@@ -10,7 +10,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradvalve._torch import watching
 from gradvalve.diagnosis.capture.backward import BackwardWatcher
 from gradvalve.diagnosis.capture.clipping import ClipWatcher
+from gradvalve.diagnosis.capture.events import ScriptRaised
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
+from gradvalve.diagnosis.capture.grad_uses import GradUses
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
 
@@ -21,8 +23,8 @@ _open: list[Watch] = []  # At most one.
 def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
     if _open:
         raise RuntimeError("A doctor is watching already. Use either the command or one `with gv.doctor()`.")
-    clips = ClipWatcher(watch)
-    forward = ForwardWatcher(watch, clips)
+    clips, grad_uses = ClipWatcher(watch), GradUses(watch)
+    forward = ForwardWatcher(watch, clips, grad_uses)
     with (
         torch.compiler.set_stance("force_eager"),
         watching.around_engine(BackwardWatcher(watch, forward, steps).run),
@@ -30,15 +32,22 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
         watching.around_new_leaves(forward.note_new_leaf),
         watching.hidden_from_fast_paths(forward),
         clips.watch_functions(),
+        grad_uses.watch_zero_grad(),
+        steps.watch_new_optimizers(),
         steps.watch_scalers(),
         register_optimizer_step_pre_hook(steps.before_step),
         register_optimizer_step_post_hook(steps.after_step),
-        watching.entered(forward),
+        watch.mode.entered(forward),
     ):
         try:
             _open.append(watch)
             watch.is_open, watch.thread.is_paused, watch.thread.sees_calls = True, False, True
             yield
+        except BaseException as error:
+            watch.run.was_cut_short |= not isinstance(error, (SystemExit, GeneratorExit))
+            if isinstance(error, Exception):
+                watch.guarded(watch.emit, ScriptRaised(error))
+            raise
         finally:
             _close()
 

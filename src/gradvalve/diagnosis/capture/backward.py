@@ -1,46 +1,49 @@
-"""Runs each of the script's backward passes with a hook on every node, and replays it if a check asks."""
+"""Runs each of the script's backward passes: with a hook on every node, or, if it only repeats, with none."""
 
-import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradvalve._torch import watching
-from gradvalve._torch.backward import running_node
-from gradvalve._torch.nodes import Gradients
-from gradvalve._torch.tensors import has_values, random_state_restored
+from gradvalve._torch.backward import hooks_registered, running_node
+from gradvalve._torch.nodes import Gradients, Node
+from gradvalve._torch.tensors import has_values
 from gradvalve.diagnosis.capture import fused_rnn, measure
-from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardUnseen, NodeRan, Run
+from gradvalve.diagnosis.capture.events import (
+    BackwardEnded,
+    BackwardRaised,
+    BackwardUnseen,
+    NodeRan,
+    PassEnded,
+    Run,
+)
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
-from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex
+from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex, oldest_of
+from gradvalve.diagnosis.capture.pace import Outline, outline_of
+from gradvalve.diagnosis.capture.replay import Engine, Pass, has_other_ranks, measuring, replay
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
-from gradvalve.engine.stats import counts_restored
-from gradvalve.masks.respect import respect_masks
+from gradvalve.diagnosis.capture.weights import Weight
 
-Engine = Callable[..., Any]
-
-# PyTorch's custom Functions that do not wait for other ranks, so that one rank can replay them.
-_LOCAL_FUNCTIONS = ("torch.utils.checkpoint", "torch.nn.parallel.distributed")
+_MODULE_HOOK = "BackwardHookFunction"
 _PASSES_THAT_NAME_ALL = 3  # Later ones name only trained weights: a script may make a new leaf at each step.
-_PROFILE_PERIOD = 32
+_PROFILE_PERIOD = 8  # In examined passes.
 # If a fused recurrent layer multiplies the gradient's norm by this much, its timesteps are measured in any pass.
 _SUSPICIOUS_GAIN = 100
 
 
 def wants_profile(run: Run) -> bool:
     """Whether to measure the norm at each timestep in this pass. That is costly, so most passes skip it."""
-    return run.passes < 2 or run.passes % _PROFILE_PERIOD == 0
+    return run.examined_passes < 2 or run.examined_passes % _PROFILE_PERIOD == 0
 
 
 class BackwardWatcher:
     def __init__(self, watch: Watch, forward: ForwardWatcher, steps: StepWatcher) -> None:
         self._watch, self._forward, self._steps = watch, forward, steps
+        self._hook_count = 0  # How many hooks had been registered in the process when the last pass ended.
 
     def run(self, engine: Engine, roots: Any, seeds: Any, retain: bool, *more: Any, **options: Any) -> Any:
         """Takes the place of the autograd engine. `seeds` are the roots' gradients."""
@@ -53,46 +56,118 @@ class BackwardWatcher:
         if not watch.is_open or watch.thread.is_own_work:
             return go()
         if (outer := running_node()) is not None:
-            return self._run_nested(go, outer, roots, seeds) if accumulates else go()
+            return self._run_nested(go, engine, outer, roots, seeds) if accumulates else go()
         watch.stop_if_done()
         is_plain = all(isinstance(x, Tensor) for x in (*roots, *inputs)) and not watching.is_recording()
         if not is_plain or not all(type(x) is not Tensor or has_values(x) for x in seeds):
             result = go()
             watch.unseen_passes += 1
             watch.guarded(watch.emit, BackwardUnseen())
-            self._steps.count_pass([], False)
+            self._steps.count_pass({}, False)
             return result
+        call = ForwardCall(watch.frames.user_stack(), "backward")
+        this = Pass(engine, roots, seeds, () if accumulates else inputs, call, watch.run.step_calls)
+        watch.guarded(self._steps.before_pass, accumulates)
+        outline = None if inputs or create_graph else watch.guarded(self._outline, roots)
+        try:
+            if outline is not None and watch.pace.may_skip(outline) and _loss_of(watch, this)[1]:
+                return self._run_unexamined(go, this, outline, retain)
+            return self._run_examined(go, this, outline, retain, create_graph, inputs)
+        except Exception as error:
+            watch.guarded(watch.emit, BackwardRaised(list(roots), error, call.stack[0]))
+            raise
+        finally:
+            self._hook_count = hooks_registered()
+
+    def _outline(self, roots: Sequence[Tensor]) -> Outline | None:
+        """None unless the pass could be run a second time without the script noticing."""
+        has_new_hooks = self._hook_count != hooks_registered() and self._watch.run.passes
+        if has_new_hooks or self._forward.has_saving_hooks or self._watch.is_hooked or has_other_ranks():
+            return None
+        return outline_of(roots)
+
+    def _run_examined(
+        self, go: Engine, this: Pass, outline: Outline | None, retain: bool, create_graph: bool, inputs: Any
+    ) -> Any:
+        watch = self._watch
         graph = Graph(watch.weights, watch.guarded, self._after_node)
         try:
-            with self._measuring(graph):
-                watch.guarded(self._prepare, graph, roots, seeds, create_graph)
+            with measuring(watch, graph):
+                watch.guarded(self._prepare, graph, this, create_graph, inputs)
                 result = go(retain=True)  # A check may ask for a replay. The graph is freed below.
             if result:
                 watch.guarded(graph.take_results, inputs, result)
-            returned = () if accumulates else inputs
-            replay = functools.partial(self._replay, engine, graph, roots, seeds, returned)
-            watch.guarded(self._after_pass, graph, list(roots), replay)
+            is_finite = watch.guarded(self._conclude, graph, this) is not False
+            norms = _norms_at(graph.leaves)
+            if outline is not None:
+                watch.pace.is_surprising(outline, [norm / (watch.run.scale or 1) for norm in norms.values()])
+            watch.guarded(self._end, this, norms, is_finite)
             if not retain:
                 watch.guarded(graph.free_saved_tensors)
             return result
         finally:
             graph.release()
 
-    def _prepare(self, graph: Graph, roots: Sequence[Tensor], seeds: Any, create_graph: bool) -> list[Vertex]:
-        added = graph.add(roots, seeds, ForwardCall(self._watch.frames.user_stack(), "backward"))
+    def _run_unexamined(self, go: Engine, this: Pass, outline: Outline, retain: bool) -> Any:
+        watch, arrived = self._watch, {}
+
+        def note_arrival(leaf: Node, gradients: Gradients) -> None:
+            arrived[leaf] = watch.guarded(measure.norm, gradients[0])
+
+        # Where `.grad` is None, this pass's gradient can be read from it afterwards, which is faster than a hook.
+        with watching.unwatched():
+            adding = [leaf for leaf in outline.leaves if leaf.variable.grad is not None]
+        handles = [leaf.register_prehook(functools.partial(note_arrival, leaf)) for leaf in adding]
+        try:
+            result = go(retain=True)
+        finally:
+            for handle in handles:
+                handle.remove()
+        watch.guarded(self._after_unexamined, this, outline, arrived, retain)
+        return result
+
+    def _after_unexamined(self, this: Pass, outline: Outline, arrived: dict[Node, Any], retain: bool) -> None:
+        watch, fresh = self._watch, [leaf for leaf in outline.leaves if leaf not in arrived]
+        arrived.update(zip(fresh, measure.norms([leaf.variable.grad for leaf in fresh]), strict=True))
+        norms = {watch.weights.of(leaf.variable): x for leaf, x in arrived.items() if x is not None}
+        is_finite = True
+        if watch.pace.is_surprising(outline, [norm / (watch.run.scale or 1) for norm in norms.values()]):
+            is_finite = self._examine_afterwards(this._replace(inputs=[x.variable for x in outline.leaves]))
+        self._end(this, norms, is_finite)
+        for node in () if retain else outline.nodes:
+            watching.free_saved_tensors(node)
+
+    def _examine_afterwards(self, this: Pass) -> bool:
+        """Runs the pass again as `autograd.grad` would, which leaves `.grad` alone."""
+        watch = self._watch
+        graph = Graph(watch.weights, watch.guarded, self._after_node)
+        try:
+            with measuring(watch, graph):
+                watch.guarded(self._prepare, graph, this, False)
+                inputs, options = tuple(this.inputs), {"allow_unreachable": True, "accumulate_grad": False}
+                result = this.engine(this.roots, this.seeds, True, False, inputs, **options)
+            graph.take_results(inputs, result)
+            return self._conclude(graph, this._replace(inputs=inputs))
+        finally:
+            graph.release()
+
+    def _prepare(self, graph: Graph, this: Pass, create_graph: bool, inputs: Any = ()) -> list[Vertex]:
+        added = graph.add(this.roots, this.seeds, this.call, oldest_of(inputs))
         for vertex in () if create_graph else added:
             if vertex.info is not None:
                 vertex.info.start_recording()
             elif vertex.is_custom:
+                self._watch.is_hooked |= vertex.kind == _MODULE_HOOK
                 watching.around_recomputation(vertex.node, self._forward.recompute)
         return added
 
-    def _run_nested(self, go: Callable[[], Any], outer: Any, roots: Any, seeds: Gradients) -> Any:
+    def _run_nested(self, go: Engine, engine: Engine, outer: Any, roots: Any, seeds: Gradients) -> Any:
         """A reentrant checkpoint runs a pass of its own, from inside the node `outer`."""
         graph = self._watch.graph
         if graph is None or (vertex := graph.by_node.get(outer)) is None:
             return go()
-        inner = self._watch.guarded(self._prepare, graph, roots, seeds, False)
+        this = Pass(engine, roots, seeds, (), ForwardCall(self._watch.frames.user_stack(), "backward"), 0)
+        inner = self._watch.guarded(self._prepare, graph, this, False)
         for leaf in inner or ():
             if leaf.weight is not None and not leaf.weight.is_trained:
                 leaf.is_checkpoint_input = leaf.node.variable.grad is None
@@ -100,18 +175,6 @@ class BackwardWatcher:
         if inner:
             graph.splice(vertex, inner)
         return result
-
-    @contextlib.contextmanager
-    def _measuring(self, graph: Graph) -> Iterator[None]:
-        watch, thread = self._watch, self._watch.thread
-        before = watch.graph, thread.is_paused, thread.is_own_work
-        watch.graph, thread.is_paused, thread.is_own_work = graph, True, False
-        try:
-            with watch.frames.calling_backward():
-                yield
-        finally:
-            watch.graph, thread.is_paused, thread.is_own_work = before
-            graph.unhook()
 
     def _after_node(self, vertex: Vertex, grad_inputs: Gradients, grad_outputs: Gradients) -> None:
         info = vertex.info
@@ -125,8 +188,10 @@ class BackwardWatcher:
             vertex.timesteps = found[0], vertex.received / scale, found[1]
         self._watch.emit(NodeRan(vertex, grad_inputs, grad_outputs))
 
-    def _after_pass(self, graph: Graph, roots: list[Tensor], replay: Any) -> None:
-        watch, weights = self._watch, [leaf.weight for leaf in graph.leaves if leaf.weight is not None]
+    def _conclude(self, graph: Graph, this: Pass) -> bool:
+        """Emits what an examined pass has shown. Returns False if the loss or a trained gradient is not finite."""
+        watch, roots = self._watch, list(this.roots)
+        weights = [leaf.weight for leaf in graph.leaves if leaf.weight is not None]
         watch.weights.look_up(w for w in weights if w.is_trained or watch.run.passes < _PASSES_THAT_NAME_ALL)
         loss = next((x for x in roots if x.numel() == 1 and not measure.is_finite(x)), None)
         bad = graph.bad_leaves()
@@ -138,46 +203,38 @@ class BackwardWatcher:
                 leaf.weight.was_reached = True
         cuts = watch.guarded(watch.lineages.after_pass, graph, roots) or []
         source = None if loss is None else watch.nan_sources.of(loss)
-        watch.emit(BackwardEnded(graph, is_finite, loss is not None, source, bad, cuts, replay))
-        self._steps.count_pass(graph.leaves, loss is not None or bool(bad))
+        again = functools.partial(replay, watch, self._forward.retained, this, graph)
+        watch.emit(BackwardEnded(graph, is_finite, loss is not None, source, bad, cuts, again))
+        watch.run.examined_passes += 1
+        return loss is None and not bad
 
-    def _replay(
-        self, engine: Engine, first: Graph, roots: Any, seeds: Any, inputs: Any, masked: bool, factor: float
-    ) -> Graph | None:
-        """Runs the pass `first` again, with no effect on any `.grad`, rule statistic or random generator."""
-        custom = (v for v in first.ran if v.is_custom and v.info is None)
-        if _has_other_ranks() and not all(v.backward_module.startswith(_LOCAL_FUNCTIONS) for v in custom):
-            return None
-        graph = Graph(self._watch.weights, self._watch.guarded, _count_zeros)
-        graph.is_replay = True
-        retained = [(x, x.grad) for x, _ in self._forward.retained.items() if not x.is_leaf]
-        seeds = tuple(seed if factor == 1 else seed * factor for seed in seeds)
-        leaves = (leaf.weight.tensor() for leaf in first.leaves if leaf.weight is not None)
-        same_random = random_state_restored({x.device for x in (*roots, *leaves) if x is not None})
-        try:
-            with self._measuring(graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
-                with torch.enable_grad():
-                    roots = tuple(respect_masks(root) if masked else root for root in roots)
-                self._watch.guarded(graph.add, roots, seeds, first.ran[0].call)
-                options = {"allow_unreachable": True, "accumulate_grad": not inputs}
-                result = engine(roots, seeds, True, False, inputs, **options)
-            graph.take_results(inputs, result or ())
-        except Exception:  # Not every graph can be run twice.
-            return None
-        finally:
-            for tensor, gradient in retained:
-                tensor.grad = gradient
-        return graph
+    def _end(self, this: Pass, norms: dict[Weight, float], is_finite: bool) -> None:
+        watch, run = self._watch, self._watch.run
+        if run.scale:
+            norms = {weight: norm / run.scale for weight, norm in norms.items()}
+        for weight in norms:
+            weight.was_reached = True
+        is_inside = self._steps.is_in_closure or run.step_calls != this.step_calls
+        loss, stack = _loss_of(watch, this)[0], this.call.stack
+        watch.emit(PassEnded(stack, loss, norms, not this.inputs, is_finite, is_inside, watch.is_hooked))
+        self._steps.count_pass(norms, not is_finite)
 
 
-def _count_zeros(vertex: Vertex, sent: Gradients, received: Gradients) -> None:
-    vertex.adds_zeros = _most_zeros(sent) > _most_zeros(received) + 1e-12
+def _norms_at(leaves: list[Vertex]) -> dict[Weight, float]:
+    """Without the inputs of `autograd.grad` that are no leaves, which have no number."""
+    norms: dict[Weight, float] = {}
+    for leaf in leaves:
+        if leaf.weight is not None and leaf.weight.number and (norm := leaf.sent[0]) is not None:
+            norms[leaf.weight] = math.hypot(norm, norms.get(leaf.weight, 0.0))
+    return norms
 
 
-def _most_zeros(gradients: Gradients) -> float:
-    readable = (data for data in map(measure.values, gradients) if data is not None)
-    return max((1 - int(data.count_nonzero()) / data.numel() for data in readable), default=0.0)
-
-
-def _has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def _loss_of(watch: Watch, this: Pass) -> tuple[float | None, bool]:
+    """The number that the pass differentiates, if there is one, and whether it is finite or unknown."""
+    total = 0.0
+    with watching.unwatched():
+        for root, seed in zip(this.roots, this.seeds, strict=False):
+            if (value := measure.number(root)) is None or (factor := measure.number(seed)) is None:
+                return None, True
+            total += value * factor
+    return total / (watch.run.scale or 1), math.isfinite(total)

@@ -1,16 +1,20 @@
 """What the capture tells the checks: events, and the facts that hold between them.
 
 A listener must not keep an event's tensors or graph: that would keep the script's memory alive.
+
+Once a run repeats itself, only some steps are *examined* (pace.py). `Called`, `NodeRan` and `BackwardEnded` come only
+from those, and from any pass that is new in its structure or surprising in its result. The others always come.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch.nodes import Gradients, Node
-from gradvalve.diagnosis.capture.graph import Graph, Vertex
+from gradvalve.diagnosis.capture.frames import Stack
+from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex
 from gradvalve.diagnosis.capture.lineage import Cuts
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
@@ -24,11 +28,108 @@ class Run:
         self.weights = weights
         self.step = 0  # The optimizer step that is under way. With no optimizer, each backward pass is one.
         self.passes = 0
+        self.examined_passes = 0  # Those that have ended with a `BackwardEnded`.
+        self.is_examining = True  # Whether the step that is under way is examined.
+        self.was_cut_short = False  # Whether the script raised, was interrupted or was stopped by `--steps`.
         self.step_calls = 0  # Of any optimizer's `step`, those that a GradScaler skipped included.
         self.has_stepped = False
         self.weights_are_nonfinite = False  # Whether a step has written a NaN or inf into them.
         self.scale: float | None = None  # What a GradScaler has multiplied the loss by.
         self.knows_scale = False  # Whether the script has called `get_scale()` since it scaled this loss.
+
+
+class Called(NamedTuple):
+    """After a PyTorch call of an examined step. `inputs` and `outputs` are the tensors among arguments and results."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    line: Callable[[], Line]  # Finds the user's line, which takes time.
+
+
+class Overwrote(NamedTuple):
+    """After a call that has written into this tensor in place."""
+
+    name: str
+    tensor: Tensor
+    line: Callable[[], Line]
+
+
+class FunctionApplied(NamedTuple):
+    """After the `apply` of a custom autograd.Function, with grad mode on."""
+
+    function: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    call: ForwardCall
+
+
+class CallRaised(NamedTuple):
+    """A forward call has raised. The script may yet catch the error."""
+
+    name: str
+    inputs: list[Tensor]
+    error: Exception
+    line: Line
+
+
+class BackwardRaised(NamedTuple):
+    """The autograd engine has raised. The script may yet catch the error."""
+
+    roots: list[Tensor]
+    error: Exception
+    line: Line
+
+
+class ScriptRaised(NamedTuple):
+    """An error is ending the script, or the `with` block."""
+
+    error: Exception
+
+
+class PassStarting(NamedTuple):
+    """A backward pass is about to add to `.grad`."""
+
+
+class PassEnded(NamedTuple):
+    """After each backward pass, examined or not, and after its `BackwardEnded` if it has one."""
+
+    stack: Stack  # Of the call of `backward` or `autograd.grad`.
+    loss: float | None  # Without a GradScaler's factor. None unless the pass starts from single numbers.
+    norms: dict[Weight, float]  # Of this pass's own gradient for each leaf that it reached, unscaled too.
+    accumulates: bool  # False for `autograd.grad`, which leaves `.grad` alone.
+    is_finite: bool  # Both the loss and the gradients.
+    is_inside_step: bool  # Whether a closure ran it, or an optimizer stepped from one of its hooks.
+    is_hooked: bool  # Whether the script has hooks or retained gradients, by which it may see gradients.
+
+
+class GradRead(NamedTuple):
+    """The script's own code has computed something from this weight's `.grad`."""
+
+    weight: Weight
+
+
+class GradCleared(NamedTuple):
+    """The `.grad` of these weights has been set to zero, to None, or to a tensor that replaces it."""
+
+    line: Line
+    weights: list[Weight]
+
+
+class MovedByHand(NamedTuple):
+    """These weights, which no optimizer has stepped, have changed since the last backward pass."""
+
+    weights: list[Weight]
+
+
+class NonLeafOptimized(NamedTuple):
+    """An optimizer is about to refuse a tensor, because the call `made_by` has computed it from a weight."""
+
+    line: Line
+    made_by: ForwardCall | None
 
 
 class NodeRan(NamedTuple):
@@ -117,5 +218,7 @@ class Stepped(NamedTuple):
     had_gradient: bool  # Whether a backward pass since their last step gave one of them a nonzero gradient.
     rates: dict[Weight, float]  # All its weights, with their learning rates.
     overflow: Overflow | None
-    # A sample of each one's elements before and after the step, and the norm of the difference. Empty on overflow.
+    gradient_norms: dict[Weight, float]  # Of each `.grad` as the step left it: accumulated, and clipped.
+    # A sample of each one's elements before and after the step, and the norm of the difference. Empty on overflow,
+    # and if the step is not examined.
     changes: dict[Weight, tuple[Tensor, Tensor, float]]

@@ -9,24 +9,28 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradvalve._torch import watching
-from gradvalve._torch.backward import running_node
+from gradvalve._torch.backward import saving_hooks
 from gradvalve._torch.nodes import info_of
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import events
 from gradvalve.diagnosis.capture.clipping import ClipWatcher
-from gradvalve.diagnosis.capture.events import BadLossTested, HookApplied, LossHasNoGraph
-from gradvalve.diagnosis.capture.graph import ForwardCall, HookRun, label
+from gradvalve.diagnosis.capture.grad_uses import GradUses
+from gradvalve.diagnosis.capture.graph import ForwardCall, label
 from gradvalve.diagnosis.capture.lineage import ESCAPES
-from gradvalve.diagnosis.capture.measure import is_finite, norm, tensors_in
-from gradvalve.diagnosis.capture.user_code import calls_a_clip, sounds_like_a_clip
+from gradvalve.diagnosis.capture.measure import is_finite, tensors_in
+from gradvalve.diagnosis.capture.tensor_hooks import TensorHook
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.masks.passes import track_masks
 
-_COMPUTING_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_COMPUTING_PROPERTIES = {"data", "grad", "T", "mT", "H", "mH", "real", "imag"}
 _OPERATORS = {"truediv": "div", "rtruediv": "div", "itruediv": "div", "rdiv": "div", "getitem": "indexing"}
 _OPERATORS |= {side + name: name for side in "ri" for name in ("add", "sub", "mul", "pow", "matmul")}
 _WRITING = {"setitem", "data="}
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod")}
+_FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
 _INSPECTING = {"isnan", "isfinite", "isinf", "item"}
+_GRAD_ATTRIBUTE = {"grad", "grad="}
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook"}
 
 
@@ -41,41 +45,26 @@ def _name_of(function: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
+def _is_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    if name.endswith("__"):
+        return name in _AUGMENTED
+    return (
+        (name.endswith("_") and name not in _FLAG_SETTERS) or bool(kwargs.get("inplace")) or "out" in kwargs
+    )
+
+
 def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
     """Which bound an in-place clamp on a view has set every element to. Its CopySlices node hides the bounds."""
     sides = (("clamp_min", min), ("clamp_max", max))
     return next((name for name, bound in sides if bound is not None and (result == bound).all()), "")
 
 
-class _TensorHook:
-    """Measures what a user's `register_hook` function does. It does not call it while a pass is replayed."""
-
-    def __init__(self, watch: Watch, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._watch, self._function, self._line = watch, function, watch.frames.user_line()
-        self._calls_a_clip, self._is_clip = calls_a_clip(function), sounds_like_a_clip(function)
-
-    def __call__(self, gradient: Any) -> Any:
-        watch, graph = self._watch, self._watch.graph
-        if graph is None or not isinstance(gradient, Tensor):
-            return self._function(gradient)
-        if graph.is_replay:
-            return None
-        before = watch.guarded(norm, gradient)
-        result = self._function(gradient)
-        is_new = isinstance(result, Tensor) and result is not gradient
-        # A hook that returns nothing new and calls no clip only logs, or updates its parameter.
-        if is_new or self._calls_a_clip:
-            after = watch.guarded(norm, result if is_new else gradient)
-            vertex = graph.by_node.get(running_node())
-            graph.hook_runs.append(HookRun(self._function, self._line, vertex, before, after, self._is_clip))
-        return result
-
-
 class ForwardWatcher(TorchFunctionMode):
-    def __init__(self, watch: Watch, clips: ClipWatcher) -> None:
+    def __init__(self, watch: Watch, clips: ClipWatcher, grad_uses: GradUses) -> None:
         super().__init__()
-        self._watch, self._clips = watch, clips
+        self._watch, self._clips, self._grad_uses = watch, clips, grad_uses
+        self.has_saving_hooks = False  # Whether tensors have been saved through hooks, as in a checkpoint.
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
         self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
@@ -92,15 +81,24 @@ class ForwardWatcher(TorchFunctionMode):
         if not name or watching.is_recording():
             return func(*args, **kwargs)
         if name in _HOOKING and len(args) == 2:
-            args = args[0], _TensorHook(watch, args[1])
+            args, watch.is_hooked = (args[0], TensorHook(watch, args[1])), True
         elif name == "backward":
             watch.guarded(self._before_backward, list(tensors_in(args[:1])))
-        result = func(*args, **kwargs)
-        if isinstance(result, (Tensor, tuple, list)) or name in ESCAPES or name in _WRITING or result is None:
-            watch.guarded(self._observe, name, args, kwargs, result)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if name != "backward":
+                watch.guarded(self._note_error, name, (*args, *kwargs.values()), error)
+            raise
+        if name in _GRAD_ATTRIBUTE and func.__name__.startswith("__"):
+            watch.guarded(self._grad_uses.note_attribute, args, result)
+        elif (
+            isinstance(result, (Tensor, tuple, list)) or name in ESCAPES or name in _WRITING or result is None
+        ):
+            watch.guarded(self._observe, name, args, kwargs, result, _is_in_place(func, kwargs))
         return result
 
-    def apply_function(self, apply: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    def apply_function(self, apply: Callable[..., Any], function: type, args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd.Function, of which a TorchFunctionMode sees only the calls inside."""
         watch, lineages = self._watch, self._lineages
         if (
@@ -116,7 +114,9 @@ class ForwardWatcher(TorchFunctionMode):
             result = apply(*args, **kwargs)
         finally:
             lineages.inside_function = outer
-        watch.guarded(self._observe_function, ForwardCall(stack, name), args, result)
+        call = ForwardCall(stack, function.__name__)
+        watch.guarded(self._observe_function, call, args, result)
+        watch.guarded(watch.emit, events.FunctionApplied(function, args, kwargs, result, call))
         return result
 
     def recompute(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -125,28 +125,43 @@ class ForwardWatcher(TorchFunctionMode):
             return function(*args)
 
     def note_new_leaf(self, name: str, data: Any, leaf: Tensor) -> None:
-        if self._lineages.is_on and not self._watch.is_paused and isinstance(data, Tensor) and node_of(data):
-            self._watch.guarded(self._lineages.follow, name, [data], [leaf])
+        if not self._watch.is_paused:
+            self._watch.guarded(self._observe_new_leaf, name, data, leaf)
+
+    def _observe_new_leaf(self, name: str, data: Any, leaf: Tensor) -> None:
+        if isinstance(data, Tensor) and node_of(data):
+            if self._lineages.is_on:
+                self._lineages.follow(name, [data], [leaf])
+        elif isinstance(leaf, torch.nn.Parameter):
+            self._watch.weights.of(leaf).made_at = self._frames.user_stack()
+
+    def _note_error(self, name: str, arguments: Any, error: Exception) -> None:
+        self._watch.emit(
+            events.CallRaised(name, list(tensors_in(arguments)), error, self._frames.user_line())
+        )
 
     def _before_backward(self, roots: list[Tensor]) -> None:
         if roots and not any(root.requires_grad for root in roots):
             cuts = self._lineages.cuts_of(roots)
             self._watch.weights.look_up(weight for _, weights in cuts for weight in weights)
-            self._watch.emit(LossHasNoGraph(cuts))
+            self._watch.emit(events.LossHasNoGraph(cuts))
 
-    def _observe(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def _observe(self, name: str, args: Any, kwargs: Any, result: Any, is_in_place: bool) -> None:
         arguments = (*args, *kwargs.values()) if kwargs else args
         made = args[0] if name in _WRITING else None if name == "tolist" else result
         outputs = list(tensors_in((made,)))
         if name == "retain_grad":
-            self.retained[args[0]] = True
+            self.retained[args[0]] = self._watch.is_hooked = True
         if not outputs and name not in ESCAPES:
             return
-        inputs = list(tensors_in(arguments))
+        inputs, watch = list(tensors_in(arguments)), self._watch
+        self._grad_uses.follow(name, inputs, outputs)
+        if outputs and inputs and (name in _WRITING or is_in_place):
+            watch.emit(events.Overwrote(name, outputs[0], self._frames.user_line))
         if name in _INSPECTING and inputs and (source := self._nan_sources.of(inputs[0])):
             tested = inputs[0]
             if tested.requires_grad and tested.numel() == 1 and not is_finite(tested):
-                self._watch.emit(BadLossTested(source))
+                self._watch.emit(events.BadLossTested(source))
         if name in ("clamp", "clip") and inputs:
             self._clips.clamped(name, inputs[0], result, arguments[1:])
             if result is inputs[0] and result.requires_grad and base_of(result) is not None:
@@ -159,12 +174,15 @@ class ForwardWatcher(TorchFunctionMode):
         elif lineages.is_on and inputs:
             lineages.escape(name, inputs[0])
         if tracked := [output for output in outputs if output.requires_grad]:
+            self.has_saving_hooks |= saving_hooks() is not None
             _label(tracked, inputs, ForwardCall(self._frames.user_stack(), name, nan_source, has_condition))
             if (
                 self._frames.respects_masks
             ):  # The backend would have, had the code not been made to run eagerly.
                 for output in tracked:
                     track_masks(output)
+        if watch.run.is_examining:
+            watch.emit(events.Called(name, args, kwargs, inputs, outputs, self._frames.user_line))
 
     def _observe_function(self, call: ForwardCall, args: Any, result: Any) -> None:
         inputs, outputs = list(tensors_in(args)), list(tensors_in((result,)))
@@ -176,7 +194,7 @@ class ForwardWatcher(TorchFunctionMode):
         _label([x for x in outputs if x.requires_grad], inputs, call._replace(nan_source=nan_source))
         if outputs and (info := info_of(node_of(outputs[0]))) is not None and info.is_hook:
             hooked = [node_of(x) or self._watch.weights.of(x) for x in inputs]
-            self._watch.emit(HookApplied(call.stack[0], hooked))
+            self._watch.emit(events.HookApplied(call.stack[0], hooked))
 
 
 def _label(outputs: list[Tensor], inputs: list[Tensor], call: ForwardCall) -> None:

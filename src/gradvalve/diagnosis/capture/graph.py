@@ -1,6 +1,7 @@
 """One backward pass as a graph, with the norm of the gradient on each edge."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from gradvalve.diagnosis.findings import Line
 
 REPEATS = 6
 SEED = "seed"  # The kind of the vertex that stands for the loss.
-_CALL = "gradvalve.call"
+_CALL, _SERIAL = "gradvalve.call", "gradvalve.serial"
+_serials = itertools.count(1)  # Unlike autograd's own numbers, these order the nodes of all threads.
 
 
 class ForwardCall(NamedTuple):
@@ -35,8 +37,21 @@ class ForwardCall(NamedTuple):
 
 def label(tensor: Tensor, call: ForwardCall) -> None:
     if (node := node_of(tensor)) is not None:
-        node.metadata.setdefault(_CALL, call)
+        metadata = node.metadata
+        if _CALL not in metadata:
+            metadata[_CALL], metadata[_SERIAL] = call, next(_serials)
         hold_sources(node)
+
+
+def call_of(node: Node) -> ForwardCall | None:
+    """None for the inner nodes of a composite call, and for those made where the doctor did not watch."""
+    return node.metadata.get(_CALL)
+
+
+def oldest_of(inputs: Sequence[Tensor]) -> int:
+    """No node that was labelled before this number can lead to one of these tensors."""
+    nodes = map(node_of, inputs)
+    return min((0 if node is None else node.metadata.get(_SERIAL, 0) for node in nodes), default=0)
 
 
 class Vertex:
@@ -122,15 +137,20 @@ class Graph:
                 groups.setdefault((vertex.call.stack, vertex.kind), []).append(vertex)
         return [group for group in groups.values() if len(group) >= REPEATS]
 
-    def add(self, roots: Sequence[Tensor], seeds: Gradients, call: ForwardCall) -> list[Vertex]:
-        """Adds and hooks every node upstream of `roots`. Returns the new vertices, seed first."""
+    def add(
+        self, roots: Sequence[Tensor], seeds: Gradients, call: ForwardCall, oldest: int = 0
+    ) -> list[Vertex]:
+        """Adds and hooks the nodes upstream of `roots`, back to `oldest`. Returns the new vertices, seed first."""
         seed = Vertex(None, call)
         seed.sent = list(map(measure.norm, seeds))
         added = [seed]
         known: dict[Node, Vertex] = {}
         edges: Any = [(node_of(root), 0) for root in roots]
         for vertex in added:
-            for slot, (node, _) in enumerate(edges if vertex is seed else hold_sources(vertex.node)):
+            if vertex is not seed:
+                is_too_old = oldest and vertex.node.metadata.get(_SERIAL, oldest) < oldest
+                edges = () if is_too_old else hold_sources(vertex.node)
+            for slot, (node, _) in enumerate(edges):
                 if node is not None and node not in known:
                     # The inner nodes of a composite call have no label, and take their consumer's.
                     known[node] = Vertex(node, node.metadata.get(_CALL, vertex.call))
@@ -174,10 +194,11 @@ class Graph:
 
     def take_results(self, inputs: Sequence[Tensor], gradients: Gradients) -> None:
         """Adds a leaf for each input of `autograd.grad`, which runs no AccumulateGrad node."""
+        by_weight = {vertex.weight: vertex for vertex in self.vertices if vertex.weight}
         for tensor, gradient in zip(inputs, gradients, strict=False):
             node = node_of(tensor)
             weight = self._weights.of(tensor) if node is None else Weight(tensor, 0)
-            known = self.by_node.get(node) or next((v for v in self.vertices if v.weight is weight), None)
+            known = self.by_node.get(node) or by_weight.get(weight)
             if known is not None and gradient is not None:
                 leaf = Vertex(None, known.call)
                 leaf.kind, leaf.weight, leaf.consumers = LEAF, weight, known.consumers

@@ -1,14 +1,14 @@
 """Norms, finiteness and samples of tensors of any dtype and layout, outside autograd."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradvalve._torch.tensors import has_values, plain_tensors, storage_of
+from gradvalve._torch.tensors import dispatch_mode_active, foreach_norm, has_values, plain_tensors, storage_of
 from gradvalve._torch.watching import undispatched
 from gradvalve.engine import storage
 from gradvalve.kernels.capture import is_capturing
@@ -16,6 +16,9 @@ from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.masks import usage
 
 _SAMPLE = 4096
+_SMALL = 16384
+_PLAIN, _WIDE = (Tensor, torch.nn.Parameter), (torch.float32, torch.float64)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -27,7 +30,7 @@ def values(tensor: Tensor | None) -> Tensor | None:
     """The real numbers that this process holds of a tensor, or None if there are none to read."""
     if tensor is None:
         return None
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
+    if type(tensor) not in _PLAIN:
         inner = next(plain_tensors(tensor), None)
         if inner is None or is_lazy(inner):
             return None
@@ -58,6 +61,38 @@ def has_nan(tensor: Tensor) -> bool:
 def norm(tensor: Tensor | None) -> float | None:
     """The Euclidean norm: zero only if all elements are, and finite if all are. None if it cannot be read."""
     return None if (data := values(tensor)) is None else undispatched(_norm, data)
+
+
+def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
+    """The `norm` of each. Small dense ones on the CPU take one call together, since calls are most of their cost."""
+    if len(tensors) < 2 or dispatch_mode_active() or not all(map(_is_small_and_plain, tensors)):
+        return list(map(norm, tensors))
+    with torch.no_grad():
+        found = list(map(Tensor.item, foreach_norm(tensors)))
+    return [x if 1e-15 < x < math.inf else norm(tensor) for x, tensor in zip(found, tensors, strict=True)]
+
+
+def _is_small_and_plain(tensor: Any) -> bool:
+    if type(tensor) not in _PLAIN or tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
+        return False
+    return (
+        tensor.is_cpu and not tensor.is_nested and 0 < tensor.numel() <= _SMALL and tensor.data_ptr() > _SMALL
+    )
+
+
+def number(tensor: Tensor | None) -> float | None:
+    """The value of a real tensor of one element, or else None."""
+    if tensor is None or tensor.numel() != 1 or tensor.is_complex() or (data := values(tensor)) is None:
+        return None
+    return undispatched(Tensor.item, data)
+
+
+def checksum(tensor: Tensor | None) -> int | None:
+    """The wrapping sum of the elements' bits, which a change of any element changes."""
+    if (data := values(tensor)) is None:
+        return None
+    integer = _INTEGERS[data.dtype.itemsize]
+    return undispatched(lambda x: x.resolve_neg().view(integer).sum(dtype=integer).item(), data)
 
 
 def norm_of_values(data: Tensor) -> float:

@@ -16,6 +16,7 @@ from gradvalve.diagnosis.capture.graph import Graph
 from gradvalve.diagnosis.capture.lineage import Lineages
 from gradvalve.diagnosis.capture.measure import CannotWatchError
 from gradvalve.diagnosis.capture.nan_sources import NanSources
+from gradvalve.diagnosis.capture.pace import Pace
 from gradvalve.diagnosis.capture.weights import WeightRegistry
 
 
@@ -37,10 +38,15 @@ class Watch:
         self.weights = WeightRegistry(self.frames)
         self.nan_sources, self.lineages = NanSources(self.frames), Lineages(self.frames, self.weights)
         self.run = Run(self.weights)
+        self.pace = Pace(self.run)
         self.graph: Graph | None = None  # Of the backward pass that is running.
         self.is_open = self.was_stopped = False
         self.is_stepping = False  # Inside an optimizer's step, forward calls under no_grad are ignored.
         self.thread = _Thread()
+        self.mode = (
+            watching.RemovableMode()
+        )  # The ForwardWatcher, which is taken out where it has nothing to see.
+        self.is_hooked = False  # Whether the script has set hooks on gradients, or retained any.
         self.unseen_passes = 0
         self.failures: dict[str, str] = {}  # Errors in the doctor's own code, by where they were raised.
         self._most_steps = most_steps
@@ -98,5 +104,5 @@ class Watch:
         if self._most_steps is not None and self.run.step >= self._most_steps:
             if self.was_stopped:
                 os._exit(0)  # A bare `except:` has swallowed StopScript. The command still reports.
-            self.was_stopped = True
+            self.was_stopped = self.run.was_cut_short = True
             raise StopScript

@@ -1,8 +1,9 @@
 """The leaves that a run trains, and what the user calls them."""
 
+import dataclasses
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +13,20 @@ from torch.optim import Optimizer
 
 from gradvalve._torch.watching import WRAPPER_NAMES, is_initialised
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture.frames import UserFrames
+from gradvalve.diagnosis.capture.frames import Stack, UserFrames
+from gradvalve.diagnosis.findings import Line
 
 _WIDEST_CONTAINER = 256
 _FULL_SEARCHES = 3
+_MODULE_ATTRIBUTES = set(vars(Module()))
+
+
+@dataclasses.dataclass(eq=False)
+class Holder:
+    """What is known of one optimizer."""
+
+    line: Line | None  # Where it was made, or None if that was before the doctor began to watch.
+    number: int  # How many weights were known by then. Any with a larger `number` is younger.
 
 
 class Weight:
@@ -34,6 +45,21 @@ class Weight:
         self.steps_unreached = 0  # How often its optimizer stepped before that.
         # The number of submodules of the outermost module found to hold it.
         self.module_size = 0
+        self.layer: Callable[[], Module | None] = lambda: None  # The module whose attribute it is.
+        self.is_unregistered = False  # Whether a module keeps it, or its layer, in a plain list or dict.
+        self.made_at: Stack = ()  # For a Parameter that was made under watch.
+        self.holder: Holder | None = None  # The latest optimizer that it was given to.
+        self.has_moved = False  # Whether its value has changed since its first backward pass.
+        self.checksum: int | None = None  # Of its value when last read.
+        # Whether the script's own code has copied its gradient or combined it with other tensors.
+        self.is_gradient_used = False
+        # How many results of `weight - rate * gradient` nothing has used, and the line of the latest.
+        self.unused_updates = 0
+        self.update_line: Line | None = None
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        return (layer := self.layer()) is not None and not layer.training
 
     @property
     def is_trained(self) -> bool:
@@ -47,6 +73,7 @@ class WeightRegistry:
         self._count = 0
         self._full_searches = 0
         self._owners: dict[str, set[str]] = {}  # For each path, the variables of the modules that have it.
+        self._holders: WeakIdDict[Holder] = WeakIdDict(weakref.ref)
         self.saw_optimizer = False
 
     def of(self, tensor: Tensor) -> Weight:
@@ -57,6 +84,15 @@ class WeightRegistry:
 
     def of_optimizer(self, optimizer: Optimizer) -> list[Weight]:
         return [self.of(tensor) for group in optimizer.param_groups for tensor in group["params"]]
+
+    def holder_of(self, optimizer: Optimizer, line: Line | None = None) -> Holder:
+        """Records that the optimizer holds its weights. `line` is given while it is being made."""
+        weights = self.of_optimizer(optimizer)
+        holder = self._holders.setdefault(optimizer, Holder(line, self._count))
+        for weight in weights:
+            weight.holder = holder
+        self.saw_optimizer = True
+        return holder
 
     def alive(self) -> list[tuple[Tensor, Weight]]:
         return self._known.items()
@@ -109,6 +145,8 @@ class WeightRegistry:
                 weight.path, weight.is_named = variable, is_final
         elif issubclass(kind, Optimizer):
             self.saw_optimizer = True
+            if "param_groups" in vars(value):
+                self.holder_of(value)
         elif depth and not variable.startswith("_"):
             for suffix, member in _members(value):
                 self._consider(variable + suffix, member, modules, depth - 1)
@@ -124,6 +162,25 @@ class WeightRegistry:
                     parts = (x for x in (*prefix.split("."), name) if x and x not in WRAPPER_NAMES)
                     weight.path, weight.variable, weight.is_named = ".".join(parts), variable, True
                     weight.module_size, weight.layer_type = len(layers), type(layer).__name__
+                    weight.layer = weakref.ref(layer)
+            for name in vars(layer).keys() - _MODULE_ATTRIBUTES:
+                self._name_attribute(
+                    variable, ".".join(filter(None, (prefix, name))), layer, vars(layer)[name]
+                )
+
+    def _name_attribute(self, variable: str, path: str, layer: Module, value: Any) -> None:
+        """Names the weights that a module has as attributes and that its `parameters()` leaves out."""
+        if type(value) is Tensor and (weight := self._known.get(value)) and weight.layer() is None:
+            weight.path, weight.is_named, weight.layer = path, True, weakref.ref(layer)
+        for suffix, member in _members(value) if type(value) in (list, tuple, dict) else ():
+            if issubclass(type(member), Module) and is_initialised(member):
+                parts = [(f".{name}", x, member) for name, x in Module.named_parameters(member)]
+            else:
+                parts = [("", member, layer)] if type(member) is Parameter else []
+            for name, tensor, owner in parts:
+                if (weight := self._known.get(tensor)) is not None and not weight.module_size:
+                    weight.path, weight.variable, weight.is_named = path + suffix + name, variable, True
+                    weight.layer, weight.is_unregistered = weakref.ref(owner), True
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:

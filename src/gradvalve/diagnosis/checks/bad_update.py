@@ -18,7 +18,6 @@ from gradvalve.diagnosis.findings import Finding, Line, counted
 # The steps that a weight is given to change: when most of the model is stuck, and when only it is.
 _STEPS_TO_MOVE, _STEPS_TO_MOVE_ALONE = 3, 5
 _IN_FLOAT32 = "Keep the weights in float32, and run the forward pass under torch.autocast for speed."
-_CLEARED = "Every step() runs after the gradients have been cleared, so nothing changes in {names}."
 _RAISE_RATE = "Raise the learning rate, or bring these weights near 1."
 
 
@@ -39,12 +38,10 @@ class _OptimizerLog:
     line: Line
     first_step: int
     steps: int = 0
-    cleared_steps: int = 0  # Those that came after `zero_grad()`.
     rate: float = 0.0
     is_warming_up: bool = False
     motions: dict[Weight, _Motion] = dataclasses.field(default_factory=dict)
     moving: set[Weight] = dataclasses.field(default_factory=set)  # Known to change, so no longer tracked.
-    weights: list[Weight] = dataclasses.field(default_factory=list)
 
 
 class BadUpdate(Check):
@@ -57,10 +54,8 @@ class BadUpdate(Check):
 
     def on_step(self, event: Stepped) -> None:
         log = self._by_optimizer.setdefault(event.optimizer, _OptimizerLog(event.line, self.run.step))
-        self._by_line[log.line], log.weights = log, list(event.rates)
+        self._by_line[log.line] = log
         log.steps += 1
-        gradients = (tensor.grad for tensor in event.tensors.values())
-        log.cleared_steps += event.had_gradient and not any(map(measure.norm, gradients))
         if (overflow := event.overflow) is not None:
             # A gradient that this process made non-finite is the cause, and the step only its effect.
             if not overflow.follows_bad_pass and overflow.gradient_source is None:
@@ -76,10 +71,7 @@ class BadUpdate(Check):
     def conclude(self) -> Iterator[Finding]:
         faults = dict(self._faults)
         for line, log in self._by_line.items():
-            if log.cleared_steps == log.steps:
-                fix = "Call zero_grad() before backward()."
-                faults.setdefault(line, (log.first_step, log.weights, _CLEARED, fix))
-            elif not self.run.weights_are_nonfinite and (stuck := _stuck(log)):
+            if not self.run.weights_are_nonfinite and (stuck := _stuck(log)):
                 motions = [log.motions[weight] for weight in stuck]
                 dtype, steps = motions[0].dtype, max(motion.steps for motion in motions)
                 still = 1 - sum(int(m.moved.sum()) for m in motions) / sum(len(m.moved) for m in motions)

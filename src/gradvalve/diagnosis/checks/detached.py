@@ -28,8 +28,6 @@ class Detached(Check):
         super().__init__(run)
         self._suspects: dict[Weight, _Suspect] = {}
         self._has_no_graph = False
-        # The first step of an optimizer none of whose weights has had a gradient, and those weights.
-        self._unused_optimizer: tuple[Line, int, list[Weight]] | None = None
 
     def on_loss_without_graph(self, event: LossHasNoGraph) -> None:
         self._has_no_graph = True
@@ -45,8 +43,6 @@ class Detached(Check):
             if (suspect := self._suspects.get(weight)) and (tensor := weight.tensor()) is not None:
                 suspect.cut, norm = suspect.latest, measure.norm(tensor)
                 suspect.changes, suspect.norm = suspect.changes + (norm != suspect.norm), norm
-        if event.unreached and not (self._unused_optimizer or any(w.was_reached for w in event.rates)):
-            self._unused_optimizer = event.line, self.run.step, event.unreached
 
     def _suspect(self, cuts: Cuts) -> None:
         # A comparison is usually just a mask. Those go first, so that any other cut overwrites `latest`.
@@ -68,14 +64,6 @@ class Detached(Check):
             why, fix = _explained((suspect := self._suspects[weights[0]]).cut)
             message = f"{why} The loss depends on {{names}} through it, but no gradient ever comes back."
             yield self.finding("detached", line, suspect.step, weights, message, fix)
-        if self._unused_optimizer is not None and not by_line:
-            line, step, held = self._unused_optimizer
-            alive = (weight for _, weight in self.run.weights.alive())
-            others = [w for w in alive if w.is_parameter and w.was_reached and not w.is_optimized]
-            if others and not any(weight.was_reached or weight in self._suspects for weight in held):
-                message = "No gradient ever reaches what this optimizer holds. It goes to {names} instead."
-                fix = "Make the optimizer after the model's last copy or replacement, from the parameters that it uses."
-                yield self.finding("detached", line, step, others, message, fix)
 
 
 def _explained(cut: Cut) -> tuple[str, str]:

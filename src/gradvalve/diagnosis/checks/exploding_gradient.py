@@ -79,7 +79,7 @@ class ExplodingGradient(Check):
 
     def conclude(self) -> Iterator[Finding]:
         for one in self._explosions:
-            if one.growth < 10 * _GROWTH and 2 * one.passes < self.run.passes:
+            if one.growth < 10 * _GROWTH and 2 * one.passes < self.run.examined_passes:
                 continue
             if one.is_layer:
                 way = "this layer's timesteps"

@@ -104,8 +104,8 @@ class IneffectiveGradClip(Check):
                 clip.pending_since = max(0, step - is_late)
             clip.pending[weight] = "late" if is_late else "early"
 
-    def on_backward(self, event: events.BackwardEnded) -> None:
-        self._after_backward({leaf.weight for leaf in event.graph.leaves if leaf.weight})
+    def on_pass(self, event: events.PassEnded) -> None:
+        self._after_backward(set(event.norms))
 
     def on_unseen_backward(self, event: events.BackwardUnseen) -> None:
         self._after_backward(self._stepped_on.union(*(clip.pending for clip in self._clips.values())))
@@ -137,8 +137,10 @@ class IneffectiveGradClip(Check):
         for clip in self._clips.values():
             if clip.settle(weights):
                 is_clipped = True
-                is_undone = clip.has_cut_hard and clip.limit <= _TINY_LIMIT and step and _ignores_size(step)
-                clip.note("undone" if is_undone else "effective", self.run.step)
+                if not (clip.has_cut_hard and clip.limit <= _TINY_LIMIT and step):
+                    clip.note("effective", self.run.step)
+                elif step.changes:
+                    clip.note("undone" if _ignores_size(step) else "effective", self.run.step)
         self._has_unclipped_steps |= bool(weights) and not is_clipped
         self._stepped_on.update(weights)
 

@@ -9,7 +9,7 @@ import torch
 
 from gradvalve._torch.nodes import FINITE_SLOPE, LEAF
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.events import BackwardEnded, BadLossTested, Run, Stepped
+from gradvalve.diagnosis.capture.events import BackwardEnded, BadLossTested, PassEnded, Run, Stepped
 from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins, toward_loss
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.weights import Weight
@@ -53,9 +53,11 @@ class NonFinite(Check):
     def on_bad_loss_tested(self, event: BadLossTested) -> None:
         self._tested = self._tested or (event.source, self.run.step)
 
+    def on_pass(self, event: PassEnded) -> None:
+        self._has_guard, self._tested = self._has_guard or self._tested is not None, None
+
     def on_backward(self, event: BackwardEnded) -> None:
         run, graph = self.run, event.graph
-        self._has_guard, self._tested = self._has_guard or self._tested is not None, None
         if self._latest_call != run.step_calls:
             self._latest, self._latest_call = set(), run.step_calls
         if event.is_finite:

@@ -1,0 +1,156 @@
+"""`no-update`: backward passes that no step follows, or a step whose learning rate is zero."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from gradvalve.diagnosis.capture import events
+from gradvalve.diagnosis.capture.frames import Stack
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line, counted
+
+_PATIENCE = 4  # Passes or steps. Fewer may be an accumulation or a warm-up that has only begun.
+_SPENT = 1e-6  # A rate this far below its peak counts as zero...
+_SPENT_SHARE, _SPENT_STEPS = 0.6, 15  # ...if it stays there for this share of the run, and this many steps.
+_STEP = "Call optimizer.step() after backward(), and optimizer.zero_grad() after that."
+
+
+@dataclasses.dataclass
+class _Passes:
+    """Those of one call of `backward`."""
+
+    first_step: int
+    count: int = 0
+    waiting: int = 0  # Since an update last moved one of its weights.
+    longest_wait: int = 0  # Before an earlier update.
+    waiting_since: int = 0
+    weights: dict[Weight, int] = dataclasses.field(
+        default_factory=dict
+    )  # With their nonzero gradients' count.
+    is_training: bool = False  # Whether one of those has been in a module in training mode, or in none.
+
+
+@dataclasses.dataclass
+class _Rates:
+    """Those of one call of `step`."""
+
+    steps: int = 0
+    peak: float = 0.0
+    spent_steps: int = 0  # In a row, up to now.
+    spent_since: int = 0
+    weights: list[Weight] = dataclasses.field(default_factory=list)
+
+
+class NoUpdate(Check):
+    def __init__(self, run: events.Run) -> None:
+        super().__init__(run)
+        self._passes: dict[Stack, _Passes] = {}
+        self._rates: dict[Line, _Rates] = {}
+
+    def on_pass(self, event: events.PassEnded) -> None:
+        log = self._passes.setdefault(event.stack, _Passes(self.run.step))
+        log.waiting_since = log.waiting_since if log.waiting else self.run.step
+        log.count += 1
+        log.waiting += event.accumulates and not event.is_inside_step
+        if self.run.is_examining:
+            log.weights = {w: count for w, count in log.weights.items() if w.holder or w.tensor() is not None}
+        for weight, norm in event.norms.items():
+            if norm and (weight.was_looked_up or weight.unused_updates):
+                log.weights[weight] = log.weights.get(weight, 0) + 1
+                log.is_training = log.is_training or (weight.is_trained and not weight.is_in_eval_mode)
+
+    def on_step(self, event: events.Stepped) -> None:
+        self._after_update(list(event.rates))
+        if not any(event.gradient_norms.values()) or event.optimizer.param_groups[0].get("lr") is None:
+            return
+        log, rate = self._rates.setdefault(event.line, _Rates()), max(event.rates.values())
+        log.steps, log.peak, log.weights = log.steps + 1, max(log.peak, rate), list(event.tensors)
+        log.spent_since = log.spent_since if log.spent_steps else self.run.step
+        log.spent_steps = log.spent_steps + 1 if rate <= _SPENT * log.peak else 0
+
+    def on_skipped_step(self, event: events.StepSkipped) -> None:
+        for log in self._passes.values():
+            log.waiting = 0
+        for weight in event.weights:
+            for log in self._passes.values():
+                log.weights.pop(weight, None)
+
+    def on_hand_update(self, event: events.MovedByHand) -> None:
+        self._after_update(event.weights)
+
+    def _after_update(self, weights: list[Weight]) -> None:
+        for log in self._passes.values():
+            if log.waiting and not log.weights.keys().isdisjoint(weights):
+                log.longest_wait, log.waiting = max(log.longest_wait, log.waiting), 0
+
+    def conclude(self) -> Iterator[Finding]:
+        blamed: set[Weight] = set()
+        # A pass that nothing follows comes first: another may reach the same weights on its way, as a GAN's does.
+        for stack, log in sorted(self._passes.items(), key=lambda item: -item[1].waiting):
+            finding = self._lost_update(log, blamed) or self._never_stepped(stack[0], log, blamed)
+            if finding := finding or self._no_longer_stepped(stack[0], log):
+                yield finding
+        for line, rates in self._rates.items():
+            if finding := self._zero_rate(line, rates):
+                yield finding
+
+    def _unmoved(self, log: _Passes, blamed: set[Weight]) -> list[Weight]:
+        often = (weight for weight, count in log.weights.items() if count >= _PATIENCE)
+        return [
+            w for w in often if w.checksum is not None and not (w.has_moved or w.is_optimized or w in blamed)
+        ]
+
+    def _lost_update(self, log: _Passes, blamed: set[Weight]) -> Finding | None:
+        weights = [weight for weight in self._unmoved(log, blamed) if weight.unused_updates >= _PATIENCE]
+        if not weights or (line := weights[0].update_line) is None:
+            return None
+        blamed.update(weights)
+        message = "This computes new values for {names} in a new tensor, which nothing uses. The weights never change."
+        fix = "Update in place, under torch.no_grad(): weight -= rate * weight.grad."
+        return self.finding("no-update", line, log.first_step, weights, message, fix)
+
+    def _never_stepped(self, line: Line, log: _Passes, blamed: set[Weight]) -> Finding | None:
+        weights = [w for w in self._unmoved(log, blamed) if w.holder and not w.is_gradient_used]
+        if self.run.has_stepped:  # Another optimizer does, so this one may be waiting for a later phase.
+            is_waiting = self.run.was_cut_short and not log.waiting
+            weights = [weight for weight in weights if not (is_waiting or weight.is_in_eval_mode)]
+        elif not log.is_training or (self.run.was_cut_short and not self.run.step):
+            return None
+        if not weights or (holder := weights[0].holder) is None:
+            return None
+        blamed.update(weights)
+        whose = (
+            "their optimizer" if holder.line is None else f"the optimizer of {holder.line.seen_from(line)}"
+        )
+        message = (
+            f"This gives {{names}} a gradient in {counted(log.weights[weights[0]], 'backward pass')}, but step() "
+            f"of {whose} is never called, and they never change."
+        )
+        return self.finding("no-update", line, log.first_step, weights, message, _STEP)
+
+    def _no_longer_stepped(self, line: Line, log: _Passes) -> Finding | None:
+        weights = [weight for weight in log.weights if weight.is_optimized]
+        is_long = log.waiting > max(2 * _PATIENCE, 3 * log.longest_wait, log.count / 2)
+        if not (is_long and log.longest_wait and weights) or any(w.is_gradient_used for w in log.weights):
+            return None
+        message = (
+            f"No step() follows the last {log.waiting:,} of the {log.count:,} backward passes here, so {{names}} "
+            "have stopped changing."
+        )
+        return self.finding("no-update", line, log.waiting_since, weights, message, _STEP)
+
+    def _zero_rate(self, line: Line, log: _Rates) -> Finding | None:
+        if log.peak == 0 and log.steps >= _PATIENCE and not any(weight.has_moved for weight in log.weights):
+            message = f"The learning rate is 0 in all {log.steps:,} steps, so {{names}} never change."
+            fix = (
+                "Give it a rate above 0. A warm-up from 0 needs scheduler.step() after each optimizer.step()."
+            )
+        elif log.peak and log.spent_steps >= max(_SPENT_STEPS, _SPENT_SHARE * log.steps):
+            message = (
+                f"The learning rate has fallen from {log.peak:g} to nothing for the last {log.spent_steps:,} of "
+                f"{log.steps:,} steps, so {{names}} have stopped changing."
+            )
+            fix = "Count the schedule in calls of scheduler.step(): make it as long as the run, or call it less often."
+        else:
+            return None
+        return self.finding("no-update", line, log.spent_since, log.weights, message, fix)

@@ -1,0 +1,184 @@
+"""`stale-gradient`: a step uses gradients that an earlier one has used, or `zero_grad` discards some that none has."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from gradvalve.diagnosis.capture import events, measure
+from gradvalve.diagnosis.capture.frames import Stack
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.findings import Finding, Line, counted
+
+# It must be the loop's habit: a skipped batch, or the remainder of an epoch, is no fault.
+_SHARE, _TIMES = 0.4, 2
+_LONGEST_ACCUMULATION = 256
+_NOWHERE = Line("", 0)
+_CLEAR_FIRST = (
+    "Call optimizer.zero_grad() once for each step: before the first backward(), or right after step()."
+)
+
+
+@dataclasses.dataclass
+class _Tally:
+    """How often something went wrong, out of how many chances."""
+
+    chances: int = 0
+    times: int = 0
+    steps: int = 0  # The number of steps in which it did.
+    line: Line = _NOWHERE
+    first_step: int = 0
+    last_step: int = -1
+    weights: Collection[Weight] = ()
+
+    def add(self, line: Line, step: int, weights: Collection[Weight]) -> None:
+        if not self.times:
+            self.line, self.first_step, self.weights = line, step, weights
+        self.times += 1
+        self.steps, self.last_step = self.steps + (step != self.last_step), step
+
+    @property
+    def is_habit(self) -> bool:
+        return self.times >= max(_TIMES, _SHARE * self.chances)
+
+
+@dataclasses.dataclass(eq=False)
+class _OpenPass:
+    """A backward pass whose gradients nothing has used yet."""
+
+    stack: Stack
+    reached: Collection[Weight]
+    kept: set[Weight]  # The trained weights whose `.grad` still holds its gradient.
+
+
+class StaleGradient(Check):
+    def __init__(self, run: events.Run) -> None:
+        super().__init__(run)
+        self._open: deque[_OpenPass] = deque(maxlen=_LONGEST_ACCUMULATION)
+        self._read: set[Weight] = set()  # Since the last backward pass.
+        self._used: dict[Weight, float] = {}  # The norm of each `.grad` that an update has used.
+        self._carried: set[Weight] = set()  # Those of them that were unchanged when the next pass began.
+        self._added_at: dict[Weight, Line] = {}  # The pass that has then added to them.
+        self._cleared_at: dict[Weight, Line] = {}  # Since the last pass that reached them.
+        self._discards: dict[Stack, _Tally] = {}  # By the call of backward.
+        self._for_analysis: set[Stack] = set()  # The calls that may have a purpose other than training.
+        # By the line of `step()`, which is None for updates by hand.
+        self._reuses: dict[Line | None, _Tally] = {}
+        self._empty_steps: dict[Line, _Tally] = {}
+
+    def on_pass_starting(self, event: events.PassStarting) -> None:
+        # A gradient that the script has scaled since, as for a momentum of its own, is kept on purpose.
+        for weight, norm in self._used.items():
+            if math.isclose(_gradient_norm(weight), norm, rel_tol=1e-4):
+                self._carried.add(weight)
+        self._used.clear()
+        self._read.clear()
+
+    def on_pass(self, event: events.PassEnded) -> None:
+        if not event.accumulates:
+            return
+        trained = {w for w, norm in event.norms.items() if norm and (w.holder or w.has_moved)}
+        for weight in self._carried & trained:
+            self._added_at.setdefault(weight, event.stack[0])
+        for weight in trained if self._cleared_at else ():
+            self._cleared_at.pop(weight, None)
+        if trained and event.is_finite and not event.is_inside_step:
+            if event.stack not in self._discards:
+                has_other_leaves = not all(weight.is_trained for weight in event.norms)
+                if event.is_hooked or has_other_leaves or all(w.is_in_eval_mode for w in trained):
+                    self._for_analysis.add(event.stack)
+            self._discards.setdefault(event.stack, _Tally()).chances += 1
+            self._open.append(_OpenPass(event.stack, event.norms, trained))
+
+    def on_read(self, event: events.GradRead) -> None:
+        self._read.add(event.weight)
+        self._close([one for one in self._open if event.weight in one.reached])
+
+    def on_clear(self, event: events.GradCleared) -> None:
+        for weight in event.weights:
+            self._used.pop(weight, None)
+            self._added_at.pop(weight, None)
+            if weight.holder:
+                self._cleared_at.setdefault(weight, event.line)
+        self._carried.difference_update(event.weights)
+        for one in list(self._open):
+            one.kept.difference_update(event.weights)
+            if not one.kept:
+                self._open.remove(one)
+                self._discards[one.stack].add(event.line, self.run.step, list(one.reached))
+
+    def on_step(self, event: events.Stepped) -> None:
+        self._after_update(event.line, event.rates, event.gradient_norms)
+        if event.unreached and not any(weight.was_reached for weight in event.rates):
+            self._open.clear()  # They were meant for this step, and a cut in the graph has sent them elsewhere.
+        tally = self._empty_steps.setdefault(event.line, _Tally())
+        tally.chances += 1
+        if event.had_gradient and not any(event.gradient_norms.values()):
+            cleared = [w for w in event.rates if w.was_reached and w in self._cleared_at]
+            if cleared:
+                tally.add(self._cleared_at[cleared[0]], self.run.step, cleared)
+
+    def on_skipped_step(self, event: events.StepSkipped) -> None:
+        self._close([one for one in self._open if not one.kept.isdisjoint(event.weights)])
+
+    def on_hand_update(self, event: events.MovedByHand) -> None:
+        if weights := self._read.intersection(event.weights):
+            self._after_update(None, weights, {weight: _gradient_norm(weight) for weight in weights})
+
+    def _after_update(self, line: Line | None, held: Collection[Weight], norms: dict[Weight, float]) -> None:
+        self._close([one for one in self._open if not one.kept.isdisjoint(held)])
+        tally = self._reuses.setdefault(line, _Tally())
+        tally.chances += 1
+        if stale := [weight for weight, norm in norms.items() if norm and weight in self._added_at]:
+            tally.add(self._added_at[stale[0]], self.run.step, stale)
+        for weight in stale:
+            del self._added_at[weight]
+        self._carried.difference_update(norms)
+        self._used.update((weight, norm) for weight, norm in norms.items() if norm)
+
+    def _close(self, used: list[_OpenPass]) -> None:
+        for one in used:
+            self._open.remove(one)
+
+    def conclude(self) -> Iterator[Finding]:
+        found: dict[Line, tuple[_Tally, str, str]] = {}
+        for step, tally in self._empty_steps.items():
+            if tally.times >= max(1, tally.chances - 1):
+                message = (
+                    f"This clears the gradients of {{names}} after backward() and before the step() on "
+                    f"{step.seen_from(tally.line)}, which is left with nothing to apply."
+                )
+                found.setdefault(tally.line, (tally, message, _CLEAR_FIRST))
+        for stack, tally in self._discards.items() if self._reuses else ():
+            if self._is_wasteful(stack, tally):
+                message = (
+                    f"This discards the gradients of {tally.times:,} of the {tally.chances:,} backward passes on "
+                    f"{stack[0].seen_from(tally.line)} before any step has used them, so {{names}} learn "
+                    "nothing from those."
+                )
+                found.setdefault(tally.line, (tally, message, _CLEAR_FIRST))
+        for update, tally in self._reuses.items():
+            if tally.is_habit:
+                message = (
+                    "This adds to gradients of {names} that an update has used already, and the next one applies "
+                    f"the sum. That happens in {tally.times:,} of {counted(tally.chances, 'update')}."
+                )
+                fix = _CLEAR_FIRST if update else "Set each weight's .grad to None after its update."
+                found.setdefault(tally.line, (tally, message, fix))
+        for line, (tally, message, fix) in found.items():
+            # The cause is there from the step before the first one that shows it.
+            yield self.finding(
+                "stale-gradient", line, max(0, tally.first_step - 1), tally.weights, message, fix
+            )
+
+    def _is_wasteful(self, stack: Stack, tally: _Tally) -> bool:
+        if not tally.is_habit:
+            return False
+        if tally.chances - tally.times > sum(one.stack == stack for one in self._open):
+            return True  # Steps use the other passes of this call, so it is there to train.
+        return stack not in self._for_analysis and tally.steps >= max(3, self.run.step / 2)
+
+
+def _gradient_norm(weight: Weight) -> float:
+    return measure.norm(getattr(weight.tensor(), "grad", None)) or 0.0
