@@ -2,9 +2,11 @@
 
 A file there holds many scripts, each after a line `### name`. `#! kind` marks the line that must be blamed,
 and `#> code` gives what a line becomes when the proposed fix is applied. A script may define `cured()`, which
-says whether its gradient is right or it has learnt.
+says whether its gradient is right or it has learnt. One that ends in an error says so in a comment, as in
+`# raises ValueError`, and `# advice NAME` says which text of checks/_advice.py a script puts to the test.
 """
 
+import builtins
 import contextlib
 import io
 import re
@@ -55,6 +57,15 @@ def blamed(source):
 
 def fixed(source):
     return re.sub(r"^( *).*#> (.*)$", r"\1\2", source, flags=re.MULTILINE)
+
+
+def error_of(source):
+    """The class of the error in which a faulty script ends, if it does."""
+    return (mark := re.search(r"# raises (\w+)", source)) and getattr(builtins, mark[1])
+
+
+def advice_in(source):
+    return re.findall(r"# advice (\w+)", source)
 
 
 def run(path):

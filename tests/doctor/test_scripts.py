@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import gradvalve as gv
-from tests.doctor.running import HERE, blamed, examine, fixed, run, scripts, written
+from gradvalve.diagnosis.checks import _advice
+from tests.doctor.running import HERE, advice_in, blamed, error_of, examine, fixed, run, scripts, written
 
 FAULTY, HEALTHY = scripts("faulty_*.txt"), scripts("healthy*.txt")
 REPORTED = json.loads((HERE / "reported" / "expected.json").read_text())
@@ -52,6 +53,18 @@ def examine_harmlessly(folder, source):
     return report
 
 
+def examine_until_error(folder, source):
+    """The report of a run that ends in the same error as one without the doctor."""
+    path = written(folder, source)
+    with pytest.raises(error_of(source)) as plain:
+        run(path)
+    with pytest.raises(plain.type) as watched, gv.doctor() as report:
+        run(path)
+    assert str(watched.value).partition("\n")[0] == str(plain.value).partition("\n")[0]
+    assert not report._session.watch.failures
+    return report
+
+
 def is_cured(folder, source):
     """A script's own test of whether its gradient is right or its run has learnt."""
     variables, _ = run(written(folder, source + "was_cured = bool(cured())\n"))
@@ -65,15 +78,16 @@ def calls_of_ours(source):
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_path):
     source = FAULTY[name]
-    report = examine_harmlessly(tmp_path, source)
+    report = (examine_until_error if error_of(source) else examine_harmlessly)(tmp_path, source)
     assert [(finding.kind, finding.line) for finding in report.findings] == blamed(source), report
     proposed = " ".join(finding.fix for finding in report.findings)
     assert all(call in proposed for call in calls_of_ours(fixed(source)) - calls_of_ours(source)), proposed
+    assert all(getattr(_advice, text) in proposed for text in advice_in(source)), proposed
     report = examine(tmp_path, fixed(source))
     assert report.clean, report
     if "def cured" in source:
         assert is_cured(tmp_path, fixed(source))
-        assert not is_cured(tmp_path, source)
+        assert error_of(source) or not is_cured(tmp_path, source)
 
 
 @pytest.mark.parametrize("name", HEALTHY)

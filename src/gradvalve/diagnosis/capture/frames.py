@@ -17,10 +17,12 @@ from gradvalve._torch.backward import running_node
 from gradvalve._torch.compiling import backends_of_call
 from gradvalve._torch.patches import call_stack
 from gradvalve._torch.watching import is_compile_wrapper
+from gradvalve.diagnosis.capture.library_lines import MODULE_CALL, CallingLine, ModuleNames
 from gradvalve.diagnosis.findings import Line
 from gradvalve.masks.compiled.backend import includes_ours
 
 _OURS = str(Path(__file__).parents[2])
+_TORCH = os.path.realpath(os.path.dirname(torch.__file__))
 
 # The user's frames, innermost first. It is never empty.
 Stack = tuple[Line, ...]
@@ -31,10 +33,12 @@ class UserFrames:
 
     def __init__(self) -> None:
         paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-        paths += [*site.getsitepackages(), os.path.dirname(torch.__file__), _OURS]
+        paths += [*site.getsitepackages(), _TORCH, _OURS]
         self._libraries = tuple({os.path.join(os.path.realpath(path), "") for path in paths})
         self._claimed: tuple[str, ...] = ()
         self._files: dict[str, str | None] = {}
+        self._packages: set[str] = set()  # The files of installed packages whose lines are worth naming.
+        self._modules = ModuleNames()
         self._callers: dict[int, list[FrameType]] = {}  # The frames of each thread that is calling backward.
         self.saw_compiled = False
         self.respects_masks = False  # Whether the latest stack lies in a function compiled with our backend.
@@ -68,17 +72,38 @@ class UserFrames:
         return call_stack()
 
     def user_stack(self) -> Stack:
-        lines, files, self.respects_masks = [], self._files, False
+        """Its first line is a CallingLine if it has called a library's module or function, or is compiled."""
+        lines: list[Line] = []
+        files, self.respects_masks, is_compiled = self._files, False, False
+        module_call = forward = in_package = None  # The innermost such frames, inside the user's line.
         for frame in self.whole_stack():
             code = frame.f_code
             # The hottest loop, so a cached file skips the call.
-            file = files[code.co_filename] if code.co_filename in files else self.own_file(code)
+            file = files[name] if (name := code.co_filename) in files else self.own_file(code)
             if file is not None:
                 lines.append(Line(file, frame.f_lineno or code.co_firstlineno))
+            elif code is MODULE_CALL:
+                if not (lines or module_call):
+                    module_call = frame
+            elif name in self._packages:
+                if not (lines or in_package):
+                    in_package = frame
+            elif code.co_name == "forward":
+                if not (lines or module_call):
+                    forward = frame
             elif is_compile_wrapper(code):
-                self.saw_compiled = True
+                self.saw_compiled = is_compiled = True
                 self.respects_masks |= includes_ours(backends_of_call(frame))
-        return tuple(lines) or (Line("<unknown>", 0),)
+        if not lines:
+            return (Line("<unknown>", 0),)
+        if module_call or in_package or is_compiled:
+            first = lines[0] = tuple.__new__(CallingLine, lines[0])
+            first.hides_masks = is_compiled and not self.respects_masks
+            if module_call:
+                first.module = self._modules.of(module_call)
+            if inner := in_package or forward:
+                first.library = inner.f_code.co_filename, inner.f_lineno
+        return tuple(lines)
 
     def user_line(self) -> Line:
         return self.user_stack()[0]
@@ -89,4 +114,12 @@ class UserFrames:
             return None if generated else name
         path = os.path.realpath(name)
         installed = path.startswith(self._libraries) or "site-packages" in path or "dist-packages" in path
-        return os.path.abspath(name) if not installed or path.startswith(self._claimed) else None
+        if not installed or path.startswith(self._claimed):
+            self._packages.discard(name)
+            return os.path.abspath(name)
+        is_ours_or_torch = path.startswith((_OURS + os.sep, _TORCH + os.sep))
+        if path.startswith(os.path.join(_TORCH, "distributions")) or (
+            "-packages" in path and not is_ours_or_torch
+        ):
+            self._packages.add(name)
+        return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gradvalve.diagnosis.capture.events import Run
+from gradvalve.diagnosis.capture.library_lines import describe_callee
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Finding, Line, some
 
@@ -22,5 +23,5 @@ class Check:
     ) -> Finding:
         """The names of the weights take the place of "{names}" in the message."""
         names = self.run.weights.names(weights)
-        message = message.replace("{names}", some(names))
+        message = message.replace("{names}", some(names)) + describe_callee(line)
         return Finding(kind, line.file, line.number, step, names, message, fix)
