@@ -88,6 +88,18 @@ class Block(contextlib.ContextDecorator):
     def __enter__(self) -> Any:
         return next(self.generator)
 
-    def leave(self, kind: type | None, *_: object) -> None:
-        next(self.generator, None) if kind is None else self.generator.close()
+    def leave(self, kind: type | None, error: BaseException | None = None, trace: Any = None) -> None:
+        if kind is None:
+            next(self.generator, None)
+        elif error is None:
+            self.generator.close()
+        else:
+            try:
+                self.generator.throw(error)
+            except BaseException as raised:
+                if (
+                    raised is not error and raised.__cause__ is not error
+                ):  # A StopIteration comes back wrapped.
+                    raise
+            error.__traceback__ = trace
         self.watch = None

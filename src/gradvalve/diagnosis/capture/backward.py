@@ -58,6 +58,7 @@ class BackwardWatcher:
         if (outer := running_node()) is not None:
             return self._run_nested(go, engine, outer, roots, seeds) if accumulates else go()
         watch.stop_if_done()
+        watch.resume_after_failed_step()
         is_plain = all(isinstance(x, Tensor) for x in (*roots, *inputs)) and not watching.is_recording()
         if not is_plain or not all(type(x) is not Tensor or has_values(x) for x in seeds):
             result = go()

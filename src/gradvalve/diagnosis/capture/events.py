@@ -222,3 +222,4 @@ class Stepped(NamedTuple):
     # A sample of each one's elements before and after the step, and the norm of the difference. Empty on overflow,
     # and if the step is not examined.
     changes: dict[Weight, tuple[Tensor, Tensor, float]]
+    step: int  # `Run.step` is one more if another optimizer has taken this step already.

@@ -46,10 +46,11 @@ class GradUses:
         watch = self._watch
 
         def emit(owner: Any) -> None:
-            watch.emit(GradCleared(watch.frames.user_line(), weights_of(owner)))
+            self._note_replaced(weights_of(owner))
 
         @functools.wraps(zero_grad)
         def watched(owner: Any, *args: Any, **kwargs: Any) -> None:
+            watch.resume_after_failed_step()
             was_in = watch.mode.take_out()
             try:
                 zero_grad(owner, *args, **kwargs)
@@ -73,7 +74,15 @@ class GradUses:
             if source is not None:  # It is handed to another weight.
                 source.is_gradient_used = True
                 watch.emit(GradRead(source))
-            watch.emit(GradCleared(watch.frames.user_line(), [watch.weights.of(tensor)]))
+            self._note_replaced([watch.weights.of(tensor)])
+
+    def _note_replaced(self, weights: list[Weight]) -> None:
+        watch = self._watch
+        # A gradient that outlives its place in `.grad` has been set aside by the script.
+        for weight in set(self._derived.data.copy().values()).intersection(weights) if self._derived else ():
+            if getattr(weight.tensor(), "grad", None) is None:
+                watch.emit(GradRead(weight))
+        watch.emit(GradCleared(watch.frames.user_line(), weights))
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """After each call."""

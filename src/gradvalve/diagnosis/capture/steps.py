@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradvalve._torch.amp import has_unscaled
-from gradvalve._torch.optimizers import in_nested_step, step_depth, with_closure_wrapped
+from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
 from gradvalve._torch.patches import Patch
 from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
@@ -49,20 +49,15 @@ class StepWatcher:
         self._samples: WeakIdDict[dict[Weight, Tensor]] = WeakIdDict()
         self._gradient_norms: dict[Weight, float] = {}
         self._unstepped: set[Weight] = set()  # Those with a gradient that no optimizer has ever stepped.
-        self._stepping: Callable[[], Optimizer | None] = lambda: None
         self.is_in_closure = False
         self._passes_since_step = self._clearings_since_step = self._last_cleared_pass = 0
         watch.subscribe(self)
         self._had_bad_pass = False  # Whether a pass for the latest or the coming step was not finite.
 
     def before_pass(self, accumulates: bool) -> None:
-        watch = self._watch
-        if watch.is_stepping and not ((optimizer := self._stepping()) and step_depth(optimizer)):
-            watch.is_stepping = False  # The step has raised, so its second hook never ran.
-            watch.mode.put_back()
         self.look_for_hand_updates()
         if accumulates:
-            watch.emit(PassStarting())
+            self._watch.emit(PassStarting())
 
     def look_for_hand_updates(self) -> None:
         waiting = [weight for weight in self._unstepped if not weight.is_optimized]
@@ -102,14 +97,17 @@ class StepWatcher:
         if event.name == "data=" and (weight := self._run.weights.of(event.tensor)).was_reached:
             weight.has_moved = True
 
+    def _number_of_step(self, optimizer: Optimizer) -> int:
+        if (taken := self._steps_of.get(optimizer)) is not None:
+            return taken
+        # The first passes may have been counted as steps, and an optimizer may be new in each step.
+        shares_first_step = self._run.step == 1 and bool(self._steps_of)
+        return 0 if shares_first_step or not self._run.step_calls else self._run.step
+
     def _count_step(self, optimizer: Optimizer) -> None:
         """With several optimizers, a step ends when the first of them has taken it."""
-        run, taken = self._run, self._steps_of.get(optimizer)
-        if taken is None:
-            # The first passes may have been counted as steps, and an optimizer may be new in each step.
-            run.step = run.step if run.step_calls else 0
-            shares_first_step = run.step == 1 and bool(self._steps_of)
-            taken = 0 if shares_first_step else run.step
+        run, taken = self._run, self._number_of_step(optimizer)
+        run.step = run.step if run.step_calls else 0
         self._steps_of[optimizer], run.step = taken + 1, max(run.step, taken + 1)
         run.step_calls += 1
         self._passes_since_step = 0
@@ -122,7 +120,7 @@ class StepWatcher:
         if self._run.step_calls and self._steps_of.get(optimizer, 0) >= self._run.step:
             watch.stop_if_done()
         watch.guarded(self._begin, optimizer)
-        watch.is_stepping, self._stepping = True, weakref.ref(optimizer)
+        watch.is_stepping, watch.stepper = True, weakref.ref(optimizer)
         if not self._run.is_examining:
             watch.mode.take_out()
         return with_closure_wrapped(args, kwargs, lambda inner: functools.partial(self._call_closure, inner))
@@ -185,9 +183,11 @@ class StepWatcher:
         unreached = _count_unreached(rates)
         self._watch.lineages.after_step(unreached)
         line, had_gradient = self._watch.frames.user_line(), any(norms.values())
-        self._watch.emit(
-            Stepped(optimizer, line, tensors, unreached, had_gradient, rates, overflow, used, changes)
+        step = self._number_of_step(optimizer)
+        event = Stepped(
+            optimizer, line, tensors, unreached, had_gradient, rates, overflow, used, changes, step
         )
+        self._watch.emit(event)
 
     def _overflow(
         self, optimizer: Optimizer, tensors: dict[Weight, Any], weights: list[Weight], norms: dict

@@ -8,8 +8,11 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.optim import Optimizer
+
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node
+from gradvalve._torch.optimizers import step_depth
 from gradvalve.diagnosis.capture.events import Run
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.graph import Graph
@@ -42,6 +45,9 @@ class Watch:
         self.graph: Graph | None = None  # Of the backward pass that is running.
         self.is_open = self.was_stopped = False
         self.is_stepping = False  # Inside an optimizer's step, forward calls under no_grad are ignored.
+        self.stepper: Callable[[], Optimizer | None] = lambda: (
+            None
+        )  # The optimizer that has last begun a step.
         self.thread = _Thread()
         self.mode = (
             watching.RemovableMode()
@@ -99,6 +105,12 @@ class Watch:
             yield
         finally:
             thread.is_paused, thread.sees_calls = before
+
+    def resume_after_failed_step(self) -> None:
+        """A step that raises runs no second hook, which would have ended it."""
+        if self.is_stepping and not ((optimizer := self.stepper()) and step_depth(optimizer)):
+            self.is_stepping = False
+            self.mode.put_back()
 
     def stop_if_done(self) -> None:
         if self._most_steps is not None and self.run.step >= self._most_steps:

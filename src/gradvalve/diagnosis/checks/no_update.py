@@ -27,6 +27,7 @@ class _Passes:
     weights: dict[Weight, int] = dataclasses.field(
         default_factory=dict
     )  # With their nonzero gradients' count.
+    after_clearing: int = 0  # How often it was the first to reach weights that are cleared and never stepped.
     is_training: bool = False  # Whether one of those has been in a module in training mode, or in none.
 
 
@@ -46,12 +47,18 @@ class NoUpdate(Check):
         super().__init__(run)
         self._passes: dict[Stack, _Passes] = {}
         self._rates: dict[Line, _Rates] = {}
+        self._cleared: set[Weight] = set()
+
+    def on_clear(self, event: events.GradCleared) -> None:
+        self._cleared.update(weight for weight in event.weights if weight.holder and not weight.is_optimized)
 
     def on_pass(self, event: events.PassEnded) -> None:
         log = self._passes.setdefault(event.stack, _Passes(self.run.step))
         log.waiting_since = log.waiting_since if log.waiting else self.run.step
         log.count += 1
         log.waiting += event.accumulates and not event.is_inside_step
+        log.after_clearing += not self._cleared.isdisjoint(event.norms)
+        self._cleared.clear()
         if self.run.is_examining:
             log.weights = {w: count for w, count in log.weights.items() if w.holder or w.tensor() is not None}
         for weight, norm in event.norms.items():
@@ -65,14 +72,13 @@ class NoUpdate(Check):
             return
         log, rate = self._rates.setdefault(event.line, _Rates()), max(event.rates.values())
         log.steps, log.peak, log.weights = log.steps + 1, max(log.peak, rate), list(event.tensors)
-        log.spent_since = log.spent_since if log.spent_steps else self.run.step
+        log.spent_since = log.spent_since if log.spent_steps else event.step
         log.spent_steps = log.spent_steps + 1 if rate <= _SPENT * log.peak else 0
 
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         for log in self._passes.values():
             log.waiting = 0
-        for weight in event.weights:
-            for log in self._passes.values():
+            for weight in event.weights:
                 log.weights.pop(weight, None)
 
     def on_hand_update(self, event: events.MovedByHand) -> None:
@@ -85,8 +91,8 @@ class NoUpdate(Check):
 
     def conclude(self) -> Iterator[Finding]:
         blamed: set[Weight] = set()
-        # A pass that nothing follows comes first: another may reach the same weights on its way, as a GAN's does.
-        for stack, log in sorted(self._passes.items(), key=lambda item: -item[1].waiting):
+        # The pass that is meant for the weights comes first: another may reach them on its way, as a GAN's does.
+        for stack, log in sorted(self._passes.items(), key=lambda x: (-x[1].after_clearing, -x[1].waiting)):
             finding = self._lost_update(log, blamed) or self._never_stepped(stack[0], log, blamed)
             if finding := finding or self._no_longer_stepped(stack[0], log):
                 yield finding

@@ -1,7 +1,7 @@
 """`not-optimized`: a weight gets gradients while the run trains, and no optimizer holds it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import events
 from gradvalve.diagnosis.capture.weights import Holder, Weight
@@ -11,6 +11,30 @@ from gradvalve.diagnosis.findings import Finding, Line, counted, some
 _PATIENCE = 3  # Steps.
 _FREEZE = " To keep them fixed on purpose, call requires_grad_(False) on them."
 _NON_LEAF = "Convert or scale the data first and wrap it last, as in nn.Parameter(data.to(device))."
+_GIVE = "Give them to the optimizer, as in model.parameters()." + _FREEZE
+
+# The reason and the fix for each cause.
+_MESSAGES = {
+    "by hand": ("The update that is written by hand leaves them out.", "Update them too." + _FREEZE),
+    "plain tensor": (
+        "They are plain tensors, which a module's parameters() leaves out, so this optimizer lacks them.",
+        "Wrap each in nn.Parameter(...).",
+    ),
+    "non-leaf": (
+        "Only a tensor computed from the Parameter, as by .to(), is kept, so parameters() does not list it.",
+        _NON_LEAF,
+    ),
+    "unregistered": (
+        "The model keeps them in a plain list or dict, which its parameters() does not look into.",
+        "Keep them in an nn.ModuleList, nn.ModuleDict or nn.ParameterList.",
+    ),
+    "younger": (
+        "They were made after this optimizer, which therefore lacks them.",
+        "Make the optimizer after the model's last change.",
+    ),
+    "other weights": ("This optimizer holds other weights, which get no gradient.", _GIVE),
+    "left out": ("This optimizer does not hold them, and no other does.", _GIVE),
+}
 
 
 @dataclasses.dataclass
@@ -21,6 +45,7 @@ class _Orphan:
     line: Line | None  # Of the optimizer, or else of its `step()`. None for an update by hand.
     holder: Holder | None
     trained: list[Weight]  # What that update was for.
+    is_idle: bool  # Whether none of those had a gradient.
     steps: int = 0
 
 
@@ -61,17 +86,21 @@ class NotOptimized(Check):
     def on_step(self, event: events.Stepped) -> None:
         if self._reached and (held := list(event.rates)):
             holder = self.run.weights.holder_of(event.optimizer)
-            self._after_update(held, holder.line or event.line, holder)
+            self._after_update(
+                _Orphan(event.step, holder.line or event.line, holder, held, not event.had_gradient)
+            )
 
     def on_hand_update(self, event: events.MovedByHand) -> None:
         if updated := [weight for weight in event.weights if weight.is_gradient_used]:
-            self._after_update(updated, None, None)
+            self._after_update(_Orphan(self.run.step, None, None, updated, False))
 
-    def _after_update(self, trained: list[Weight], line: Line | None, holder: Holder | None) -> None:
-        holds_other_weights = not any(weight.was_reached for weight in trained)
+    def _after_update(self, update: _Orphan) -> None:
         for weight, norms in list(self._reached.items()):
-            if holds_other_weights or not norms.keys().isdisjoint(trained):
-                self._orphans.setdefault(weight, _Orphan(self.run.step, line, holder, trained)).steps += 1
+            is_unclaimed = update.is_idle and not any(other.holder for other in norms)
+            if is_unclaimed or not norms.keys().isdisjoint(update.trained):
+                if weight not in self._orphans:
+                    self._orphans[weight] = dataclasses.replace(update)
+                self._orphans[weight].steps += 1
                 del self._reached[weight]
 
     def _forget_the_dead(self) -> None:
@@ -86,22 +115,27 @@ class NotOptimized(Check):
     def conclude(self) -> Iterator[Finding | str]:
         if self._refused is not None and self.run.was_cut_short:
             yield self._refused
-        for line, (weight, orphan) in self._temporaries.items():
+        for maker, (weight, orphan) in self._temporaries.items():
             if orphan.steps >= _PATIENCE:
                 message = (
                     "This makes new weights in every step. They get a gradient and are then thrown away."
                 )
                 fix = "Make them once, in the module's __init__, before the optimizer."
-                yield self.finding("not-optimized", line, orphan.step, [weight], message, fix)
-        groups: dict[tuple[Line, str, str], list[Weight]] = {}
+                yield self.finding("not-optimized", maker, orphan.step, [weight], message, fix)
+        groups: dict[tuple[Line | None, str], list[Weight]] = {}
         for weight, orphan in self._orphans.items():
-            is_due = orphan.steps >= _PATIENCE and _is_left_out(weight) and weight not in self._inputs
-            if is_due and (cause := _cause(weight, orphan)):
-                groups.setdefault(cause, []).append(weight)
-        for (line, why, fix), weights in groups.items():
-            orphan = self._orphans[weights[0]]
+            if orphan.steps >= _PATIENCE and _is_left_out(weight) and weight not in self._inputs:
+                groups.setdefault((orphan.line, _cause(weight, orphan)), []).append(weight)
+        for (line, cause), weights in groups.items():
+            orphan, (why, fix) = self._orphans[weights[0]], _MESSAGES[cause]
             facts = f"got a gradient in {counted(orphan.steps, 'step')} and never changed"
-            if _tunes_only_an_input(orphan.trained) and any(weight.module_size for weight in weights):
+            made = sorted({weight.made_at[0] for weight in weights if weight.made_at})
+            if made and (line is None or (len(made) == 1 and cause in ("non-leaf", "unregistered"))):
+                line = made[0]
+            elif made and line:
+                facts = f"(made on {made[0].seen_from(line)}) {facts}"
+            is_fixed_network = _tunes_only_an_input(orphan) and any(weight.module_size for weight in weights)
+            if line is None or is_fixed_network:
                 yield f"{some(self.run.weights.names(weights))} {facts}: no optimizer holds them.{_FREEZE}"
             else:
                 yield self.finding(
@@ -113,37 +147,20 @@ def _is_left_out(weight: Weight) -> bool:
     return weight.checksum is not None and not (weight.holder or weight.has_moved or weight.is_gradient_used)
 
 
-def _tunes_only_an_input(trained: Iterable[Weight]) -> bool:
+def _tunes_only_an_input(update: _Orphan) -> bool:
     """Whether the update is for an image, a latent code or the like, which is fitted through a fixed network."""
-    return all(weight.was_reached and not weight.module_size for weight in trained)
+    return not update.is_idle and not any(weight.module_size for weight in update.trained)
 
 
-def _cause(weight: Weight, orphan: _Orphan) -> tuple[Line, str, str] | None:
-    """The line to blame, the reason and the fix."""
-    made = weight.made_at[0] if weight.made_at else None
-    if (line := orphan.line or made) is None:
-        return None
+def _cause(weight: Weight, orphan: _Orphan) -> str:
     if orphan.holder is None:
-        return line, "The update that is written by hand leaves them out.", "Update them too." + _FREEZE
+        return "by hand"
     if not weight.is_parameter:
-        why = (
-            "They are plain tensors, which a module's parameters() leaves out, so this optimizer lacks them."
-        )
-        return line, why, "Wrap each in nn.Parameter(...)."
-    if made and not weight.is_named:
-        why = "Only a tensor computed from this Parameter, as by .to(), is kept, so parameters() does not list it."
-        return made, why, _NON_LEAF
-    if made and orphan.holder.line and weight.number > orphan.holder.number:
-        why = f"They are made after the optimizer of {line.seen_from(made)}, which therefore lacks them."
-        return (
-            made,
-            why,
-            "Make the optimizer after the model's last change, or call optimizer.add_param_group.",
-        )
-    if made and weight.is_unregistered:
-        why = "The model keeps them in a plain list or dict, which its parameters() does not look into."
-        return made, why, "Keep them in an nn.ModuleList, nn.ModuleDict or nn.ParameterList."
-    why = "This optimizer does not hold them, and no other does."
-    if not any(other.was_reached for other in orphan.trained):
-        why = "This optimizer holds other weights, which never get a gradient."
-    return line, why, "Give them to the optimizer, as in model.parameters()." + _FREEZE
+        return "plain tensor"
+    if not weight.is_named:
+        return "non-leaf"
+    if weight.is_unregistered:
+        return "unregistered"
+    if weight.made_at and orphan.holder.line and weight.number > orphan.holder.number:
+        return "younger"
+    return "other weights" if orphan.is_idle else "left out"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 
 from gradvalve.diagnosis.capture import events, measure
@@ -26,17 +26,14 @@ class _Tally:
 
     chances: int = 0
     times: int = 0
-    steps: int = 0  # The number of steps in which it did.
     line: Line = _NOWHERE
     first_step: int = 0
-    last_step: int = -1
     weights: Collection[Weight] = ()
 
     def add(self, line: Line, step: int, weights: Collection[Weight]) -> None:
         if not self.times:
             self.line, self.first_step, self.weights = line, step, weights
         self.times += 1
-        self.steps, self.last_step = self.steps + (step != self.last_step), step
 
     @property
     def is_habit(self) -> bool:
@@ -61,11 +58,16 @@ class StaleGradient(Check):
         self._carried: set[Weight] = set()  # Those of them that were unchanged when the next pass began.
         self._added_at: dict[Weight, Line] = {}  # The pass that has then added to them.
         self._cleared_at: dict[Weight, Line] = {}  # Since the last pass that reached them.
+        # The pass that ran through each of these on its way to weights that another optimizer has since stepped.
+        self._passed_through: dict[Weight, Stack] = {}
         self._discards: dict[Stack, _Tally] = {}  # By the call of backward.
+        self._discarded_since_update: set[Stack] = set()
+        self._updates_after_discard: Counter[Stack] = Counter()
         self._for_analysis: set[Stack] = set()  # The calls that may have a purpose other than training.
         # By the line of `step()`, which is None for updates by hand.
         self._reuses: dict[Line | None, _Tally] = {}
         self._empty_steps: dict[Line, _Tally] = {}
+        self._mixed_steps: dict[Line, _Tally] = {}
 
     def on_pass_starting(self, event: events.PassStarting) -> None:
         # A gradient that the script has scaled since, as for a momentum of its own, is kept on purpose.
@@ -99,6 +101,7 @@ class StaleGradient(Check):
         for weight in event.weights:
             self._used.pop(weight, None)
             self._added_at.pop(weight, None)
+            self._passed_through.pop(weight, None)
             if weight.holder:
                 self._cleared_at.setdefault(weight, event.line)
         self._carried.difference_update(event.weights)
@@ -107,8 +110,11 @@ class StaleGradient(Check):
             if not one.kept:
                 self._open.remove(one)
                 self._discards[one.stack].add(event.line, self.run.step, list(one.reached))
+                self._discarded_since_update.add(one.stack)
 
     def on_step(self, event: events.Stepped) -> None:
+        if self.run.is_examining:
+            self._look_for_side_gradients(event)
         self._after_update(event.line, event.rates, event.gradient_norms)
         if event.unreached and not any(weight.was_reached for weight in event.rates):
             self._open.clear()  # They were meant for this step, and a cut in the graph has sent them elsewhere.
@@ -119,6 +125,19 @@ class StaleGradient(Check):
             if cleared:
                 tally.add(self._cleared_at[cleared[0]], self.run.step, cleared)
 
+    def _look_for_side_gradients(self, event: events.Stepped) -> None:
+        """A generator's loss leaves gradients in the critic, which must be cleared before the critic's own pass."""
+        own = [one for one in self._open if not one.kept.isdisjoint(event.rates)]
+        side = {w: self._passed_through.pop(w) for w in event.rates if w in self._passed_through}
+        tally = self._mixed_steps.setdefault(event.line, _Tally())
+        tally.chances += 1
+        if side and own and not any(one.stack in side.values() for one in own):
+            tally.add(own[0].stack[0], event.step, list(side))
+        for one in own:
+            # An examined pass lists its leaves in the order that it reaches them, so the first is nearest the loss.
+            if next(iter(one.reached)) in (left := one.kept.difference(event.rates)):
+                self._passed_through.update(dict.fromkeys(left, one.stack))
+
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         self._close([one for one in self._open if not one.kept.isdisjoint(event.weights)])
 
@@ -128,6 +147,8 @@ class StaleGradient(Check):
 
     def _after_update(self, line: Line | None, held: Collection[Weight], norms: dict[Weight, float]) -> None:
         self._close([one for one in self._open if not one.kept.isdisjoint(held)])
+        self._updates_after_discard.update(self._discarded_since_update)
+        self._discarded_since_update.clear()
         tally = self._reuses.setdefault(line, _Tally())
         tally.chances += 1
         if stale := [weight for weight, norm in norms.items() if norm and weight in self._added_at]:
@@ -166,6 +187,15 @@ class StaleGradient(Check):
                 )
                 fix = _CLEAR_FIRST if update else "Set each weight's .grad to None after its update."
                 found.setdefault(tally.line, (tally, message, fix))
+        for tally in self._mixed_steps.values():
+            if tally.is_habit and not any(other.is_habit for other in self._reuses.values()):
+                message = (
+                    "This adds to gradients that {names} still have from another loss, which passed through them "
+                    "to train other weights. Their step applies the sum."
+                )
+                found.setdefault(
+                    tally.line, (tally, message, "Call their zero_grad() right before this pass.")
+                )
         for line, (tally, message, fix) in found.items():
             # The cause is there from the step before the first one that shows it.
             yield self.finding(
@@ -177,7 +207,9 @@ class StaleGradient(Check):
             return False
         if tally.chances - tally.times > sum(one.stack == stack for one in self._open):
             return True  # Steps use the other passes of this call, so it is there to train.
-        return stack not in self._for_analysis and tally.steps >= max(3, self.run.step / 2)
+        return stack not in self._for_analysis and self._updates_after_discard[stack] >= max(
+            3, self.run.step / 2
+        )
 
 
 def _gradient_norm(weight: Weight) -> float:
