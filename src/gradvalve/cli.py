@@ -46,7 +46,9 @@ def _add_doctor(commands: Any) -> None:
         help="run a script, and name the lines that break its gradients",
         usage="gradvalve doctor [--json FILE] [--html FILE] [--steps N] (script.py | -m module) [args ...]",
         description="Runs a training script as it is, and names the lines that break its gradients.",
-        epilog="Exit status: 0 if clean, 1 if there are findings, 2 if the script failed or ran no backward pass.",
+        epilog="The report ends by saying whether the run is learning, and what was not checked. Exit status: "
+        "0 if nothing was found, 1 if there are findings, 2 if the script failed or ran no backward pass, or if "
+        "one of the doctor's own checks failed.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", metavar="FILE", help="write the findings as JSON")

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from gradvalve.cli import main
+from gradvalve.diagnosis.checks.exploding_gradient import ExplodingGradient
 from gradvalve.diagnosis.script import show_traceback
 from tests.doctor.running import HERE, written
 
@@ -65,6 +66,15 @@ def test_exit_status(doctor, source, status, words):
     assert returned == status
     assert words in out
     assert "\x1b" not in out
+
+
+@pytest.mark.parametrize(("source", "status"), [(HEALTHY, 2), (DEAD, 1)])
+def test_a_run_in_which_a_check_failed_is_not_clean(doctor, monkeypatch, source, status):
+    monkeypatch.setattr(ExplodingGradient, "conclude", lambda *_: 1 / 0)
+    returned, out, _ = doctor(source)
+    assert returned == status
+    assert "ZeroDivisionError" in out.partition("Not checked:")[2]
+    assert ("but checking was incomplete" in out) == (status == 2)
 
 
 def test_a_script_that_raises_shows_its_own_traceback_and_what_was_found(doctor, tmp_path):

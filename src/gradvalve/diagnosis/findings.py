@@ -49,6 +49,10 @@ class Unchecked(str):
     """A note on something that could not be checked, as a whole sentence."""
 
 
+# How a verdict on training begins.
+LEARNING, NOT_LEARNING, UNCLEAR = "Learning", "Not learning", "Cannot tell if it is learning"
+
+
 class Conclusions(NamedTuple):
     title: str
     steps: int
@@ -63,7 +67,16 @@ class Conclusions(NamedTuple):
         if not (self.findings or self.passes):
             return "No backward pass ran, so nothing was checked."
         found = counted(len(self.findings), "finding") if self.findings else "No findings"
-        return f"{found} in {counted(self.steps, 'step')} ({counted(self.passes, 'backward pass')})."
+        summary = f"{found} in {counted(self.steps, 'step')} ({counted(self.passes, 'backward pass')})"
+        if not self.findings and self.verdict.startswith(NOT_LEARNING):
+            return f"{summary}, but the run is not learning."
+        return (
+            f"{summary}." if self.findings or self.is_complete else f"{summary}, but checking was incomplete."
+        )
+
+    def other_notes(self) -> list[str]:
+        """Those that `unchecked` does not repeat."""
+        return [note for note in self.notes if note not in self.unchecked]
 
 
 def source_line(file: str, number: int) -> str:

@@ -10,7 +10,7 @@ from gradvalve.diagnosis.capture import capturing
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.checks._ranking import ranked
-from gradvalve.diagnosis.findings import Conclusions, Finding
+from gradvalve.diagnosis.findings import Conclusions, Finding, Unchecked, counted
 from gradvalve.diagnosis.history import History
 
 # Importing a check's module makes it a subclass of Check, which is all that registers it.
@@ -24,11 +24,12 @@ class Session:
         self.remarks: list[str] = []  # Notes on how the script ended.
         self._title, self._steps = title, StepWatcher(watch)
         self._checks = [check(watch.run) for check in checks.Check.__subclasses__()]
-        history = History(watch.run)
-        for listener in (*self._checks, history):
+        self._history = history = History(watch.run)
+        for listener in (*self._checks, *history.listeners):
             watch.subscribe(listener)
         self.charts = history.charts
         self._final: list[Finding | str] | None = None  # Cached once the doctor has stopped watching.
+        self._verdict = ""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,13 +47,40 @@ class Session:
             watch.guarded(self._steps.look_for_hand_updates)
             for check in self._checks:
                 found += watch.guarded(lambda check: list(check.conclude()), check) or ()
+            self._verdict = watch.guarded(self._history.verdict) or ""
             self._final = None if watch.is_open else found
-        notes = [*self.remarks, *(one for one in found if isinstance(one, str))]
-        if watch.frames.saw_compiled:
-            notes.append("Code under torch.compile ran eagerly, so that its lines could be named.")
-        if watch.unseen_passes:
-            notes.append("Backward passes inside torch.func transforms were counted, but not examined.")
-        failed = "One of the doctor's own checks failed, and may have missed something"
-        notes += [f"{failed}: {error} at {place}." for place, error in watch.failures.items()]
         findings = ranked([one for one in found if isinstance(one, Finding)])
-        return Conclusions(self._title, *self.progress(), findings, notes)
+        obstacles = list(self._obstacles())
+        notes = [*self.remarks, *(one for one in found if isinstance(one, str)), *obstacles]
+        gaps = [one for one in found if isinstance(one, Unchecked)]
+        unchecked = [*self.remarks, *obstacles, *gaps, *self._limits()]
+        return Conclusions(
+            self._title, *self.progress(), findings, notes, self._verdict, unchecked, not watch.failures
+        )
+
+    def _obstacles(self) -> Iterator[str]:
+        """What kept the doctor from seeing this run as it sees others."""
+        watch = self.watch
+        if watch.frames.saw_compiled:
+            yield "Code under torch.compile ran eagerly, so that its lines could be named."
+        if watch.unseen_passes:
+            yield "Backward passes inside torch.func transforms were counted, but not examined."
+        for place, error in watch.failures.items():
+            yield f"One of the doctor's own checks failed, and may have missed something: {error} at {place}."
+
+    def _limits(self) -> Iterator[str]:
+        """What goes unchecked in ordinary runs too, and so is no note."""
+        run = self.watch.run
+        if run.was_cut_short and not self.remarks:
+            yield "The run was cut short. This report covers what ran until then."
+        if not run.passes:
+            return
+        if not run.step_calls:
+            why = "No optimizer took a step" if run.weights.saw_optimizer else "No optimizer was seen"
+            yield f"{why}, so learning rates and the sizes of updates were not checked."
+        if run.examined_passes < (seen := run.passes - self.watch.unseen_passes):
+            yield (
+                f"Only {run.examined_passes:,} of {counted(seen, 'backward pass')} were examined in full. The "
+                "others repeated those, and were checked for NaNs and sudden changes."
+            )
+        yield "The whole gradient was not compared with finite differences. gv.check_gradients does that."

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -66,6 +66,15 @@ class Weight:
         return self.is_optimized or self.is_parameter
 
 
+class Member(NamedTuple):
+    """A parameter of a model, as it was when the model was last looked at."""
+
+    path: str
+    layer_type: str
+    is_frozen: bool
+    weight: Weight | None  # None if nothing else has met it.
+
+
 class WeightRegistry:
     def __init__(self, frames: UserFrames) -> None:
         self._frames = frames
@@ -75,6 +84,8 @@ class WeightRegistry:
         self._owners: dict[str, set[str]] = {}  # For each path, the variables of the modules that have it.
         self._holders: WeakIdDict[Holder] = WeakIdDict(weakref.ref)
         self.saw_optimizer = False
+        # The parameters of each module, in its own order, by the module's variable and class.
+        self.models: dict[tuple[str, str], list[Member]] = {}
 
     def of(self, tensor: Tensor) -> Weight:
         if (weight := self._known.get(tensor)) is None:
@@ -155,18 +166,22 @@ class WeightRegistry:
         while type(module).__name__ in ("DistributedDataParallel", "DataParallel"):
             module = module.get_submodule("module")
         layers = list(module.named_modules())
+        members = []
         for prefix, layer in layers:
             for name, tensor in Module.named_parameters(layer, recurse=False):
                 weight = self._known.get(tensor)
+                path = ".".join(x for x in (*prefix.split("."), name) if x and x not in WRAPPER_NAMES)
+                members.append(Member(path, type(layer).__name__, not tensor.requires_grad, weight))
                 if weight is not None and len(layers) > weight.module_size:
-                    parts = (x for x in (*prefix.split("."), name) if x and x not in WRAPPER_NAMES)
-                    weight.path, weight.variable, weight.is_named = ".".join(parts), variable, True
+                    weight.path, weight.variable, weight.is_named = path, variable, True
                     weight.module_size, weight.layer_type = len(layers), type(layer).__name__
                     weight.layer = weakref.ref(layer)
             for name in vars(layer).keys() - _MODULE_ATTRIBUTES:
                 self._name_attribute(
                     variable, ".".join(filter(None, (prefix, name))), layer, vars(layer)[name]
                 )
+        if any(member.weight and member.weight.variable == variable for member in members):
+            self.models[variable, type(module).__name__] = members
 
     def _name_attribute(self, variable: str, path: str, layer: Module, value: Any) -> None:
         """Names the weights that a module has as attributes and that its `parameters()` leaves out."""

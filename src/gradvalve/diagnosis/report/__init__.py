@@ -26,9 +26,11 @@ class Report:
     Attributes:
         findings: A list of `Finding`, causes first.
         notes: Remarks on the run that are not findings.
+        verdict: Whether the run is learning, in a sentence or two.
+        unchecked: What could not be checked, a sentence for each.
         steps: How many optimizer steps were taken.
         backward_passes: How many backward passes ran.
-        clean: True if there was a backward pass and nothing was found.
+        clean: True if there was a backward pass, nothing was found, and none of the doctor's checks failed.
     """
 
     def __init__(self, session: SessionLike) -> None:
@@ -43,6 +45,14 @@ class Report:
         return self._session.conclude().notes
 
     @property
+    def verdict(self) -> str:
+        return self._session.conclude().verdict
+
+    @property
+    def unchecked(self) -> list[str]:
+        return list(self._session.conclude().unchecked)
+
+    @property
     def steps(self) -> int:
         return self._session.progress()[0]
 
@@ -52,7 +62,8 @@ class Report:
 
     @property
     def clean(self) -> bool:
-        return self.backward_passes > 0 and not self.findings
+        found = self._session.conclude()
+        return found.passes > 0 and found.is_complete and not found.findings
 
     def to_json(self) -> str:
         """The findings, as `--json` writes them."""

@@ -1,13 +1,16 @@
 """The report's charts, as inline SVG."""
 
+import enum
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
 from gradvalve.diagnosis.findings import Line
 from gradvalve.diagnosis.report.terminal import printable
 
-Rows = dict[str, list[float | None]]
+Row = list[float | None]  # A value for each column of steps, or None where nothing was measured.
+Rows = dict[str, Row]
 
 
 class Profile(NamedTuple):
@@ -18,13 +21,62 @@ class Profile(NamedTuple):
     norms: list[float]
 
 
-class Charts(NamedTuple):
-    """Each table has a row for each layer, and comes with the number of steps that a column covers."""
+class Point(NamedTuple):
+    """Consecutive values of a curve. `mean`, `low` and `high` are of the finite ones, or NaN if there are none."""
 
-    gradients: tuple[Rows, int]
-    updates: tuple[Rows, int]
-    profiles: dict[Line, Profile]
-    counts: list[tuple[str, Line, int, int]]  # For each rule: its label, line, calls and calls that acted.
+    step: int
+    mean: float
+    low: float
+    high: float
+    has_nonfinite: bool
+
+
+class Curve(NamedTuple):
+    line: Line
+    points: list[Point]
+    values_per_point: int
+
+
+class State(enum.Enum):
+    """What became of a layer over the whole run."""
+
+    UPDATED = "updated"
+    FROZEN = "frozen"
+    NO_GRADIENT = "no gradient"
+    ZERO_GRADIENT = "zero gradient"
+    NEVER_UPDATED = "never updated"
+
+
+class Layer(NamedTuple):
+    """A module's own parameters, or one of them if they differ in their state."""
+
+    name: str  # Unique, and the key of its rows.
+    model: str
+    path: str  # In the model.
+    kind: str  # The module's class.
+    state: State
+    parameters: list[str]  # As findings name them.
+
+
+class Charts(NamedTuple):
+    """`gradients` and `updates` have a row for each layer with a value, and the number of steps in a column."""
+
+    gradients: tuple[Rows, int] = ({}, 1)
+    updates: tuple[Rows, int] = ({}, 1)
+    profiles: Mapping[Line, Profile] = {}
+    counts: Sequence[tuple[str, Line, int, int]] = ()  # Each rule's label, line, calls and calls that acted.
+    layers: Sequence[Layer] = ()  # In the order of their models.
+    losses: Sequence[Curve] = ()
+    rates: Sequence[Curve] = ()
+
+
+def largest(values: Iterable[float | None]) -> float | None:
+    """NaN if there is one among them, and None if there is no number."""
+    result = None
+    for value in values:
+        if value is not None and (result is None or value > result or math.isnan(value)):
+            result = value
+    return result
 
 
 _WIDTH, _LABELS, _ROW = 900, 230, 16
@@ -43,7 +95,7 @@ def heat_map(rows: Rows, steps_per_column: int, what: str) -> str:
     """A row per layer and a column per step, coloured on a log scale."""
     shown = list(rows.items())[:: math.ceil(len(rows) / _MOST_ROWS)]
     low, high = _decades([value for _, row in shown for value in row])
-    columns = len(shown[0][1])
+    columns = max(len(row) for _, row in shown)
     cell, bottom = (_WIDTH - _LABELS - 10) / columns, len(shown) * _ROW
     parts = []
     for index, (name, row) in enumerate(shown):

@@ -60,12 +60,13 @@ def fragment(found: Conclusions, data: Charts) -> str:
     meaning = "As backward() left it, before any clip."
     parts = [
         f'<h1>gradvalve doctor <span class="soft">{text(found.title)}</span></h1><p>{text(found.summary())}</p>',
-        *(f'<p class="soft">{text(note)}</p>' for note in found.notes),
+        *(f'<p class="soft">{text(note)}</p>' for note in found.other_notes()),
         *map(_finding, found.findings),
         _heat_map("Gradient norm by layer and step", meaning, *data.gradients),
         _profiles(data),
         _heat_map("Update-to-weight ratio", "The norm of a step over that of the weight.", *data.updates),
         _rules(data),
+        *(f"<p>{text(words)}</p>" for words in (found.verdict, *found.unchecked)),
     ]
     return f'<div class="gv"><style>{_STYLE}</style>' + "\n".join(parts) + "</div>"
 

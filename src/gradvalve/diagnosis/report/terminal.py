@@ -5,7 +5,7 @@ import textwrap
 import unicodedata
 from typing import TextIO
 
-from gradvalve.diagnosis.findings import Conclusions, source_line
+from gradvalve.diagnosis.findings import NOT_LEARNING, Conclusions, source_line
 
 _WIDTH = 100
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Unicode's categories of controls, surrogates and line breaks.
@@ -34,8 +34,9 @@ def render(found: Conclusions, colour: bool) -> str:
     def styled(text: str, style: str) -> str:
         return f"\x1b[{style}m{printable(text)}\x1b[0m" if colour else printable(text)
 
-    def wrapped(text: str, indent: str) -> list[str]:
-        wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False, break_on_hyphens=False)
+    def wrapped(text: str, indent: str, bullet: str = "") -> list[str]:
+        first, later = indent + bullet, indent + " " * len(bullet)
+        wrapper = textwrap.TextWrapper(_WIDTH, first, later, break_long_words=False, break_on_hyphens=False)
         return wrapper.wrap(printable(text))
 
     lines = []
@@ -47,8 +48,13 @@ def render(found: Conclusions, colour: bool) -> str:
         lines += wrapped(finding.message, "  ")
         lines += [styled(line, _GREEN) for line in wrapped(f"Fix: {finding.fix}", "  ")]
         lines.append("")
-    for note in found.notes:
+    for note in found.other_notes():
         lines += [styled(line, _DIM) for line in wrapped(f"Note: {note}", "")]
     title = f" ({found.title})" if found.title else ""
     lines.append(styled(f"gradvalve doctor{title}: {found.summary()}", _BOLD))
+    is_failing = found.verdict.startswith(NOT_LEARNING)
+    lines += [styled(line, _RED) if is_failing else line for line in wrapped(found.verdict, "")]
+    if found.unchecked:
+        gaps = [line for gap in found.unchecked for line in wrapped(gap, "  ", "- ")]
+        lines += [styled(line, _DIM) for line in ("Not checked:", *gaps)]
     return "\n".join(lines)
