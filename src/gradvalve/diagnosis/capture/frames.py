@@ -100,7 +100,7 @@ class UserFrames:
             first = lines[0] = tuple.__new__(CallingLine, lines[0])
             first.hides_masks = is_compiled and not self.respects_masks
             if module_call:
-                first.module = self._modules.of(module_call)
+                first.module = self._modules.of(module_call, self.whole_stack)
             if inner := in_package or forward:
                 first.library = inner.f_code.co_filename, inner.f_lineno
         return tuple(lines)

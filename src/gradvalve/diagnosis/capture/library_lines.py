@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from torch.nn import DataParallel, Module
@@ -38,11 +39,12 @@ class ModuleNames:
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, weakref.ref[Module]]] = {}  # By id.
 
-    def of(self, call: FrameType) -> str:
-        """`call` is a frame of `Module.__call__`."""
+    def of(self, call: FrameType, stack: Callable[[], Iterable[FrameType]]) -> str:
+        """`call` is a frame of `Module.__call__` on the stack. The path starts from the outermost module there."""
         module = call.f_locals["self"]
         if id(module) not in self._names:
-            for model in reversed(_running_modules(call)):
+            running = [frame.f_locals["self"] for frame in stack() if frame.f_code is MODULE_CALL]
+            for model in reversed(running):
                 if id(module) not in self._names:
                     self._name_members(model)
         return self._names[id(module)][0]
@@ -56,13 +58,3 @@ class ModuleNames:
             kind, key = type(module).__name__, id(module)
             name = f"the module {'.'.join(parts)} ({kind})" if parts else f"the module {kind}"
             names[key] = name, weakref.ref(module, lambda _, key=key: names.pop(key, None))  # type: ignore[misc]
-
-
-def _running_modules(frame: FrameType | None) -> list[Module]:
-    """Innermost first."""
-    found = []
-    while frame is not None:
-        if frame.f_code is MODULE_CALL:
-            found.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return found
