@@ -27,6 +27,7 @@ Patches that last while the doctor watches:
     watch_zero_grad         `zero_grad` of optimizers and modules, to learn which line clears the gradients
     watch_new_optimizers    `Optimizer.add_param_group`, to learn where each optimizer is made
     watch_scalers           `GradScaler.scale`, `get_scale`, `unscale_` and `step`
+    watch_function_rules    `apply` of our own rules that run a plain function, to learn whether it clips
     _rebind                 the `clip_grad_*` functions, in every module that has imported them
     run_script              `os._exit`, so that the command still reports
     _signal                 the SIGTERM handler, likewise

@@ -15,6 +15,7 @@ from torch.nn import Module
 from gradvalve._torch.patches import call_stack
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import GradClipped
+from gradvalve.diagnosis.capture.tensor_hooks import note_clip_of_weights, watch_function_rules
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.optim import clip_grad
@@ -38,13 +39,15 @@ class ClipWatcher:
         pairs = [(home[name], self._watched(home[name])) for home in homes for name in _CLIPS if name in home]
         _rebind(pairs)
         try:
-            yield
+            with watch_function_rules(self._watch):
+                yield
         finally:
             _rebind([(watched, original) for original, watched in pairs])
 
     def _watched(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            note_clip_of_weights()
             if self._watch.is_paused or not isinstance(parameters, (Tensor, Module, Iterator, Collection)):
                 return clip(parameters, *args, **kwargs)
             given = parameters.parameters() if isinstance(parameters, Module) else parameters
@@ -61,7 +64,7 @@ class ClipWatcher:
         return watched
 
     def _emit(self, call: str, tensors: list[Tensor], limit: Any, slack: float = 0.0) -> None:
-        if (limit := abs(float(limit))) < _NO_LIMIT * (self._run.scale or 1):
+        if (limit := float(limit)) < _NO_LIMIT * (self._run.scale or 1):
             trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
             size = _size([x.grad for x in trainable], by_norm="norm" in call)
             weights, line = list(map(self._run.weights.of, trainable)), self._watch.frames.user_line()
@@ -71,7 +74,7 @@ class ClipWatcher:
     def clamped(self, name: str, tensor: Tensor, result: Tensor, bounds: Any) -> None:
         """After any clamp. It is a clip if its operand is a parameter's gradient."""
         limits = [abs(bound) for bound in bounds if isinstance(bound, (int, float))]
-        if tensor.requires_grad or not (limits and self._run.passes and (address := _address(tensor))):
+        if tensor.requires_grad or not (any(limits) and self._run.passes and (address := _address(tensor))):
             return
         if self._indexed_pass != self._run.passes:
             self._by_address = {_address(x.grad): w for x, w in self._run.weights.alive() if x.is_leaf}

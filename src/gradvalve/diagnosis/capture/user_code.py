@@ -1,4 +1,4 @@
-"""Static analysis of the user's code: whether a hook clips, a result is discarded, or a number feeds the loss.
+"""Static analysis of the user's code: whether a result is discarded, or a number feeds the loss.
 
 After `item()` or `numpy()` there is no tensor to track. So the value is followed from variable to variable in the
 function that took it out, then in the callers that it is returned to, and by its name if it is kept in an attribute.
@@ -7,15 +7,11 @@ function that took it out, then in the callers that it is returned to, and by it
 import ast
 import functools
 import linecache
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.findings import Line
 
-_CLIP_WORDS = re.compile("clip|clamp|norm|hardtanh", re.IGNORECASE)
-_CLIP_CALLS = {"clamp", "clamp_", "clip", "clip_", "clip_grad_norm_", "clip_grad_value_"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
 
@@ -70,7 +66,7 @@ def _statements_at(lines: set[Line]) -> Iterator[ast.stmt]:
         yield from (x for x in _statements(_scope_of(line)) if line.number in _span(x))
 
 
-def is_discarded(line: Line, function: str | tuple[str, ...]) -> bool:
+def is_discarded(line: Line, function: str) -> bool:
     """Whether this line is a bare call of the function, whose result goes nowhere."""
     bare = next((x.value for x in _statements_at({line}) if isinstance(x, ast.Expr)), None)
     return isinstance(bare, ast.Call) and ast.unparse(bare.func).endswith(function)
@@ -124,19 +120,3 @@ def _written(statement: ast.stmt) -> Iterator[str]:
             yield ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend", "insert"):
             yield ast.unparse(node.func).rpartition(".")[0]
-
-
-def names_used_by(function: Any) -> list[str]:
-    """Its name, and the global names, attributes and captured variables that its code uses."""
-    function = function.func if isinstance(function, functools.partial) else function
-    code = getattr(function, "__code__", None)
-    words = [getattr(function, "__name__", type(function).__name__)]
-    return words if code is None else [*words, *code.co_names, *code.co_freevars]
-
-
-def sounds_like_a_clip(function: Any) -> bool:
-    return any(_CLIP_WORDS.search(word) for word in names_used_by(function))
-
-
-def calls_a_clip(function: Any) -> bool:
-    return not _CLIP_CALLS.isdisjoint(names_used_by(function))

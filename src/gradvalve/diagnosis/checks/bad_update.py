@@ -19,16 +19,32 @@ from gradvalve.diagnosis.findings import Finding, Line, counted
 _STEPS_TO_MOVE, _STEPS_TO_MOVE_ALONE = 3, 5
 _IN_FLOAT32 = "Keep the weights in float32, and run the forward pass under torch.autocast for speed."
 _RAISE_RATE = "Raise the learning rate, or bring these weights near 1."
+_CLIP = (
+    "Call torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) before step(), or write "
+    "gv.attach(optimizer, grads=gv.ClipNorm(1.0))."
+)
+# A 16-bit weight with no element nearer to zero than this, such as a norm layer's gain, is coarse throughout.
+_COARSE = 0.25
 
 
 @dataclasses.dataclass
 class _Motion:
     """Which of a weight's sampled elements have ever changed, and the sum of each one's gradient magnitudes."""
 
+    first: Tensor  # The sample before the first step.
     moved: Tensor
     grad_sum: Tensor
-    dtype: torch.dtype
+    first_rates: float  # The optimizer's `rate_sum` by then.
+    rate_share: float  # Its own learning rate over the optimizer's largest.
     steps: int = 0
+
+    @property
+    def mean_gradient(self) -> float:
+        return float(self.grad_sum.mean()) / self.steps
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.first.dtype.itemsize == 2 and bool(self.first.abs().amin() >= _COARSE)
 
 
 @dataclasses.dataclass
@@ -37,11 +53,26 @@ class _OptimizerLog:
 
     line: Line
     first_step: int
+    is_adaptive: bool  # Whether an element's update is about the learning rate, whatever its gradient.
     steps: int = 0
     rate: float = 0.0
-    is_warming_up: bool = False
+    highest_rate: float = 0.0
+    rate_sum: float = 0.0
+    last_rise: int = 0  # The latest of its steps in which the rate was higher than ever, the first aside.
+    longest_wait: int = 0  # For such a rise.
     motions: dict[Weight, _Motion] = dataclasses.field(default_factory=dict)
     moving: set[Weight] = dataclasses.field(default_factory=set)  # Known to change, so no longer tracked.
+
+    def note_rate(self, rate: float) -> None:
+        if rate > self.highest_rate and self.steps > 1:
+            self.longest_wait = max(self.longest_wait, self.steps - max(1, self.last_rise))
+            self.last_rise = self.steps
+        self.rate, self.highest_rate, self.rate_sum = rate, max(rate, self.highest_rate), self.rate_sum + rate
+
+    @property
+    def is_warming_up(self) -> bool:
+        """A warm-up may raise the rate only once in each epoch."""
+        return self.rate == self.highest_rate and self.steps - self.last_rise < self.longest_wait
 
 
 class BadUpdate(Check):
@@ -53,7 +84,9 @@ class BadUpdate(Check):
         self._faults: dict[Line, tuple[int, list[Weight], str, str]] = {}
 
     def on_step(self, event: Stepped) -> None:
-        log = self._by_optimizer.setdefault(event.optimizer, _OptimizerLog(event.line, self.run.step))
+        if (log := self._by_optimizer.get(event.optimizer)) is None:
+            is_adaptive = not {"eps", "betas"}.isdisjoint(event.optimizer.param_groups[0])
+            log = self._by_optimizer[event.optimizer] = _OptimizerLog(event.line, self.run.step, is_adaptive)
         self._by_line[log.line] = log
         log.steps += 1
         if (overflow := event.overflow) is not None:
@@ -62,38 +95,58 @@ class BadUpdate(Check):
                 words = _explained(event.optimizer, event.tensors[overflow.weights[0]].dtype, overflow)
                 self._faults.setdefault(log.line, (self.run.step, overflow.weights, *words))
             return
-        rate = max(event.rates.values(), default=0.0)
-        log.is_warming_up, log.rate = rate > log.rate and log.steps > 1, rate
+        log.note_rate(max(event.rates.values(), default=0.0))
         for weight, (old, now, _) in event.changes.items():
             if weight not in log.moving and event.rates[weight]:
-                _follow_motion(log, weight, event.tensors[weight], old, now)
+                _follow_motion(log, weight, event.tensors[weight], old, now, event.rates[weight])
+        # The examined steps may all lie in a warm-up, so look again 1, 2, 4... steps after it.
+        if not event.changes and log.last_rise and (log.steps - log.last_rise).bit_count() == 1:
+            for weight in log.motions.keys() - log.moving:
+                _compare_with_first(log, weight, measure.sample(weight.tensor()))
 
     def conclude(self) -> Iterator[Finding]:
         faults = dict(self._faults)
         for line, log in self._by_line.items():
             if not self.run.weights_are_nonfinite and (stuck := _stuck(log)):
                 motions = [log.motions[weight] for weight in stuck]
-                dtype, steps = motions[0].dtype, max(motion.steps for motion in motions)
+                dtype = motions[0].first.dtype
                 still = 1 - sum(int(m.moved.sum()) for m in motions) / sum(len(m.moved) for m in motions)
                 message = (
                     f"The update rounds away in {str(dtype).removeprefix('torch.')}: {still:.0%} of the elements of "
-                    f"{{names}} have not changed in {counted(steps, 'step')}, at a learning rate of {log.rate:g}."
+                    f"{{names}} have not changed in {counted(log.steps, 'step')}, at a learning rate of "
+                    f"{log.highest_rate * motions[0].rate_share:g}."
                 )
+                if all(motion.is_coarse for motion in motions):
+                    message += f" Near 1, as in a norm layer's gain, its numbers are {torch.finfo(dtype).eps:.2g} apart."
                 fix = _IN_FLOAT32 if dtype.itemsize == 2 else _RAISE_RATE
                 faults.setdefault(line, (log.first_step, stuck, message, fix))
         return (self.finding("bad-update", line, *fault) for line, fault in faults.items())
 
 
-def _follow_motion(log: _OptimizerLog, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor) -> None:
+def _follow_motion(
+    log: _OptimizerLog, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor, rate: float
+) -> None:
     gradient = measure.sample(tensor.grad)
     if gradient is None or gradient.shape != old.shape or not 0 < measure.norm_of_values(gradient) < math.inf:
         return
     # No update can round away when it is added to 0, so a zero counts as moved.
     moved, grad_sum = ((now != old) | (old == 0)).cpu(), gradient.abs().cpu().double()
-    motion = log.motions.setdefault(weight, _Motion(moved, torch.zeros_like(grad_sum), tensor.dtype))
+    if (motion := log.motions.get(weight)) is None:
+        motion = _Motion(
+            old.cpu(), moved, torch.zeros_like(grad_sum), log.rate_sum - log.rate, rate / log.rate
+        )
+        log.motions[weight] = motion
     motion.moved |= moved
     motion.grad_sum += grad_sum
     motion.steps += 1
+    _compare_with_first(log, weight, now)
+
+
+def _compare_with_first(log: _OptimizerLog, weight: Weight, now: Tensor | None) -> None:
+    """This also sees what the steps that were not examined have done."""
+    motion = log.motions[weight]
+    if now is not None and now.shape == motion.first.shape:
+        motion.moved |= now.cpu() != motion.first
     if _share_moved(motion) > 0.9:
         log.moving.add(weight)
 
@@ -107,7 +160,7 @@ def _stuck(log: _OptimizerLog) -> list[Weight]:
     """The weights whose updates round away."""
     if log.is_warming_up or not log.motions:
         return []
-    mean_grads = {w: float(m.grad_sum.mean()) / m.steps for w, m in log.motions.items()}
+    mean_grads = {w: m.mean_gradient for w, m in log.motions.items()}
     strongest = max(mean_grads.values())
     # A gradient that is mere rounding noise, as that of a bias before a norm, need not move anything.
     noise = max(1e-6, 1e-3 * strongest)
@@ -115,9 +168,28 @@ def _stuck(log: _OptimizerLog) -> list[Weight]:
     lost = sum(len(motion.moved) * (1 - _share_moved(motion)) for motion in driven.values())
     if lost > 0.5 * sum(len(motion.moved) for motion in log.motions.values()):
         return [weight for weight, motion in driven.items() if _share_moved(motion) < 0.5]
-    # Norm layers are exempt: their gains are near 1, where floats are coarse, and stick in healthy models too.
-    frozen = (w for w, m in driven.items() if m.steps >= _STEPS_TO_MOVE_ALONE and not m.moved.any())
-    return [w for w in frozen if mean_grads[w] > 1e-2 * strongest and "Norm" not in w.layer_type]
+    frozen = [w for w, m in log.motions.items() if m.steps >= _STEPS_TO_MOVE_ALONE and not w.has_moved]
+    frozen = [weight for weight in frozen if not log.motions[weight].moved.any()]
+    coarse = {weight for weight, motion in log.motions.items() if motion.is_coarse}
+    # A gain may have a far smaller gradient than a matrix. One that sticks while most others move is let be.
+    gains = [
+        w for w in frozen if w in coarse and mean_grads[w] > 1e-7 and _was_due_to_move(log, log.motions[w])
+    ]
+    alone = [w for w in frozen if w not in coarse and w in driven and mean_grads[w] > 1e-2 * strongest]
+    # In float32 too, a gain near 1 loses the tiny updates of a run that has converged.
+    alone = [
+        w for w in alone if not (log.motions[w].first == 1).all() or _was_due_to_move(log, log.motions[w])
+    ]
+    return alone + (gains if 2 * len(gains) > len(coarse) else [])
+
+
+def _was_due_to_move(log: _OptimizerLog, motion: _Motion) -> bool:
+    """Whether the updates that were lost could have added up to a change that its dtype can hold."""
+    path = (log.rate_sum - motion.first_rates) * motion.rate_share
+    path *= 1 if log.is_adaptive else motion.mean_gradient
+    spacing = torch.finfo(motion.first.dtype).eps * float(motion.first.abs().amin())
+    # Plain descent leaves gains nearly still in float32 as well, so it must have lost much more.
+    return path >= spacing * (0.25 if log.is_adaptive else 4)
 
 
 def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> tuple[str, str]:
@@ -126,7 +198,8 @@ def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> 
         return (
             "step() is handed a NaN or inf gradient for {names} that no backward pass of this process made. "
             "It may come from another rank.",
-            "gv.attach(optimizer, grads=gv.SkipNonFinite()) skips such a step.",
+            "Call step() only if all(p.grad.isfinite().all() for p in parameters), or write "
+            "gv.attach(optimizer, grads=gv.SkipNonFinite()), which skips such a step.",
         )
     is_eps_zero = isinstance(eps, float) and torch.tensor(eps, dtype=dtype, device="cpu") == 0
     if overflow.is_in_weights and is_eps_zero:
@@ -135,10 +208,12 @@ def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> 
             "writes NaN or inf into {names}, though every gradient is finite.",
             _IN_FLOAT32 if dtype is torch.float16 else "Give the optimizer an eps above zero, such as 1e-8.",
         )
-    clip = "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) bounds what it is fed."
-    fix = _IN_FLOAT32 if dtype is torch.float16 else clip
+    fix = _IN_FLOAT32 if dtype is torch.float16 else _CLIP
     finite = "though every gradient is finite"
     if overflow.state_key:
         end = "become NaN or inf" if overflow.is_in_weights else "can no longer learn"
         return f"{name}'s {overflow.state_key} overflows, {finite}, and {{names}} {end}.", fix
-    return f"{name}'s update of {{names}} is NaN or inf, {finite}.", f"Check its settings. {fix}"
+    return (
+        f"{name}'s update of {{names}} is NaN or inf, {finite}.",
+        f"Lower the learning rate if it is large. {fix}",
+    )

@@ -1,4 +1,4 @@
-"""`ineffective-clip` on `.grad`: too early, too late, on scaled gradients, on nothing, or undone by the optimizer."""
+"""`ineffective-clip` on `.grad`: at the wrong moment, on scaled gradients or on nothing, or with a useless limit."""
 
 import dataclasses
 import math
@@ -35,6 +35,21 @@ _MESSAGES = {
         "of {names} is cut to a limit that many times too small.",
         "Call scaler.unscale_(optimizer) before it" + _OR_REMOVE,
     ),
+    "scaled midway": (
+        "{call} runs after each micro-batch, on gradients that are {scale:,.0f} times too large. The true "
+        "gradient of {names} is cut to a limit that many times too small.",
+        "Move it out of the accumulation loop: call scaler.unscale_(optimizer) and then the clip once, just "
+        "before scaler.step(optimizer)" + _OR_REMOVE,
+    ),
+    "midway": (
+        "{call} cuts the partial sum after each backward pass, so the earlier micro-batches of a step count for "
+        "less than the later ones in the gradient of {names}.",
+        "Move it out of the accumulation loop, to just before step()" + _OR_REMOVE,
+    ),
+    "not positive": (
+        "{call} is given a limit of {limit:g}. That does not turn it off: it {effect} every gradient of {names}.",
+        "Give it a limit above zero, or skip the call when you want no clipping: if limit > 0: ...",
+    ),
     "dropped": (
         "{call} returns a clipped copy, and the gradient of {names} stays as it was.",
         "Write {call}_, which works in place" + _OR_REMOVE,
@@ -42,7 +57,8 @@ _MESSAGES = {
     "undone": (
         "{call} cuts every gradient to {limit:g}, but this optimizer divides by the gradient's own size, so "
         "{names} still take full-size steps.",
-        "Clip the step in its place: gv.attach(optimizer, updates=gv.{rule}({limit:g})).",
+        "Remove it, and lower the learning rate, which sets the size of these steps. Or clip the step in its place: "
+        "gv.attach(optimizer, updates=gv.{rule}({limit:g})).",
     ),
 }
 
@@ -64,6 +80,12 @@ class _ClipLine:
     pending_since: int = 0
     has_cut_hard: bool = False  # Whether its last gradient was over ten times the limit.
     has_seen_gradients: bool = False
+    has_acted: bool = False  # In its latest call.
+    has_cut_midway: bool = False  # Whether it has acted on a sum that a later pass added to.
+
+    @property
+    def is_midway_as_a_rule(self) -> bool:
+        return 2 * self.outcomes["midway"] >= self.outcomes["effective"] > 0
 
     def settle(self, weights: Iterable[Weight]) -> list[str]:
         """Pops these weights from `pending`."""
@@ -98,24 +120,34 @@ class IneffectiveGradClip(Check):
             return
         clip.has_cut_hard = event.size > 10 * event.limit
         clip.has_seen_gradients |= event.size != 0
+        clip.has_acted = event.acts or (clip.has_acted and bool(clip.pending))
         for weight in event.weights:
             is_late = weight in self._stepped_on and event.size != 0
             if not clip.pending:
                 clip.pending_since = max(0, step - is_late)
-            clip.pending[weight] = "late" if is_late else "early"
+            clip.pending[weight] = "late" if is_late else "midway" if event.size else "early"
+
+    def on_clear(self, event: events.GradCleared) -> None:
+        for clip in self._clips.values():
+            for weight in event.weights if clip.pending else ():
+                if clip.pending.get(weight) == "midway":
+                    clip.pending[weight] = "early"
 
     def on_pass(self, event: events.PassEnded) -> None:
-        self._after_backward(set(event.norms))
+        self._after_backward(set(event.norms), event.accumulates)
 
     def on_unseen_backward(self, event: events.BackwardUnseen) -> None:
-        self._after_backward(self._stepped_on.union(*(clip.pending for clip in self._clips.values())))
+        self._after_backward(self._stepped_on.union(*(clip.pending for clip in self._clips.values())), False)
 
-    def _after_backward(self, reached: set[Weight]) -> None:
+    def _after_backward(self, reached: set[Weight], accumulates: bool) -> None:
         """A clip that a backward pass follows, and not a step, came too early or too late."""
         self._stepped_on -= reached
         for clip in self._clips.values():
             if outcomes := clip.settle(reached):
-                clip.note("early" if "early" in outcomes else "late", clip.pending_since)
+                clip.note("late" if set(outcomes) == {"late"} else "early", clip.pending_since)
+                if accumulates and "midway" in outcomes:
+                    clip.note("midway", clip.pending_since)
+                    clip.has_cut_midway |= clip.has_acted
 
     def on_unscaling(self, event: events.Unscaled) -> None:
         scale = self.run.scale or 1
@@ -124,10 +156,14 @@ class IneffectiveGradClip(Check):
                 # A limit that the script has multiplied by the scale is right as it is.
                 is_scaled_too = clip.limit >= (1e-3 * scale if clip.knew_scale else max(100, 1e-2 * scale))
                 clip.scale = max(clip.scale, scale)
-                clip.note("effective" if is_scaled_too or scale <= 1 else "scaled", clip.pending_since)
+                outcome = "effective" if is_scaled_too or scale <= 1 else "scaled"
+                clip.note(outcome if clip.limit > 0 else "not positive", clip.pending_since)
 
     def on_step(self, event: events.Stepped) -> None:
         self._after_step(list(event.tensors), event)
+        for clip in self._clips.values():
+            if clip.pending:  # A clip that its step follows is in its place, even if there was no gradient.
+                clip.settle(event.rates)
 
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         self._after_step([w for w in event.weights if getattr(w.tensor(), "grad", None) is not None], None)
@@ -137,7 +173,9 @@ class IneffectiveGradClip(Check):
         for clip in self._clips.values():
             if clip.settle(weights):
                 is_clipped = True
-                if not (clip.has_cut_hard and clip.limit <= _TINY_LIMIT and step):
+                if clip.limit <= 0:
+                    clip.note("not positive", self.run.step)
+                elif not (clip.has_cut_hard and clip.limit <= _TINY_LIMIT and step):
                     clip.note("effective", self.run.step)
                 elif step.changes:
                     clip.note("undone" if _ignores_size(step) else "effective", self.run.step)
@@ -146,14 +184,18 @@ class IneffectiveGradClip(Check):
 
     def _verdict(self, clip: _ClipLine) -> str | None:
         outcomes, has_stepped = clip.outcomes, self.run.has_stepped
-        if outcomes["scaled"] or outcomes["dropped"]:
-            return "scaled" if outcomes["scaled"] else "dropped"
+        if outcomes["not positive"] > outcomes["effective"]:
+            return "not positive"
+        if outcomes["scaled"]:
+            return "scaled midway" if outcomes["midway"] else "scaled"
+        if outcomes["dropped"]:
+            return "dropped"
         if clip.was_last_empty and outcomes["empty"] >= outcomes["effective"]:
             return "empty" if self._has_unclipped_steps or not has_stepped else None
         if outcomes["undone"]:
             return "undone" if outcomes["undone"] > 4 * outcomes["effective"] else None
         if outcomes["effective"]:
-            return None
+            return "midway" if clip.has_cut_midway and clip.is_midway_as_a_rule else None
         late = outcomes["late"] + ("late" in clip.pending.values())
         if (late or outcomes["early"]) and any(weight.is_optimized for weight in clip.weights):
             return "late" if late >= outcomes["early"] else "early"
@@ -163,16 +205,23 @@ class IneffectiveGradClip(Check):
             return "nothing"
         return None
 
-    def conclude(self) -> Iterator[Finding]:
+    def conclude(self) -> Iterator[Finding | str]:
         for line, clip in self._clips.items():
             if self.run.passes and (verdict := self._verdict(clip)) is not None:
                 weights = clip.weights
                 if verdict in ("empty", "nothing"):
                     weights = {weight for weight in self._stepped_on | weights if weight.is_optimized}
                 rule = "ClipNorm" if "norm" in clip.call else "ClipValue"
-                words = (text.format(**vars(clip), names="{names}", rule=rule) for text in _MESSAGES[verdict])
-                step = clip.first_steps.get(verdict, clip.pending_since)
+                effect = "zeroes" if clip.limit == 0 else "reverses" if "norm" in clip.call else "overwrites"
+                fields = vars(clip) | {"names": "{names}", "rule": rule, "effect": effect}
+                words = (text.format(**fields) for text in _MESSAGES[verdict])
+                step = clip.first_steps.get(verdict.removesuffix(" midway"), clip.pending_since)
                 yield self.finding("ineffective-clip", line, step, weights, *words)
+            elif clip.is_midway_as_a_rule:
+                yield (
+                    f"The clip at {line} runs after each micro-batch. It has not acted on a partial sum yet, but "
+                    "when it does it will skew the gradient: move it to just before step()."
+                )
 
 
 def _ignores_size(step: events.Stepped) -> bool:

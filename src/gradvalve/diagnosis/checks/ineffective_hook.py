@@ -1,31 +1,30 @@
 """`ineffective-clip` inside backprop: a hook on the loss, on scaled gradients, or whose result is not used."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
-from types import CodeType
 from typing import Any
 
 from gradvalve._torch.nodes import LINEAR, NodeInfo
-from gradvalve.diagnosis.capture.events import BackwardEnded, HookApplied, Run
-from gradvalve.diagnosis.capture.graph import SEED, HookRun, Vertex, toward_loss, weights_upstream
-from gradvalve.diagnosis.capture.user_code import is_discarded, names_used_by, sounds_like_a_clip
+from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardRaised, HookApplied, Run
+from gradvalve.diagnosis.capture.graph import SEED, Vertex, toward_loss, weights_upstream
+from gradvalve.diagnosis.capture.tensor_hooks import CLIP_RULES, ClipRan
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line
-from gradvalve.engine.rule import Function
-from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Normalize, Rule
 
-_ATTACH = "gv.attach(optimizer, grads=gv.ClipNorm(1.0)) acts on the gradients of all parameters together."
+_CLIP_WEIGHTS = (
+    "call torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) between backward() and step(), or write "
+    "gv.attach(optimizer, grads=gv.ClipNorm(1.0))."
+)
 _ON_LOSS = (
     "This hook sits on the loss, whose own gradient is a constant (1, as a rule). It never sees the gradient "
     "of {names}, so it neither clips nor normalises it.",
-    _ATTACH,
+    "Remove it. To clip the gradients of all parameters together, " + _CLIP_WEIGHTS,
 )
 _UNUSED = (
     "gv.hook returns a hooked copy, and the loss is computed from the original. The gradient reaches {names} "
     "without passing the rule.",
-    "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _ATTACH,
+    "Use the result, before the loss is computed: x = gv.hook(rule, x). For parameters, " + _CLIP_WEIGHTS,
 )
 _NOT_RETURNED = (
     "This hook computes a clipped gradient and does not return it, so {names} get it unclipped.",
@@ -34,7 +33,8 @@ _NOT_RETURNED = (
 _SCALED = (
     "This clip acts inside backprop, on gradients that a GradScaler has multiplied, so for {names} its limit is "
     "smaller by that factor.",
-    "Declare the scale with gv.set_loss_scale(scaler), and clip with gv.hook or gv.nn, which heed it.",
+    "Multiply the limit by scaler.get_scale() in each step. Or declare the scale with gv.set_loss_scale(scaler), "
+    "and clip with gv.hook or gv.nn, which heed it.",
 )
 
 
@@ -45,6 +45,13 @@ class IneffectiveHook(Check):
         self._useful: set[Line] = set()  # The lines whose rules have worked at least once.
         # The inputs of each `gv.hook` since the last backward pass.
         self._applied: dict[Line, list[Any]] = {}
+        self._clips: list[ClipRan] = []  # Of the pass that is under way.
+
+    def on_clip(self, event: ClipRan) -> None:
+        self._clips.append(event)
+
+    def on_error(self, event: BackwardRaised) -> None:
+        self._clips.clear()
 
     def on_hook(self, event: HookApplied) -> None:
         if event.line not in self._useful:
@@ -52,12 +59,15 @@ class IneffectiveHook(Check):
 
     def on_backward(self, event: BackwardEnded) -> None:
         graph, is_scaled = event.graph, (self.run.scale or 1) > 1
+        clips, self._clips = self._clips, []
+        clipping = {clip.vertex for clip in clips if clip.line is None}
         for vertex in graph.ran:
-            if vertex.info is not None and (vertex.info.is_hook or vertex.info.rules):
-                self._judge_rules(vertex, vertex.info, is_scaled)
-        for run in graph.hook_runs:
-            if run.is_clip and run.vertex is not None:
-                self._judge_tensor_hook(run, run.vertex, is_scaled)
+            if (info := vertex.info) is not None and (info.is_hook or info.rules):
+                has_clip = vertex in clipping or any(isinstance(rule, CLIP_RULES) for rule in info.rules)
+                self._judge_rules(vertex, info, has_clip, is_scaled)
+        for clip in clips:
+            if clip.line is not None:
+                self._judge_tensor_hook(clip, clip.line)
         applied, self._applied = self._applied, {}
         leaves = {leaf.weight: leaf for leaf in graph.leaves} if applied else {}
         for line, inputs in applied.items():
@@ -65,8 +75,7 @@ class IneffectiveHook(Check):
             if bypassed and line not in self._useful:
                 self._blame(line, _UNUSED, bypassed)
 
-    def _judge_rules(self, vertex: Vertex, info: NodeInfo, is_scaled: bool) -> None:
-        clips = any(map(_is_clip, info.rules))
+    def _judge_rules(self, vertex: Vertex, info: NodeInfo, clips: bool, is_scaled: bool) -> None:
         is_unchanged = math.isclose(math.hypot(*filter(None, vertex.sent)), vertex.received, rel_tol=1e-6)
         if clips and info.is_hook and _is_on_loss(vertex, vertex.producers, is_unchanged):
             self._blame(vertex.line, _ON_LOSS, [vertex])
@@ -75,15 +84,22 @@ class IneffectiveHook(Check):
         else:
             self._useful.add(vertex.line)
 
-    def _judge_tensor_hook(self, run: HookRun, vertex: Vertex, is_scaled: bool) -> None:
-        is_unchanged = run.before == run.after
-        may_know_scale = any("scale" in word.lower() for word in names_used_by(run.function))
-        if vertex.weight is None and _is_on_loss(vertex, [vertex], is_unchanged):
-            self._blame(run.line, _ON_LOSS, [vertex])
-        elif is_scaled and not is_unchanged and not may_know_scale:
-            self._blame(run.line, _SCALED, [vertex])
-        elif is_unchanged and (code := getattr(run.function, "__code__", None)) and _drops_its_clip(code):
-            self._blame(run.line, _NOT_RETURNED, [vertex])
+    def _judge_tensor_hook(self, clip: ClipRan, line: Line) -> None:
+        vertex = clip.vertex
+        if vertex.weight is None and _is_on_loss(vertex, [vertex], clip.before == clip.after):
+            self._blame(line, _ON_LOSS, [vertex])
+        elif clip.is_dropped:
+            self._blame(line, _NOT_RETURNED, [vertex])
+        elif self._ignores_scale(clip):
+            self._blame(line, _SCALED, [vertex])
+
+    def _ignores_scale(self, clip: ClipRan) -> bool:
+        """Whether it has cut a scaled gradient hard, to a limit too small to have been multiplied by the scale."""
+        scale = self.run.scale or 1
+        if scale <= 1 or not (clip.before and clip.after and clip.limit):
+            return False
+        smallest_scaled = max(1e-3 * scale, 0 if self.run.knows_scale else 20)
+        return clip.after < 0.5 * clip.before and clip.limit < smallest_scaled
 
     def _blame(self, line: Line, words: tuple[str, str], vertices: list[Vertex]) -> None:
         if line not in self._faults:
@@ -115,15 +131,3 @@ def _is_on_loss(vertex: Vertex, hooked: Sequence[Vertex | None], is_unchanged: b
         return True
     # A clip on an inner scalar may be deliberate, if it changes the gradient.
     return vertex.is_scalar and (is_root or is_unchanged)
-
-
-def _is_clip(rule: Rule) -> bool:
-    if isinstance(rule, Function):
-        return sounds_like_a_clip(rule.function)
-    return isinstance(rule, (ClipNorm, ClipRMS, ClipValue, Normalize))
-
-
-@functools.lru_cache(maxsize=64)
-def _drops_its_clip(code: CodeType) -> bool:
-    lines = {Line(code.co_filename, number) for _, _, number in code.co_lines() if number}
-    return any(is_discarded(line, (".clamp", ".clip")) for line in lines)
