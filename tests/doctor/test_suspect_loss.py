@@ -174,6 +174,8 @@ FAULTS = {
     "cross-entropy by hand": lambda v: (
         -(v.b * v.p.sigmoid().log() + (1 - v.b) * (-v.p).sigmoid().log()).mean()
     ),
+    "images by hand": lambda v: (v.z.view(N, 1, 1, -1).tanh() - v.soft[:, None]).abs().mean(),
+    "stacked steps": lambda v: -(torch.stack([row[:1] for row in v.z.log_softmax(1)]) * v.y).sum(),
     "a hinge": lambda v: F.relu(1 - v.y.sign() * v.p).mean(),
     "Normal": lambda v: -Normal(v.p, v.q.exp()).log_prob(v.y).sum(-1).mean(),
     "Bernoulli": lambda v: -Bernoulli(logits=v.p).log_prob(v.b).mean(),
@@ -244,6 +246,18 @@ HEALTHY = {
     "as many components": lambda v: (
         -MixtureSameFamily(Categorical(logits=v.t), Normal(v.s, 1.0)).log_prob(v.y).mean()
     ),
+    "as many expectiles": lambda v: torch.where(
+        v.y[:, None] > v.s, v.tau * (v.y[:, None] - v.s) ** 2, (1 - v.tau) * (v.y[:, None] - v.s) ** 2
+    ).mean(),
+    "as many shared negatives": lambda v: (
+        -F.logsigmoid(-(v.z.view(N, 1, -1).tanh() * v.z.sin()).sum(-1)).mean()
+    ),
+    "as many atoms": lambda v: (
+        ((v.y[:, None] + 0.9 * v.tau) * (v.z @ v.soft.T).softmax(1)).sum(1).square().mean()
+    ),
+    "a variance for each sample": lambda v: F.gaussian_nll_loss(v.p, v.y[:, None], v.t.exp()),
+    "a score of samples": lambda v: (v.y[:, None] - v.s).abs().mean() - (v.s - v.s.flip(0)).abs().mean() / 2,
+    "a sharpened softmax": lambda v: F.cross_entropy(v.z.softmax(1) / 0.7, v.c),
     "as many draws": lambda v: (
         -Normal(v.free[0] + v.free[1] * torch.randn(N), 1).log_prob(v.y[:, None]).mean()
     ),

@@ -72,7 +72,7 @@ class _Trace(TorchFunctionMode):
         name, inputs = getattr(func, "__name__", "").strip("_"), list(measure.tensors_in(arguments))
         if not (made := self.made(inputs)):
             return
-        if self._last_clipped in map(id, inputs):
+        if any(id(x) == self._last_clipped for x in inputs):
             self._last_clipped = None
         self.has_read_size |= name in _READS and _Made.BY_SIZE in made
         made |= _MEANINGS.get(name, made)
@@ -169,6 +169,6 @@ def watch_function_rules(watch: Watch) -> Iterator[None]:
         return run
 
     with contextlib.ExitStack() as patches:
-        for kind in (Function, *Function.__subclasses__()):
+        for kind in [Function, *Function.__subclasses__()]:
             patches.enter_context(Patch(kind, "apply", traced(kind.apply)))
         yield

@@ -6,17 +6,16 @@ a kernel, a hinge. The result is followed only through the operations of an ordi
 
 import dataclasses
 import itertools
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradvalve._torch import nodes
-from gradvalve._torch.tensors import base_of, node_of
-from gradvalve._torch.watching import undispatched
+from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import Called
 from gradvalve.diagnosis.capture.graph import Vertex, toward_loss
+from gradvalve.diagnosis.checks._operands import are_equal, has_new_dimension, is_misaligned, may_be_samples
 from gradvalve.diagnosis.checks._suspicion import Suspicion
 from gradvalve.diagnosis.findings import Line
 
@@ -36,7 +35,6 @@ _ERRORS, _REDUCTIONS = _names("pow square abs"), _names("mean sum nanmean")
 _NORMS = _names("norm linalg_norm linalg_vector_norm")
 _HINGES = _names("relu clamp clip clamp_min softplus log_sigmoid")
 _FEWEST_SAMPLES = 3
-_LONGEST_WALK = 64
 _PAIRWISE = "gradvalve.pairwise"  # Marks, in its metadata, a node that pairs samples on purpose.
 _FIX = "Give both the same shape first, with squeeze({dim}) on the {column} one or unsqueeze({dim}) on the other."
 
@@ -50,11 +48,12 @@ class _Pairs:
         tuple[int, ...], tuple[int, ...]
     ]  # Of the operands: the one with the extra dimension first.
     order: int
-    is_explicit: bool  # Whether the prediction was given its extra dimension by hand.
+    is_explicit: bool  # Whether that operand was given its extra dimension by hand.
     is_error: bool = False  # A difference that has been squared, or the like.
     is_product: bool = False  # Of something trained and another sample's factor.
     is_ratio: bool = False  # The exponential of a difference.
     is_compared: bool = False  # Whether a prediction has been added or subtracted since.
+    is_weighted: bool = False  # By a vector, since it became an error if it is one.
 
 
 class Broadcasts:
@@ -94,24 +93,26 @@ class Broadcasts:
             return self._start_at_log_prob(event)
         if name not in _LOSSES and any(x.numel() >= result.numel() for x in event.inputs):
             return None
-        for one, other in itertools.combinations(event.inputs[:3], 2):
+        for one, other in itertools.combinations(event.inputs[: 3 if name == "where" else 2], 2):
             column, row = (one, other) if one.ndim >= other.ndim else (other, one)
             if row.ndim == 0 or len(column) < _FEWEST_SAMPLES or column.shape == row.shape:
                 continue
             trained = [x for x in (column, row) if x.requires_grad]
-            is_explicit, is_alike = _has_new_dimension(column), column.numel() == row.numel()
+            is_explicit, is_alike = has_new_dimension(column), column.numel() == row.numel()
             if is_alike and (
-                _are_equal(column, row) or (is_explicit and len(trained) == 2 and name in _SUMS)
+                are_equal(column, row) or (is_explicit and len(trained) == 2 and name not in _LOSSES)
             ):
                 if (node := node_of(result)) is not None:
                     node.metadata[_PAIRWISE] = True
             elif row.ndim == 1 and not is_alike and column.shape[1:] == (1,) and len(row) > 1:
                 self._unlike.add((event.line(), name))
-            elif _is_misaligned(column, row) and (name in _LOSSES or _may_be_samples(column, row)):
+            elif is_misaligned(column, row) and (
+                name in _LOSSES or may_be_samples(name in _SUMS, column, row)
+            ):
                 if (line := event.line(), name) in self._unlike:
                     return None
                 shapes = tuple(column.shape), tuple(row.shape)
-                is_explicit &= column.requires_grad and name not in _LOSSES
+                is_explicit &= name not in _LOSSES
                 is_product = name in _PRODUCTS and bool(trained)
                 return _Pairs(line, shapes, next(self._order), is_explicit, name in _LOSSES, is_product)
         return None
@@ -135,21 +136,24 @@ def _after(event: Called, known: list[_Pairs | None]) -> _Pairs | None:
     name, result = event.name, event.outputs[0]
     all_pairs = [pairs for pairs in known if pairs is not None]
     first = min(all_pairs, key=lambda pairs: pairs.order)
-    flags = ("is_error", "is_product", "is_ratio", "is_compared")
-    state = {flag: any(getattr(pairs, flag) for pairs in all_pairs) for flag in flags}
+    flags = ("is_error", "is_product", "is_ratio", "is_compared", "is_weighted")
+    state: dict[str, Any] = {flag: any(getattr(pairs, flag) for pairs in all_pairs) for flag in flags}
     others = [x for x, pairs in zip(event.inputs, known, strict=True) if pairs is None and x.numel() > 1]
     others = [x for x in others if not (name == "where" and x.dtype is torch.bool)]
     if name not in _KEEPING and any(x.numel() > torch.Size(first.shapes[1]).numel() for x in others):
         return None  # It meets a true matrix.
-    meets_prediction = any(x.requires_grad for x in others)
+    meets_prediction = any(x.requires_grad and not x.is_leaf for x in others)
+    if len(all_pairs) > 1 and state["is_error"] and state["is_weighted"] and name not in _PRODUCTS:
+        return None  # Each side of zero has weights of its own, as in a quantile or expectile loss.
     state["is_compared"] |= meets_prediction and (name in _SUMS or name in _LOSSES)
     if name in _LOSSES or name in _ERRORS or (name in _NORMS and result.numel() == 1):
         # Without a comparison, a product is a model of its own, such as a line for each candidate slope.
         if (state["is_product"] and not state["is_compared"]) or (name == "abs" and first.is_explicit):
             return None
-        state["is_error"] = True
+        state["is_error"], state["is_weighted"] = True, False
     elif name in _PRODUCTS:
         has_factor = bool(others) or len(all_pairs) > 1
+        state["is_weighted"] |= bool(others) and not meets_prediction
         state["is_product"] |= meets_prediction or (state["is_ratio"] and has_factor)
     elif name == "exp" and not state["is_error"]:
         state["is_ratio"] = True
@@ -167,68 +171,6 @@ def _after(event: Called, known: list[_Pairs | None]) -> _Pairs | None:
     elif name not in _KEEPING and name not in _SUMS:
         return None
     return dataclasses.replace(first, **state)
-
-
-def _is_misaligned(column: Tensor, row: Tensor) -> bool:
-    """Whether they differ only by dimensions of length 1, which put their samples along different dimensions."""
-    sizes = [[size for size in x.shape if size != 1] for x in (column, row)]
-    shift = column.ndim - row.ndim
-    return sizes[0] == sizes[1] and shift > 0 and len(row) == len(column) and column.shape[shift] == 1
-
-
-def _has_new_dimension(tensor: Tensor) -> bool:
-    base, node = base_of(tensor), node_of(tensor)
-    return (base is not None and base.ndim < tensor.ndim) or nodes.kind_of(node) == "Unsqueeze"
-
-
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    ours, theirs = measure.values(one), measure.values(other)
-    if ours is None or theirs is None or ours.device != theirs.device:
-        return False
-    return undispatched(
-        lambda x: bool((x.flatten() == theirs.flatten()).all() & (x != x.flatten()[0]).any()), ours
-    )
-
-
-def _may_be_samples(column: Tensor, row: Tensor) -> bool:
-    """Whether both may hold one value for each sample, and neither a set of centres, candidates or draws."""
-    if row.numel() > len(row) and _has_new_dimension(column):
-        return False  # The usual way to write distances between vectors.
-    trained = [x for x in (column, row) if x.requires_grad]
-    if any(x.is_leaf for x in trained):
-        return False
-    return all(map(_comes_from_a_layer, trained)) or _are_correlated(column, row)
-
-
-def _comes_from_a_layer(tensor: Tensor) -> bool:
-    """False if it is computed from parameters element by element."""
-    waiting = [node_of(tensor)]
-    for node in waiting:
-        kind = nodes.kind_of(node)
-        is_plain = kind in nodes.MOVES - {"Index", "Gather"} or kind in (
-            nodes.LEAF,
-            "Softmax",
-            "Cumsum",
-            "Sort",
-        )
-        if len(waiting) > _LONGEST_WALK or not (is_plain or nodes.is_elementwise(node)):
-            return True
-        waiting += [source for source, _ in nodes.hold_sources(node) if source is not None]
-    return False
-
-
-def _are_correlated(one: Tensor, other: Tensor) -> bool:
-    """Beyond chance, as a prediction and its target are. Two sorted grids would be too, so they do not count."""
-    ours, theirs = measure.sample(one), measure.sample(other)
-    if ours is None or theirs is None:
-        return False
-
-    def test(ours: Tensor) -> bool:
-        both = torch.stack([ours.float().cpu(), theirs.float().cpu()])
-        is_grid = bool((both.diff() >= 0).all())
-        return not is_grid and abs(torch.corrcoef(both)[0, 1].item()) > min(0.95, 4.5 / len(ours) ** 0.5)
-
-    return undispatched(test, ours)
 
 
 def _described(pairs: _Pairs, loss_line: Line) -> Suspicion:
@@ -250,7 +192,9 @@ def _is_whole_loss(vertex: Vertex) -> bool:
         return False
     waiting, seen = list(later), set(later)
     for one in waiting:
-        if one.kind in ("Cdist", "Pdist") or (one.node is not None and _PAIRWISE in one.node.metadata):
+        if one.kind in ("Cdist", "Pdist", "Sort") or (
+            one.node is not None and _PAIRWISE in one.node.metadata
+        ):
             return False
         waiting += (new := {x for x in one.producers if x is not None} - seen)
         seen |= new

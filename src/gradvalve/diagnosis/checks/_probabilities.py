@@ -54,7 +54,7 @@ def suspicion_of(event: Called) -> Suspicion | None:
 
 def _given_as_logits(event: Called, source: _Source, data: Tensor) -> Suspicion | None:
     name, second, first = event.name, _TAKE_LOGITS[event.name], source.function
-    if first is not None and source.is_rescaled and not _is_in_unit_range(data):
+    if first is not None and not _are_probabilities(source, data):
         return None  # A gate, or a soft cap such as 30 * sigmoid(x).
     if first is None and second == "softmax" and _is_softmax_by_hand(source, data, _class_dim(event, data)):
         first = "softmax"
@@ -76,7 +76,7 @@ def _given_as_logits(event: Called, source: _Source, data: Tensor) -> Suspicion 
 
 def _given_as_log_probabilities(event: Called, source: _Source, data: Tensor) -> Suspicion | None:
     name, test = event.name, _is_a_term
-    if source.function is not None and _is_in_unit_range(data):
+    if source.function is not None and _are_probabilities(source, data):
         what = f"the probabilities from {_place(event, source, source.function)}"
         fix = f"Write log_softmax in place of that {source.function}."
     elif source.kind in _LAYERS and data.amax() > 0:
@@ -129,8 +129,14 @@ def _class_dim(event: Called, data: Tensor) -> int | None:
     return dim if isinstance(dim, int) else None
 
 
-def _is_in_unit_range(data: Tensor) -> bool:
-    return bool(data.amin() >= 0 and data.amax() <= 1.001)
+def _are_probabilities(source: _Source, data: Tensor) -> bool:
+    """For the result of a softmax or sigmoid. A softmax may have been scaled down since, as by a temperature."""
+    if not source.is_rescaled:
+        return True
+    if source.function == "sigmoid" or not (shape := nodes.result_shape(source.node)):
+        return False
+    classes = shape[nodes.saved_dim(source.node) or 0]
+    return bool(data.amin() >= 0 and data.float().mean() * classes <= 1.05)
 
 
 def _rows(data: Tensor, dim: int) -> Tensor:

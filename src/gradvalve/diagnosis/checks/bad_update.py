@@ -23,8 +23,8 @@ _CLIP = (
     "Call torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) before step(), or write "
     "gv.attach(optimizer, grads=gv.ClipNorm(1.0))."
 )
-# A 16-bit weight with no element nearer to zero than this, such as a norm layer's gain, is coarse throughout.
-_COARSE = 0.25
+# A 16-bit weight whose magnitudes all lie in this range, as a norm layer's gain does, has only coarse elements.
+_NEAR_ONE = 0.25, 2.0
 
 
 @dataclasses.dataclass
@@ -44,7 +44,8 @@ class _Motion:
 
     @property
     def is_coarse(self) -> bool:
-        return self.first.dtype.itemsize == 2 and bool(self.first.abs().amin() >= _COARSE)
+        sizes = self.first.abs()
+        return sizes.dtype.itemsize == 2 and bool((sizes.clamp(*_NEAR_ONE) == sizes).all())
 
 
 @dataclasses.dataclass
@@ -54,6 +55,7 @@ class _OptimizerLog:
     line: Line
     first_step: int
     is_adaptive: bool  # Whether an element's update is about the learning rate, whatever its gradient.
+    momentum: float
     steps: int = 0
     rate: float = 0.0
     highest_rate: float = 0.0
@@ -85,8 +87,11 @@ class BadUpdate(Check):
 
     def on_step(self, event: Stepped) -> None:
         if (log := self._by_optimizer.get(event.optimizer)) is None:
-            is_adaptive = not {"eps", "betas"}.isdisjoint(event.optimizer.param_groups[0])
-            log = self._by_optimizer[event.optimizer] = _OptimizerLog(event.line, self.run.step, is_adaptive)
+            options = event.optimizer.param_groups[0]
+            is_adaptive, momentum = "eps" in options or "betas" in options, options.get("momentum")
+            momentum = momentum if isinstance(momentum, float) and momentum < 1 else 0.0
+            log = _OptimizerLog(event.line, self.run.step, is_adaptive, momentum)
+            self._by_optimizer[event.optimizer] = log
         self._by_line[log.line] = log
         log.steps += 1
         if (overflow := event.overflow) is not None:
@@ -117,7 +122,8 @@ class BadUpdate(Check):
                     f"{log.highest_rate * motions[0].rate_share:g}."
                 )
                 if all(motion.is_coarse for motion in motions):
-                    message += f" Near 1, as in a norm layer's gain, its numbers are {torch.finfo(dtype).eps:.2g} apart."
+                    spacing = torch.finfo(dtype).eps
+                    message += f" Near 1, as in a norm layer's gain, its numbers are {spacing:.2g} apart."
                 fix = _IN_FLOAT32 if dtype.itemsize == 2 else _RAISE_RATE
                 faults.setdefault(line, (log.first_step, stuck, message, fix))
         return (self.finding("bad-update", line, *fault) for line, fault in faults.items())
@@ -186,10 +192,10 @@ def _stuck(log: _OptimizerLog) -> list[Weight]:
 def _was_due_to_move(log: _OptimizerLog, motion: _Motion) -> bool:
     """Whether the updates that were lost could have added up to a change that its dtype can hold."""
     path = (log.rate_sum - motion.first_rates) * motion.rate_share
-    path *= 1 if log.is_adaptive else motion.mean_gradient
+    path *= 1 if log.is_adaptive else motion.mean_gradient / (1 - log.momentum)
     spacing = torch.finfo(motion.first.dtype).eps * float(motion.first.abs().amin())
-    # Plain descent leaves gains nearly still in float32 as well, so it must have lost much more.
-    return path >= spacing * (0.25 if log.is_adaptive else 4)
+    # Plain descent leaves gains nearly still in float32 as well, so it must have lost more.
+    return path >= spacing * (0.25 if log.is_adaptive else 2)
 
 
 def _explained(optimizer: Optimizer, dtype: torch.dtype, overflow: Overflow) -> tuple[str, str]:
