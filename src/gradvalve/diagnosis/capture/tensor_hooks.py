@@ -168,7 +168,8 @@ def watch_function_rules(watch: Watch) -> Iterator[None]:
 
         return run
 
+    kinds: list[type[Function]] = [Function, *Function.__subclasses__()]
     with contextlib.ExitStack() as patches:
-        for kind in [Function, *Function.__subclasses__()]:
+        for kind in kinds:
             patches.enter_context(Patch(kind, "apply", traced(kind.apply)))
         yield
