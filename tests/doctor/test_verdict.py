@@ -74,7 +74,7 @@ def test_it_gives_the_true_losses_and_an_ordinary_run_has_no_notes():
             optimizer.zero_grad()
             weight.square().backward()
             optimizer.step()
-    assert f"fell from 9 to {9 * 0.98**198:.3g}." in report.verdict
+    assert f"fell from 9 to {9 * 0.98**198:.3g};" in report.verdict
     assert report.clean and not report.notes
     assert "of 100 backward passes were examined in full" in report.unchecked[0]
     assert "gv.check_gradients" in report.unchecked[1]
@@ -106,6 +106,7 @@ def direction_of(values):
         (lambda t: 1.0, Direction.FLAT),
         (lambda t: 2 - t, Direction.FELL),
         (lambda t: 1 + t, Direction.ROSE),
+        (lambda t: 5**t * 50 ** math.sin(math.pi * t), Direction.ROSE),
         (lambda t: 1 + 9 * (t == 0), Direction.FELL),
         (lambda t: 2 - t + 500 * (0.89 < t < 0.905), Direction.FELL),
         (lambda t: 0.2 + 2 * math.exp(-20 * t) + 1.8 * (t > 0.7), Direction.REBOUNDED),

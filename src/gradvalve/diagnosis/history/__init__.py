@@ -17,7 +17,8 @@ class History:
         self.listeners = self._curves, self._layers, self._recurrences, self._rules
 
     def verdict(self) -> str:
-        return verdict_on(self._run, self._curves.losses(), self._layers.tally())
+        curves = self._curves
+        return verdict_on(self._run, curves.losses(), self._layers.tally(), len(curves.rates()))
 
     def charts(self) -> Charts:
         layers, gradients, updates = self._layers.by_layer()

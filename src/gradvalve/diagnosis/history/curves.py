@@ -71,20 +71,22 @@ class Curves:
     def on_pass(self, event: PassEnded) -> None:
         if event.loss is not None and (event.accumulates or not self._losses):
             known = self._losses if event.accumulates else self._outputs
-            self._add(known, event.stack, event.loss)
+            self._add(known, event.stack, self._run.step, event.loss)
 
     def on_step(self, event: Stepped) -> None:
         if event.rates and event.optimizer.param_groups[0].get("lr") is not None:
             # One line may step several optimizers, and a script may make a new one for each step.
             first = next(iter(event.rates))
-            self._add(self._rates, (event.line, first.variable, first.path), max(event.rates.values()))
+            self._add(
+                self._rates, (event.line, first.variable, first.path), event.step, max(event.rates.values())
+            )
 
-    def _add(self, known: dict, key: object, value: float) -> None:
+    def _add(self, known: dict, key: object, step: int, value: float) -> None:
         if (series := known.get(key)) is None:
             if len(known) == _MOST_SERIES:
                 del known[min(known, key=lambda key: known[key].count)]
             series = known[key] = Series()
-        series.add(self._run.step, value)
+        series.add(step, value)
 
     def losses(self) -> list[tuple[Line, Series]]:
         known = self._losses or self._outputs

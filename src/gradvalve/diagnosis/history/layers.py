@@ -20,6 +20,7 @@ class _Track:
 
     weight: Weight  # The latest of them.
     has_moved: bool = False  # Whether an earlier one has.
+    sample_size: int = 0
     gradients: Row = dataclasses.field(default_factory=lambda: [None] * COLUMNS)
     updates: Row = dataclasses.field(default_factory=lambda: [None] * COLUMNS)
 
@@ -57,9 +58,10 @@ class Layers:
             return
         column = self._column()
         for weight in event.rates:
-            row = (self._tracks.get(weight) or self._new_track(weight)).updates
+            track = self._tracks.get(weight) or self._new_track(weight)
             if (change := event.changes.get(weight)) and (norm := norm_of_values(change[0])):
-                row[column] = largest((row[column], change[2] / norm))
+                track.updates[column] = largest((track.updates[column], change[2] / norm))
+                track.sample_size = change[0].numel()
 
     def _column(self) -> int:
         """That of the present step. When the rows are full, neighbouring columns merge."""
@@ -79,18 +81,13 @@ class Layers:
         return track
 
     def tally(self) -> Tally:
-        """Leaves out the models that nothing trains, and inputs that only ask for a gradient."""
-        states = [
-            one.state
-            for one in self._parameters()
-            if one.track is None or one.track.weight.is_trained or one.state is State.UPDATED
-        ]
+        states = [one.state for one in self._parameters()]
         frozen = states.count(State.FROZEN)
         moved = sum(track.has_moved or track.weight.has_moved for track in self._tracks.values())
         return Tally(moved, max(moved, len(states) - frozen), frozen)
 
     def by_layer(self) -> tuple[list[Layer], Rows, Rows]:
-        """The layers, and the largest gradient norm and update among the parameters of each."""
+        """The layers, the largest gradient norm in each, and the updates of each one's largest parameter."""
         layers: dict[str, Layer] = {}
         gradients, updates = {}, {}
         parameters, name_of = list(self._parameters()), self._run.weights.name
@@ -107,14 +104,16 @@ class Layers:
                 layers[name] = Layer(name, model, own_path, part[0].member.layer_type, part[0].state, names)
                 tracks = [one.track for one in part if one.track]
                 gradients[name] = _combined(track.gradients for track in tracks)
-                updates[name] = _combined(track.updates for track in tracks)
+                # Not a bias, which often starts at zero, so that any step is large beside it.
+                main = sorted(tracks, key=lambda track: -track.sample_size)[:1]
+                updates[name] = _combined(track.updates for track in main)
         gradients, updates = (
             {name: row for name, row in rows.items() if row} for rows in (gradients, updates)
         )
         return list(layers.values()), gradients, updates
 
     def _parameters(self) -> Iterator[_Parameter]:
-        """Those of each model in its own order, and then the weights that belong to none."""
+        """Those of each model that is trained or frozen, in its own order, and then those that belong to none."""
         left = {(weight.variable, weight.path): track for weight, track in self._tracks.items()}
         for (model, _), members in self._run.weights.models.items():
             # A larger module may have claimed a weight since, and a tied one is listed under each of its names.
@@ -126,11 +125,19 @@ class Layers:
                 for member in own:
                     track = left.pop((model, member.path), None)
                     yield _Parameter(model, member, track, _state(member, track))
+        has_trained = any(_is_trained(track) for track in self._tracks.values())
         for (model, path), track in left.items():
+            if has_trained and not _is_trained(track):  # An input that asks for a gradient.
+                continue
             tensor = track.weight.tensor()
             is_frozen = tensor is not None and not tensor.requires_grad
             member = Member(path, track.weight.layer_type, is_frozen, track.weight)
             yield _Parameter(model, member, track, _state(member, track))
+
+
+def _is_trained(track: _Track) -> bool:
+    weight = track.weight
+    return bool(track.has_moved or weight.has_moved or weight.is_trained or weight.holder or weight.layer())
 
 
 def _layer_of(parameter: _Parameter) -> tuple[str, str]:

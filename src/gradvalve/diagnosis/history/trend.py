@@ -45,7 +45,10 @@ def trend_of(series: Series) -> Trend:
     best = min(median(means[index : index + window]) for index in range(len(means) - window + 1))
     margin, rise = _SMALLEST_CHANGE * abs(start), _rank_trend(means)
     is_steady = abs(rise) > _SIGNIFICANT and (end - start) * rise > 0
-    is_large = abs(end - start) > 4 * noise and len(means) >= 2 * FEWEST_VALUES
+    is_large = abs(end - start) > 4 * noise
+    if min(start, *means) > 0:  # The noise may grow with the loss.
+        is_large |= abs(math.log(end) - math.log(start)) > 4 * _noise([*map(math.log, means)])
+    is_large &= len(means) >= 2 * FEWEST_VALUES
     if start - best > max(5 * margin, 3 * noise) and end - best > max((start - best) / 2, 5 * noise):
         direction = Direction.REBOUNDED
     elif (is_steady or is_large) and abs(end - start) > margin:

@@ -12,13 +12,13 @@ _MOST_DESCRIBED = 4
 _ENOUGH_STEPS = 20  # To call a loss flat. In fewer, noise or a warm-up may hide its fall.
 
 
-def verdict_on(run: Run, losses: list[tuple[Line, Series]], tally: Tally) -> str:
+def verdict_on(run: Run, losses: list[tuple[Line, Series]], tally: Tally, optimizers: int) -> str:
     if not run.passes:
         return ""
     trends = [(line, trend_of(series)) for line, series in losses]
     judged = [index for index, (_, trend) in enumerate(trends) if trend.direction is not Direction.TOO_SHORT]
     shown = judged or list(range(len(trends)))
-    heading, caveat = _judged(run, [trends[index][1] for index in shown], tally)
+    heading, caveat = _judged(run, [trends[index][1] for index in shown], tally, optimizers)
     clauses = []
     for index in shown[:_MOST_DESCRIBED]:
         (line, trend), series = trends[index], losses[index][1]
@@ -26,11 +26,13 @@ def verdict_on(run: Run, losses: list[tuple[Line, Series]], tally: Tally) -> str
         clauses.append(f"{name} {_described(trend, series)}")
     if len(shown) > _MOST_DESCRIBED:
         clauses.append(f"there are {len(shown) - _MOST_DESCRIBED} more")
-    facts = "; ".join(clauses) or "no loss could be read from the backward passes"
-    return " ".join(filter(None, (f"{heading}: {facts}.", _movement(tally), caveat)))
+    clauses = clauses or ["no loss could be read from the backward passes"]
+    if tally.trainable:
+        clauses.append(_movement(tally))
+    return f"{heading}: {'; '.join(clauses)}. {caveat}".rstrip()
 
 
-def _judged(run: Run, trends: list[Trend], tally: Tally) -> tuple[str, str]:
+def _judged(run: Run, trends: list[Trend], tally: Tally, optimizers: int) -> tuple[str, str]:
     """The verdict's heading, and a sentence that qualifies it."""
     directions = {trend.direction for trend in trends}
     if run.weights_are_nonfinite:
@@ -38,12 +40,11 @@ def _judged(run: Run, trends: list[Trend], tally: Tally) -> tuple[str, str]:
     if Direction.NONFINITE in directions or any(_has_blown_up(trend) for trend in trends):
         return NOT_LEARNING, ""
     if not tally.moved and tally.trainable and (run.passes >= FEWEST_VALUES or run.step_calls > 2):
+        if run.weights.saw_optimizer:
+            return NOT_LEARNING, ""
         if Direction.FELL in directions:
             return UNCLEAR, "The fall comes from the data, or from updates that make new tensors."
-        return (
-            NOT_LEARNING,
-            "" if run.weights.saw_optimizer else "That is as it should be if it only analyses.",
-        )
+        return NOT_LEARNING, "That is no fault if the gradients are only for analysis."
     if not trends:
         return UNCLEAR, ""
     if directions == {Direction.TOO_SHORT}:
@@ -52,12 +53,12 @@ def _judged(run: Run, trends: list[Trend], tally: Tally) -> tuple[str, str]:
         if all(trend.start - trend.end < _SLIGHT * trend.start for trend in trends):
             return f"{LEARNING}, but barely", ""
         return f"{LEARNING}, in part" if 0 < tally.moved < 0.9 * tally.trainable else LEARNING, ""
-    if len(trends) > 1:
+    if len(trends) > 1 and (optimizers != 1 or Direction.FELL in directions):
         return UNCLEAR, "Losses that compete, as a GAN's do, need not fall: judge it by its results."
-    if trends[0].has_negatives:
+    if any(trend.has_negatives for trend in trends):
         return UNCLEAR, "A loss that can be negative, as a policy gradient's is, may not measure progress."
     if directions == {Direction.FLAT}:
-        if run.step < _ENOUGH_STEPS or trends[0].is_noisy:
+        if run.step < _ENOUGH_STEPS or any(trend.is_noisy for trend in trends):
             return UNCLEAR, "The run is too short, or the loss too noisy, to show a slow fall."
         return NOT_LEARNING, "That is no fault if it had converged already, or if its targets keep moving."
     return NOT_LEARNING, "That is no fault if its task gets harder, or if its targets keep moving."
@@ -85,13 +86,11 @@ def _described(trend: Trend, series: Series) -> str:
 
 
 def _movement(tally: Tally) -> str:
-    if not tally.trainable:
-        return ""
     frozen = (
         f", and {tally.frozen:,} more {'is' if tally.frozen == 1 else 'are'} frozen" if tally.frozen else ""
     )
     share = 100 * tally.moved // tally.trainable
-    return f"{tally.moved:,} of {counted(tally.trainable, 'parameter')} moved ({share}%){frozen}."
+    return f"{tally.moved:,} of {counted(tally.trainable, 'parameter')} moved ({share}%){frozen}"
 
 
 def _number(value: float) -> str:

@@ -1,48 +1,18 @@
 """The report as HTML: no script, nothing fetched, and styles that stay inside it in a notebook."""
 
 import linecache
+from collections.abc import Sequence
 
-from gradvalve.diagnosis.findings import Conclusions, Finding, counted, source_line
-from gradvalve.diagnosis.report import charts
-from gradvalve.diagnosis.report.charts import Charts, text
+from gradvalve.diagnosis.findings import LEARNING, NOT_LEARNING, Conclusions, Finding, counted, source_line
+from gradvalve.diagnosis.report import layer_map, plots
+from gradvalve.diagnosis.report.charts import Charts, Curve
+from gradvalve.diagnosis.report.markup import badge, caption, text
+from gradvalve.diagnosis.report.style import PAGE_STYLE, STYLE
 from gradvalve.diagnosis.report.terminal import short_path
 
 _CONTEXT = 3
-_STYLE = """
-.gv {--ink: #1d2129; --soft: #5c6470; --paper: #fff; --tint: #f4f5f7; --rule: #d9dce1; --bad: #c01c30;
-     --good: #17703f; --mark: #fde8ea; --curve: #30678d; color: var(--ink); background: var(--paper);
-     font: 15px/1.5 system-ui, sans-serif; max-width: 920px; margin: auto; padding: 8px 20px 28px;
-     overflow-wrap: anywhere}
-@media (prefers-color-scheme: dark) {
-  .gv {--ink: #e4e6ea; --soft: #a0a7b2; --paper: #16181d; --tint: #22252c; --rule: #3a3f49; --bad: #ff8591;
-       --good: #72d69c; --mark: #47232a; --curve: #7cc0ee}
-}
-.gv h1 {font-size: 24px; margin: 16px 0 0}
-.gv h2 {font-size: 18px; margin: 32px 0 2px}
-.gv h3 {font-size: 15px; margin: 0}
-.gv p {margin: 6px 0}
-.gv .soft, .gv summary {color: var(--soft); font-weight: normal}
-.gv .finding {border: 1px solid var(--rule); border-left: 4px solid var(--bad); border-radius: 6px;
-              margin: 16px 0; padding: 12px 16px}
-.gv .kind {color: var(--bad)}
-.gv .fix b {color: var(--good)}
-.gv pre {font: 13px/1.5 ui-monospace, monospace; background: var(--tint); color: inherit; margin: 10px 0;
-         padding: 6px 0; overflow-x: auto; white-space: pre}
-.gv pre > span {display: block; width: max-content; min-width: 100%}
-.gv pre i {display: inline-block; width: 5ch; margin-right: 2ch; text-align: right; font-style: normal;
-           color: var(--soft); user-select: none}
-.gv .blamed {background: var(--mark); font-weight: bold}
-.gv .chart {overflow-x: auto; margin-top: 10px}
-.gv svg {width: 100%; min-width: 700px; font-size: 11px}
-.gv svg rect {shape-rendering: crispEdges}
-.gv svg text {fill: var(--soft)}
-.gv .grid {stroke: var(--rule)}
-.gv .curve {fill: none; stroke: var(--curve); stroke-width: 2}
-.gv td + td {white-space: nowrap}
-.gv table {border-collapse: collapse; width: 100%}
-.gv th, .gv td {text-align: left; padding: 5px 12px 5px 0; border-bottom: 1px solid var(--rule)}
-"""
-_PAGE_STYLE = "body {margin: 0} @media (prefers-color-scheme: dark) {body {background: #16181d}}"
+_MOST_CURVES = 6
+_OFTEN, _ALWAYS = 0.5, 0.95  # Shares of a rule's calls in which it acts.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -51,27 +21,46 @@ def document(title: str, body: str) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{text(f'gradvalve doctor {title}'.strip())}</title><style>{_PAGE_STYLE}</style></head>\n"
+        f"<title>{text(f'gradvalve doctor {title}'.strip())}</title><style>{PAGE_STYLE}</style></head>\n"
         f"<body>{body}</body></html>\n"
     )
 
 
 def fragment(found: Conclusions, data: Charts) -> str:
-    meaning = "As backward() left it, before any clip."
+    last_steps = [curve.points[-1].step for curve in (*data.losses, *data.rates)]
+    steps = max(1, found.steps, *last_steps)
+    maps = layer_map.LayerMaps(data, found.findings, steps)
     parts = [
         f'<h1>gradvalve doctor <span class="soft">{text(found.title)}</span></h1><p>{text(found.summary())}</p>',
-        *(f'<p class="soft">{text(note)}</p>' for note in found.other_notes()),
-        *map(_finding, found.findings),
-        _heat_map("Gradient norm by layer and step", meaning, *data.gradients),
-        _profiles(data),
-        _heat_map("Update-to-weight ratio", "The norm of a step over that of the weight.", *data.updates),
-        _rules(data),
-        *(f"<p>{text(words)}</p>" for words in (found.verdict, *found.unchecked)),
+        _verdict(found),
+        *(caption(note) for note in found.other_notes()),
+        *(_finding(rank, finding) for rank, finding in enumerate(found.findings, 1)),
+        _section("Loss", _curves(data.losses, found.findings, steps, is_rate=False)),
+        _section("Learning rate", _curves(data.rates, found.findings, steps, is_rate=True)),
+        _section("Gradient norm by layer and step", maps.gradients()),
+        _section("Gradient norm back through time", _profiles(data)),
+        _section("Update-to-weight ratio", maps.updates()),
+        _section("How often each rule acted", _rules(data)),
+        _section("Verdict", found.verdict and f"<p>{text(found.verdict)}</p>"),
+        _section("Not checked", "".join(f'<p class="gap">{text(gap)}</p>' for gap in found.unchecked)),
     ]
-    return f'<div class="gv"><style>{_STYLE}</style>' + "\n".join(parts) + "</div>"
+    return f'<div class="gv"><style>{STYLE}</style>' + "\n".join(filter(None, parts)) + "</div>"
 
 
-def _finding(finding: Finding) -> str:
+def _section(heading: str, content: str) -> str:
+    return content and f"<h2>{heading}</h2>{content}"
+
+
+def _verdict(found: Conclusions) -> str:
+    """It is green only if nothing at all speaks against the run."""
+    heading, colon, rest = found.verdict.partition(":")
+    is_well = heading == LEARNING and found.is_complete and not found.findings
+    tone = "bad" if heading == NOT_LEARNING else "good" if is_well else "warn"
+    words = f"<b>{text(heading)}:</b>{text(rest)}" if colon else text(heading)
+    return words and f'<p class="verdict {tone}">{words}</p>'
+
+
+def _finding(rank: int, finding: Finding) -> str:
     last = min(finding.line + _CONTEXT, len(linecache.getlines(finding.file)))
     source = "".join(
         f'<span class="{"blamed" if number == finding.line else "context"}"><i>{number}</i>'
@@ -83,35 +72,52 @@ def _finding(finding: Finding) -> str:
         f"{text(', '.join(finding.parameters))}</details>"
     )
     return (
-        f'<section class="finding"><h3><span class="kind">{finding.kind}</span> '
-        f'{text(short_path(finding.file))}:{finding.line} <span class="soft">(step {finding.step})</span></h3>'
+        f'<section class="finding"><h3>{badge([rank])} <span class="kind">{finding.kind}</span> '
+        f'{text(short_path(finding.file))}:{finding.line} <span class="soft">(step {finding.step:,})</span></h3>'
         f"{f'<pre>{source}</pre>' if source else ''}<p>{text(finding.message)}</p>"
         f'<p class="fix"><b>Fix:</b> {text(finding.fix)}</p>{names if finding.parameters else ""}</section>'
     )
 
 
-def _heat_map(heading: str, meaning: str, rows: charts.Rows, width: int) -> str:
-    if not rows:
-        return ""
-    span = "" if width == 1 else f" and {width:,} steps"
-    caption = f"{meaning} A cell shows the largest among its layer's parameters{span}."
-    return f'<h2>{heading}</h2><p class="soft">{caption}</p>{charts.heat_map(rows, width, heading)}'
+def _curves(curves: Sequence[Curve], findings: list[Finding], steps: int, is_rate: bool) -> str:
+    parts = []
+    longest = sorted(curves, key=lambda curve: -len(curve.points) * curve.values_per_point)[:_MOST_CURVES]
+    for curve in (curve for curve in curves if curve in longest):
+        remark = "The largest among the parameter groups." if is_rate else ""
+        if any(point.low < point.high for point in curve.points):
+            remark += f" The line joins means of {curve.values_per_point:,} values; the band is their range."
+        source = text(source_line(*curve.line).strip())
+        parts.append(f'<p class="soft">{text(str(curve.line))}: <code>{source}</code> {remark}</p>')
+        parts.append(plots.by_step(curve, findings, steps, is_rate))
+    if len(curves) > _MOST_CURVES:
+        parts.append(caption(f"These are the {_MOST_CURVES} longest of {len(curves)}."))
+    return "".join(parts)
 
 
 def _profiles(data: Charts) -> str:
-    drawn = [
+    return "".join(
         f'<p class="soft">{text(str(line))}, in step {profile.step:,}: '
-        f"<code>{text(source_line(*line).strip())}</code></p>{charts.through_time(profile)}"
+        f"<code>{text(source_line(*line).strip())}</code></p>{plots.through_time(profile)}"
         for line, profile in data.profiles.items()
-    ]
-    return "<h2>Gradient norm back through time</h2>" + "".join(drawn) if drawn else ""
+    )
 
 
 def _rules(data: Charts) -> str:
-    rows = [
-        f"<tr><td>{text(label)}</td><td>{text(str(line))}</td><td>{acted:,} of {calls:,}</td>"
-        f'<td><meter value="{acted}" max="{calls}"></meter> {acted / calls:.0%}</td></tr>'
-        for label, line, calls, acted in data.counts
-    ]
-    head = "<h2>How often each rule acted</h2><table><tr><th>Rule</th><th>Line</th><th>Calls</th><th>Share</th></tr>"
-    return f"{head}{''.join(rows)}</table>" if rows else ""
+    rows = []
+    for label, line, calls, acted in data.counts:
+        share = acted / calls
+        tone = "bad" if share >= _ALWAYS else "warn" if share > _OFTEN else "calm"
+        words = "every time" if acted == calls else f"{share:.0%}" if acted else "never"
+        rows.append(
+            f"<tr><td>{text(label)}</td><td>{text(str(line))}</td><td>{acted:,} of {calls:,}</td>"
+            f'<td class="{tone}"><span class="bar"><i style="width:{share:.0%}"></i></span> {words}</td></tr>'
+        )
+    table = (
+        f"<table><tr><th>Rule</th><th>Line</th><th>Acted in</th><th>Share</th></tr>{''.join(rows)}</table>"
+    )
+    if any(acted >= _ALWAYS * calls for *_, calls, acted in data.counts):
+        table += caption(
+            "A clip that acts nearly every time does not catch rare spikes: it sets the size of every gradient. "
+            "If that is not what you meant, raise its limit."
+        )
+    return table if rows else ""
