@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import gradvalve as gv
+from gradvalve.diagnosis.checks.exploding_gradient import ExplodingGradient
+from gradvalve.diagnosis.findings import Unchecked
 from gradvalve.diagnosis.history.curves import Series
 from gradvalve.diagnosis.history.trend import Direction, trend_of
 from tests.doctor.running import PRELUDE, examine
@@ -52,6 +54,7 @@ VERDICTS = {
         "may not measure progress",
     ),
     "no single number": ("net(X).backward(Y)", "Cannot tell", "no loss could be read"),
+    "no backward pass": ("net(X)", "Cannot tell", "no backward pass"),
     "a GAN": (GAN, "Cannot tell", "; the loss at script.py:"),
 }
 
@@ -62,7 +65,8 @@ def test_the_verdict(name, tmp_path):
     report = examine(tmp_path, f"{PRELUDE}net = mlp()\n{source}\n")
     assert report.verdict.startswith(heading) and words in report.verdict, report.verdict
     printed = " ".join(str(report).split())
-    assert f"{report.verdict} Not checked:" in printed and printed.endswith(report.unchecked[-1])
+    gaps = ["Not checked:", *report.unchecked] if report.backward_passes else []
+    assert printed.endswith(f"{report.verdict} {' - '.join(gaps)}".strip())
     assert ("but the run is not learning" in printed) == (heading == "Not learning" and not report.findings)
 
 
@@ -81,15 +85,17 @@ def test_it_gives_the_true_losses_and_an_ordinary_run_has_no_notes():
     assert list(json.loads(report.to_json())) == ["version", "findings"]
 
 
-def test_what_was_not_checked():
+def test_what_was_not_checked(monkeypatch):
+    monkeypatch.setattr(ExplodingGradient, "conclude", lambda _: [Unchecked("A check gave up."), "A remark."])
     weight = torch.ones(2, requires_grad=True)
     with pytest.raises(KeyError), gv.doctor() as report:
         torch.func.grad(torch.sum)(weight)
         weight.sum().backward()
         raise KeyError
-    for words in ("torch.func", "cut short", "No optimizer was seen"):
+    for words in ("gave up", "torch.func", "cut short", "No optimizer was seen"):
         assert sum(words in gap for gap in report.unchecked) == str(report).count(words) == 1
     assert any("torch.func" in note for note in report.notes)
+    assert "A remark." in report.notes and "A remark." not in report.unchecked
 
 
 def direction_of(values):

@@ -14,7 +14,7 @@ _ENOUGH_STEPS = 20  # To call a loss flat. In fewer, noise or a warm-up may hide
 
 def verdict_on(run: Run, losses: list[tuple[Line, Series]], tally: Tally, optimizers: int) -> str:
     if not run.passes:
-        return ""
+        return f"{UNCLEAR}: no backward pass ran to its end."
     trends = [(line, trend_of(series)) for line, series in losses]
     judged = [index for index, (_, trend) in enumerate(trends) if trend.direction is not Direction.TOO_SHORT]
     shown = judged or list(range(len(trends)))
