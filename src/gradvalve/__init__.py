@@ -1,7 +1,7 @@
 """Decide what flows backward in PyTorch, and find out what did."""
 
 from gradvalve import _moved, nn, optim, self_checks  # noqa: F401  (self_checks registers them)
-from gradvalve._doctor import doctor
+from gradvalve._doctor import check_gradients, doctor
 from gradvalve.engine.scaling import loss_scale, set_loss_scale
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
@@ -46,6 +46,7 @@ __all__ = [
     "attach",
     "branch",
     "ceil",
+    "check_gradients",
     "clamp",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -1,7 +1,11 @@
-"""`gv.doctor`, which loads the diagnosis only when it is called."""
+"""`gv.doctor` and `gv.check_gradients`, which load the diagnosis only when they are called."""
 
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.nn import Module
 
 from gradvalve import interrupts
 from gradvalve._torch import features
@@ -26,6 +30,32 @@ def doctor() -> "AbstractContextManager[Report]":
     from gradvalve.diagnosis import watched_block
 
     return interrupts.Block(watched_block)
+
+
+def check_gradients(
+    loss_fn: Callable[[], Tensor], params: Module | Tensor | Iterable[Any] | Mapping[Any, Any]
+) -> "Report":
+    """Compares the gradient with finite differences at the present weights, and names the line where they part.
+
+    It repeats random draws, holds fixed what `detach`, `no_grad` and `stop_gradient` hold fixed, honours
+    gradvalve's surrogates and looks past its rules. It computes in float64 where the code allows, and says if the
+    precision is too low to tell. Weights, buffers, `.grad` and random streams are left as they were.
+
+    Args:
+        loss_fn: Takes no arguments and computes the loss, a single real number. It is called many times.
+        params: A module, a tensor, or an iterable or dict of these.
+
+    >>> weight = torch.tensor([0.5, 2.0], requires_grad=True)
+    >>> gv.check_gradients(lambda: weight.sin().sum(), weight).clean
+    True
+    >>> report = gv.check_gradients(lambda: weight.sum() * weight[0].item(), weight)
+    >>> [finding.kind for finding in report.findings]
+    ['wrong-gradient']
+    """
+    prepare()
+    from gradvalve.diagnosis import gradient_check
+
+    return gradient_check.check(loss_fn, params)
 
 
 def prepare() -> None:

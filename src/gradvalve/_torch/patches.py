@@ -33,6 +33,9 @@ Patches that last while the doctor watches:
     _signal                 the SIGTERM handler, likewise
     _run_as_main            `__main__`, with `sys.argv` and `sys.path`, to run the script as Python would
 
+Patches that last while a gradient is compared with finite differences:
+    intercepting  `Function.apply` and `torch.autograd._engine_run_backward`, which a TorchFunctionMode does not see
+
 Reads of the call stack:
     enclosing_function_contexts  which reentrant checkpoints will replay this forward pass
     step_depth                   whether a step hook runs inside `super().step()`
@@ -41,6 +44,7 @@ Reads of the call stack:
     _warn_if_lowered             whether `run_decompositions()` is tracing
     whole_stack                  the doctor: the user's lines, and the user's names for parameters
     calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
+    checkpoint_call              `check_gradients`: the line that called a checkpoint
     _rebind                      the doctor: the globals of scripts that are not in `sys.modules`
 """
 

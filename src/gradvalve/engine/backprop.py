@@ -17,7 +17,7 @@ from gradvalve._torch.tensors import (
     transform_levels,
     transforms_active,
 )
-from gradvalve.engine import scaling, shards, storage, tracing
+from gradvalve.engine import bypass, scaling, shards, storage, tracing
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.ops import Context
 from gradvalve.engine.rule import (
@@ -149,6 +149,8 @@ class HookedRules(NodeInfo):
         self.is_elementwise = tree is None and len(live) == 1
 
     def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
+        if bypass.is_on:
+            return gradients
         if self.scale is None and len(gradients) == len(self.rules) == 1 and gradients[0] is not None:
             # One element-wise rule on one tensor is the usual hook, and a Flow would cost more than its kernel.
             rule = self.rules[0]

@@ -14,6 +14,7 @@ from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.nodes import NodeInfo
 from gradvalve._torch.operators import autograd_restored
 from gradvalve._torch.tensors import derivatives_are_transformed, operations_are_traced, plain_addresses
+from gradvalve.engine import bypass
 from gradvalve.engine.backprop import hook_tree
 from gradvalve.engine.rule import Rules, check_rules, count_calls, is_elementwise_rule, operation_of
 from gradvalve.kernels.cpu import recurrent as cpu
@@ -49,6 +50,8 @@ class Direction(NodeInfo):
     row: int = 0
 
     def __post_init__(self) -> None:
+        if bypass.is_on:
+            self.gate_rules, self.state_rules, self.recorder = (), (), None
         self.rules = (*self.gate_rules, *self.state_rules)
 
     def can_fuse(self) -> bool:

@@ -52,6 +52,19 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
             _close()
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Hides a block, in all threads, from the doctor that is watching. Another doctor may watch inside it."""
+    watches = _open[:]
+    try:
+        _close()
+        yield
+    finally:
+        _open[:] = watches
+        for watch in watches:
+            watch.is_open = True
+
+
 def _close() -> None:
     while _open:
         _open.pop().is_open = False
