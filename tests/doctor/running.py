@@ -2,7 +2,8 @@
 
 A file there holds many scripts, each after a line `### name`. `#! kind` marks the line that must be blamed,
 and `#> code` gives what a line becomes when the proposed fix is applied. A script may define `cured()`, which
-says whether its gradient is right or it has learnt. One that ends in an error says so in a comment, as in
+says whether its gradient is right or it has learnt, and may use oracles.py.
+One that ends in an error says so in a comment, as in
 `# raises ValueError`, and `# advice NAME` says which text of checks/_advice.py a script puts to the test.
 """
 

@@ -67,7 +67,9 @@ def examine_until_error(folder, source):
 
 def is_cured(folder, source):
     """A script's own test of whether its gradient is right or its run has learnt."""
-    variables, _ = run(written(folder, source + "was_cured = bool(cured())\n"))
+    variables, _ = run(
+        written(folder, source + "from tests.doctor.oracles import *\nwas_cured = bool(cured())\n")
+    )
     return variables["was_cured"]
 
 

@@ -18,10 +18,15 @@ from gradvalve.diagnosis.capture.clipping import ClipWatcher
 from gradvalve.diagnosis.capture.grad_uses import GradUses
 from gradvalve.diagnosis.capture.graph import ForwardCall, label
 from gradvalve.diagnosis.capture.lineage import ESCAPES
-from gradvalve.diagnosis.capture.measure import is_finite, tensors_in
+from gradvalve.diagnosis.capture.measure import tensors_in
+from gradvalve.diagnosis.capture.nan_reasons import Reason, why_computed
+from gradvalve.diagnosis.capture.nan_sources import NanSource
+from gradvalve.diagnosis.capture.stops import FINITE_TESTS, StopWatcher
 from gradvalve.diagnosis.capture.tensor_hooks import TensorHook
 from gradvalve.diagnosis.capture.watch import Watch
+from gradvalve.diagnosis.capture.zeros import zeroing_call
 from gradvalve.masks.passes import track_masks
+from gradvalve.nn.direction import FusedDirection
 
 _COMPUTING_PROPERTIES = {"data", "grad", "T", "mT", "H", "mH", "real", "imag"}
 _OPERATORS = {"truediv": "div", "rtruediv": "div", "itruediv": "div", "rdiv": "div", "getitem": "indexing"}
@@ -29,7 +34,6 @@ _OPERATORS |= {side + name: name for side in "ri" for name in ("add", "sub", "mu
 _WRITING = {"setitem", "data="}
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod")}
 _FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
-_INSPECTING = {"isnan", "isfinite", "isinf", "item"}
 _GRAD_ATTRIBUTE = {"grad", "grad="}
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook"}
 
@@ -66,6 +70,7 @@ class ForwardWatcher(TorchFunctionMode):
         self._watch, self._clips, self._grad_uses = watch, clips, grad_uses
         self.has_saving_hooks = False  # Whether tensors have been saved through hooks, as in a checkpoint.
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
+        self._stops = StopWatcher(watch, self.retained)
         self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -114,7 +119,7 @@ class ForwardWatcher(TorchFunctionMode):
             result = apply(*args, **kwargs)
         finally:
             lineages.inside_function = outer
-        call = ForwardCall(stack, function.__name__)
+        call = ForwardCall(stack, "the recurrent layer" if function is FusedDirection else function.__name__)
         watch.guarded(self._observe_function, call, args, result)
         watch.guarded(watch.emit, events.FunctionApplied(function, args, kwargs, result, call))
         return result
@@ -136,9 +141,9 @@ class ForwardWatcher(TorchFunctionMode):
             self._watch.weights.of(leaf).made_at = self._frames.user_stack()
 
     def _note_error(self, name: str, arguments: Any, error: Exception) -> None:
-        self._watch.emit(
-            events.CallRaised(name, list(tensors_in(arguments)), error, self._frames.user_line())
-        )
+        inputs = list(tensors_in(arguments))
+        self._watch.emit(events.CallRaised(name, inputs, error, self._frames.user_line()))
+        self._stops.note_error(name, inputs, error)
 
     def _before_backward(self, roots: list[Tensor]) -> None:
         if roots and not any(root.requires_grad for root in roots):
@@ -158,15 +163,15 @@ class ForwardWatcher(TorchFunctionMode):
         self._grad_uses.follow(name, inputs, outputs)
         if outputs and inputs and (name in _WRITING or is_in_place):
             watch.emit(events.Overwrote(name, outputs[0], self._frames.user_line))
-        if name in _INSPECTING and inputs and (source := self._nan_sources.of(inputs[0])):
-            tested = inputs[0]
-            if tested.requires_grad and tested.numel() == 1 and not is_finite(tested):
-                self._watch.emit(events.BadLossTested(source))
         if name in ("clamp", "clip") and inputs:
             self._clips.clamped(name, inputs[0], result, arguments[1:])
             if result is inputs[0] and result.requires_grad and base_of(result) is not None:
                 name = _saturated_side(result, *args[1:], **kwargs) or name
-        nan_source = self._nan_sources.follow(name, inputs, outputs, arguments)
+        nan_source = self._nan_sources.follow(
+            name, inputs, outputs, arguments, is_in_place or name in _WRITING
+        )
+        if nan_source is not None or name in FINITE_TESTS:
+            self._observe_bad(name, args, kwargs, inputs, outputs, nan_source)
         has_condition, lineages = False, self._lineages
         if lineages.is_on and outputs:
             lineages.follow(name, inputs, outputs)
@@ -174,6 +179,7 @@ class ForwardWatcher(TorchFunctionMode):
         elif lineages.is_on and inputs:
             lineages.escape(name, inputs[0])
         if tracked := [output for output in outputs if output.requires_grad]:
+            self._stops.finite_calls += nan_source is None
             self.has_saving_hooks |= saving_hooks() is not None
             _label(tracked, inputs, ForwardCall(self._frames.user_stack(), name, nan_source, has_condition))
             if (
@@ -184,11 +190,32 @@ class ForwardWatcher(TorchFunctionMode):
         if watch.run.is_examining:
             watch.emit(events.Called(name, args, kwargs, inputs, outputs, self._frames.user_line))
 
+    def _observe_bad(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        source: NanSource | None,
+    ) -> None:
+        """For a call that has made or met a NaN or inf, or has looked for one."""
+        if source is not None and source.needs_reason:
+            source.needs_reason = False
+            with torch.no_grad():
+                source.reason = why_computed(name, args, kwargs, outputs[0])
+            if source.reason is Reason.ZERO_DIVISOR:
+                source.has_variable_divisor = inputs[-1].requires_grad
+                if not self.has_saving_hooks and (mask := zeroing_call(inputs[-1])) is not None:
+                    source.zeroed_by = mask.name, mask.stack[0]
+        elif inputs and (name in ESCAPES or (outputs and outputs[0].dtype is torch.bool)):
+            self._stops.note_test(name, inputs[0])
+
     def _observe_function(self, call: ForwardCall, args: Any, result: Any) -> None:
         inputs, outputs = list(tensors_in(args)), list(tensors_in((result,)))
         # Keep the NaN sources that the calls inside it have recorded, which are more precise.
         unknown = [output for output in outputs if self._nan_sources.of(output) is None]
-        nan_source = self._nan_sources.follow(call.name, inputs, unknown, args)
+        nan_source = self._nan_sources.follow(call.name, inputs, unknown, args, True)
         if self._lineages.is_on:
             self._lineages.relink(inputs, outputs, call.stack[0])
         _label([x for x in outputs if x.requires_grad], inputs, call._replace(nan_source=nan_source))

@@ -92,8 +92,10 @@ class UserFrames:
                 if not (lines or module_call):
                     forward = frame
             elif is_compile_wrapper(code):
-                self.saw_compiled = is_compiled = True
-                self.respects_masks |= includes_ours(backends_of_call(frame))
+                self.saw_compiled, backends = True, backends_of_call(frame)
+                self.respects_masks |= includes_ours(backends)
+                # The backend "eager" leaves autograd's nodes as they are.
+                is_compiled |= not any(getattr(one, "__name__", "") == "eager" for one in backends)
         if not lines:
             return (Line("<unknown>", 0),)
         if module_call or in_package or is_compiled:

@@ -23,6 +23,10 @@ class CallingLine(Line):
     hides_masks = False  # Whether it is compiled by a backend that `respect_masks` cannot see into.
 
 
+def hides_masks(line: Line) -> bool:
+    return isinstance(line, CallingLine) and line.hides_masks
+
+
 def describe_callee(line: Line) -> str:
     """A sentence to append to a message about this line, or nothing."""
     if not isinstance(line, CallingLine):

@@ -9,12 +9,25 @@ import torch
 
 from gradvalve._torch.nodes import FINITE_SLOPE, LEAF
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.events import BackwardEnded, BadLossTested, PassEnded, Run, Stepped
-from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins, toward_loss
+from gradvalve.diagnosis.capture.events import (
+    BackwardEnded,
+    BadLossTested,
+    NodeRan,
+    PassEnded,
+    PassStarting,
+    Run,
+    ScriptRaised,
+    Stepped,
+)
+from gradvalve.diagnosis.capture.graph import SEED, Graph, Vertex, origins
 from gradvalve.diagnosis.capture.nan_sources import NanSource
+from gradvalve.diagnosis.capture.stops import AnomalyRaised, BadValueMet
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks import _advice as advice
+from gradvalve.diagnosis.checks import _masking as masking
+from gradvalve.diagnosis.checks._masking import key_of
+from gradvalve.diagnosis.checks._stops import Stops
 from gradvalve.diagnosis.findings import Finding, Line, counted
 
 _FINITE_SLOPE = FINITE_SLOPE | {SEED}
@@ -46,15 +59,41 @@ class NonFinite(Check):
         self._replays: Counter[tuple[Line, str]] = Counter()
         self._latest: set[_Incident] = set()  # Those of the passes since the last step.
         self._latest_call = 0  # `run.step_calls` during those passes.
-        # A bad loss that the script has tested and no backward pass has followed yet, and its step.
-        self._tested: tuple[NanSource, int] | None = None
-        self._has_guard = False  # Whether the script has gone on after such a loss, and so handles it.
+        self._stops = Stops()
+        # As they were when the pass began: an optimizer may step from one of its hooks.
+        self._step, self._had_bad_weights = 0, False
+        self._is_accumulating = False
+        self._selections: dict[tuple[Line, str], str] = {}  # Masks that were found without a second pass.
+
+    def on_bad_value(self, event: BadValueMet) -> None:
+        self._stops.note_value(event, self.run.step)
 
     def on_bad_loss_tested(self, event: BadLossTested) -> None:
-        self._tested = self._tested or (event.source, self.run.step)
+        self._stops.note_loss(event.source, self.run.step)
+
+    def on_error(self, event: ScriptRaised) -> None:
+        self._stops.note_error(event.error)
+
+    def on_anomaly(self, event: AnomalyRaised) -> None:
+        self.on_backward(event.whole)
+
+    def on_pass_starting(self, event: PassStarting) -> None:
+        self._step, self._had_bad_weights = self.run.step, self.run.weights_are_nonfinite
+        self._is_accumulating = True
+
+    def on_node(self, event: NodeRan) -> None:
+        vertex = event.vertex
+        if vertex.nonfinite is None or not vertex.consumers or measure.is_bad(vertex.received):
+            return
+        if not (self._had_bad_weights or key_of(vertex) in self._verdicts):
+            mask = masking.selection_of(vertex, event.grad_inputs)
+            if mask is not None and not masking.why_mask_is_wrong(vertex, mask):
+                self._selections[key_of(vertex)] = f"{mask.call.name} on {mask.line.seen_from(vertex.line)}"
 
     def on_pass(self, event: PassEnded) -> None:
-        self._has_guard, self._tested = self._has_guard or self._tested is not None, None
+        self._stops.note_pass()
+        self._selections.clear()
+        self._is_accumulating = False
 
     def on_backward(self, event: BackwardEnded) -> None:
         run, graph = self.run, event.graph
@@ -62,18 +101,23 @@ class NonFinite(Check):
             self._latest, self._latest_call = set(), run.step_calls
         if event.is_finite:
             return
+        if not self._is_accumulating:
+            self._step, self._had_bad_weights = run.step, run.weights_are_nonfinite
+        has_just_spoiled = run.weights_are_nonfinite and not self._had_bad_weights
         # Once a weight is not finite, every later NaN is only an effect.
-        is_explained = self._incidents or run.weights_are_nonfinite
+        is_explained = (self._incidents or self._had_bad_weights) and not has_just_spoiled
         if is_explained and not all(measure.is_finite(v.weight.tensor()) for v in graph.vertices if v.weight):
             if not run.weights_are_nonfinite:  # The script updates its weights by hand.
                 self._mark_latest_harmful()
         elif event.has_bad_loss:
-            new = _bad_loss(event.loss_source, graph.ran[0].line, run.step)
+            new = _bad_loss(event.loss_source, graph.ran[0].line, self._step, "The loss is not finite.")
             earlier = (x for x in self._incidents.values() if x.line == new.line and not x.is_overflow)
             incident = next(earlier, None) or self._incidents.setdefault(("loss", new.line), new)
             self._count(incident, event.bad_leaves)
         else:
             self._judge_gradients(event)
+        if has_just_spoiled:
+            self._mark_latest_harmful()
 
     def on_step(self, event: Stepped) -> None:
         if (overflow := event.overflow) is None:
@@ -103,24 +147,24 @@ class NonFinite(Check):
 
     def _judge_gradients(self, event: BackwardEnded) -> None:
         scale, culprits = self.run.scale, origins(event.graph, measure.is_bad, event.bad_leaves)
-        fresh = [vertex for vertex in culprits if _key(vertex) not in self._verdicts]
+        fresh = [vertex for vertex in culprits if key_of(vertex) not in self._verdicts]
         # In float16, an operation with a finite slope and finite inputs can only have overflowed.
         new = [v for v in fresh if not (_is_half(v) and v.kind in _FINITE_SLOPE and not v.call.nan_source)]
         factor = 1 / scale if scale else 1.0
         # Those that go away when the pass is replayed without the loss scale are overflows too.
         if factor < 1 and any(map(_is_half, new)):
-            keys, again = set(map(_key, new)), None
+            keys, again = set(map(key_of, new)), None
             if any(self._replays[key] < _REPLAYS_PER_LINE for key in keys):
                 self._replays.update(keys)
                 again = event.replay(False, factor)
             remaining = set() if again is None else _keys_at_fault(again)
-            new = [vertex for vertex in new if _key(vertex) in remaining]
+            new = [vertex for vertex in new if key_of(vertex) in remaining]
         overflows = set(fresh).difference(new)
         if new:
             self._give_verdicts(new, event.graph, event.replay(True, factor))
         reached: dict[_Incident, list[Vertex]] = {}
         for vertex, leaves in culprits.items():
-            incident = self._of_overflow(vertex) if vertex in overflows else self._verdicts[_key(vertex)]
+            incident = self._of_overflow(vertex) if vertex in overflows else self._verdicts[key_of(vertex)]
             reached.setdefault(incident, []).extend(leaves)
         for incident, leaves in reached.items():
             self._count(incident, leaves)
@@ -134,42 +178,52 @@ class NonFinite(Check):
     def _give_verdicts(self, new: list[Vertex], graph: Graph, masked: Graph | None) -> None:
         """`masked` is the pass run again with its masks respected. A NaN that is gone there was masked."""
         hooks = [x for x in graph.hook_runs if measure.is_bad(x.after) and not measure.is_bad(x.before)]
-        genuine = set(map(_key, new)) if masked is None else _keys_at_fault(masked)
+        genuine = set(map(key_of, new)) if masked is None else _keys_at_fault(masked)
         for vertex in new:
-            is_masked = _key(vertex) not in genuine
-            line, nan_source = vertex.line, vertex.call.nan_source
-            if vertex.kind in (LEAF, SEED) or vertex.nonfinite is None:
+            kind, line, nan_source = "nonfinite-gradient", vertex.line, vertex.call.nan_source
+            if hooks:
+                line, fix = hooks[-1].line, advice.FOR_EDITS
+                message = "This hook is given a finite gradient and returns NaN or inf."
+            elif vertex.kind in (LEAF, SEED) or vertex.nonfinite is None:
                 message, fix = "The gradient that is handed to this line is not finite.", advice.FOR_EDITS
             else:
-                count, size, _ = vertex.nonfinite
-                message = advice.describe_slope(vertex.call.name, count, size, nan_source, line)
-                fix = advice.for_slope(vertex.call.name)
-            if hooks:
-                line, fix, is_masked = hooks[-1].line, advice.FOR_EDITS, False
-                message = "This hook is given a finite gradient and returns NaN or inf."
-            elif is_masked and masked is not None:
-                # A checkpoint makes new nodes in each pass, so those are matched by line and kind.
-                twins = (other for other in masked.ran if _key(other) == _key(vertex))
-                twin = masked.by_node.get(vertex.node) or next(twins, None)
-                # The mask is the nearest call on the way to the loss that puts zeros into the gradient.
-                mask = twin and next((v for v in (*toward_loss(twin), twin) if v.adds_zeros), None)
-                dropper = "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(line)}"
-                message, fix = f"{message}, and {dropper} drops all of them.", advice.FOR_MASKED
-            elif masked is None:
-                message += ". The pass could not be run again to see whether the loss uses them."
-            elif vertex.nonfinite is not None:
-                message += ", and the loss uses at least one of them."
-            kind = "masked-nan" if is_masked else "nonfinite-gradient"
+                kind, ending, fix = self._verdict(vertex, masked, key_of(vertex) in genuine)
+                start = advice.describe_slope(vertex.call.name, *vertex.nonfinite[:2], nan_source, line)
+                message = f"{start}{ending}{advice.describe_reason(nan_source, line)}"
             # All calls that met the same NaN or inf in the forward pass make one finding.
             cause = nan_source.line if nan_source else line
-            made = _Incident(kind, line, self.run.step, message, fix)
-            self._verdicts[_key(vertex)] = self._incidents.setdefault((kind, cause), made)
+            made = _Incident(kind, line, self._step, message, fix)
+            self._verdicts[key_of(vertex)] = self._incidents.setdefault((kind, cause), made)
+
+    def _verdict(self, vertex: Vertex, masked: Graph | None, is_genuine: bool) -> tuple[str, str, str]:
+        """The kind, the end of the sentence on this call's slope, and the fix."""
+        source, dropper = vertex.call.nan_source, self._selections.get(key_of(vertex))
+        if masked is not None and not is_genuine:
+            mask = masking.mask_of(vertex, masked)
+            if mask is not None and (why := masking.why_mask_is_wrong(vertex, mask)):
+                return "nonfinite-gradient", f". The loss uses them, but {why}.", advice.FOR_SERIES
+            dropper = (
+                "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(vertex.line)}"
+            )
+        elif masked is not None and not self.run.weights_are_nonfinite:
+            dropper = None
+        if dropper is not None:
+            fix = advice.for_masked(source, masking.is_compiled(vertex))
+            return "masked-nan", f", and {dropper} drops all of them.", fix
+        ending = ", and the loss uses at least one of them."
+        if masked is None:
+            ending = ". The pass could not be run again to see whether the loss uses them."
+        return "nonfinite-gradient", ending, advice.for_slope(vertex.call.name, source)
 
     def conclude(self) -> Iterator[Finding | str]:
-        run, incidents = self.run, list(self._incidents.values())
-        if self._tested and not (self._has_guard or incidents or run.weights_are_nonfinite):
-            source, step = self._tested
-            incidents.append(_bad_loss(source, source.line, step))
+        found = list(self._reports(list(self._incidents.values())))
+        is_explained = self.run.weights_are_nonfinite or any(isinstance(one, Finding) for one in found)
+        if not is_explained and (stop := self._stops.stop(self.run.passes)) is not None:
+            found += self._reports([_bad_loss(stop.source, stop.source.line, stop.step, stop.outcome)])
+        return iter(found)
+
+    def _reports(self, incidents: list[_Incident]) -> Iterator[Finding | str]:
+        run = self.run
         for one in incidents:
             if one.is_overflow and not one.is_harmful and (one.was_hidden_by_scaler or run.step):
                 continue
@@ -185,16 +239,11 @@ class NonFinite(Check):
                 yield self.finding(one.kind, one.line, one.step, one.weights, message, one.fix)
 
 
-def _bad_loss(source: NanSource | None, backward_line: Line, step: int) -> _Incident:
+def _bad_loss(source: NanSource | None, backward_line: Line, step: int, outcome: str) -> _Incident:
     line, cause = backward_line, "The loss was computed where it could not be watched."
     if source is not None:
         line, cause = source.line, advice.describe_source(source)
-    message = f"{cause} The loss is not finite."
-    return _Incident("nonfinite-loss", line, step, message, advice.for_source(source))
-
-
-def _key(vertex: Vertex) -> tuple[Line, str]:
-    return vertex.line, vertex.kind
+    return _Incident("nonfinite-loss", line, step, f"{cause} {outcome}", advice.for_source(source))
 
 
 def _is_half(vertex: Vertex) -> bool:
@@ -205,4 +254,4 @@ def _is_half(vertex: Vertex) -> bool:
 
 
 def _keys_at_fault(graph: Graph) -> set[tuple[Line, str]]:
-    return set(map(_key, origins(graph, measure.is_bad, graph.bad_leaves())))
+    return set(map(key_of, origins(graph, measure.is_bad, graph.bad_leaves())))
