@@ -17,12 +17,14 @@ _HAS_TORCHSCRIPT = features.find("jit.is_tracing") is not None
 _is_nested = operator.attrgetter("is_nested")
 
 
-def _foreach(name: str) -> Callable[..., Any]:
+def foreach_function(name: str) -> Callable[..., Any]:
     """The function of `torch.foreach`, or its private form in a PyTorch from before that module."""
+    return getattr(getattr(torch, "foreach", None), name, None) or getattr(torch, f"_foreach_{name}")
 
+
+def _foreach(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        public = getattr(getattr(torch, "foreach", None), name, None)
-        return (public or getattr(torch, f"_foreach_{name}"))(*args, **kwargs)
+        return foreach_function(name)(*args, **kwargs)
 
     return call
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -68,28 +67,29 @@ class BackwardWatcher:
             return result
         call = ForwardCall(watch.frames.user_stack(), "backward")
         this = Pass(engine, roots, seeds, () if accumulates else inputs, call, watch.run.step_calls)
-        watch.guarded(self._steps.before_pass, accumulates)
-        outline = None if inputs or create_graph else watch.guarded(self._outline, roots)
+        outline, loss = watch.guarded(self._begin, this, not (inputs or create_graph)) or (None, None)
         try:
-            if outline is not None and watch.pace.may_skip(outline) and _loss_of(watch, this)[1]:
-                return self._run_unexamined(go, this, outline, retain)
-            return self._run_examined(go, this, outline, retain, create_graph, inputs)
+            if outline is not None and watch.pace.may_skip(outline) and not measure.is_bad(loss):
+                return self._run_unexamined(go, this, outline, loss, retain)
+            return self._run_examined(go, this, outline, loss, retain, create_graph, inputs)
         except Exception as error:
             watch.guarded(watch.emit, BackwardRaised(list(roots), error, call.stack[0]))
             raise
         finally:
             self._hook_count = hooks_registered()
 
-    def _outline(self, roots: Sequence[Tensor]) -> Outline | None:
-        """None unless the pass could be run a second time without the script noticing."""
-        has_new_hooks = self._hook_count != hooks_registered() and self._watch.run.passes
-        if has_new_hooks or self._forward.has_saving_hooks or self._watch.is_hooked or has_other_ranks():
-            return None
-        return outline_of(roots)
+    def _begin(self, this: Pass, is_ordinary: bool) -> tuple[Outline | None, float | None]:
+        """The pass's outline, if it could be run a second time without the script noticing, and its loss."""
+        watch = self._watch
+        self._steps.before_pass(not this.inputs)
+        has_hooks = watch.is_hooked or (self._hook_count != hooks_registered() and watch.run.passes)
+        is_repeatable = is_ordinary and not (has_hooks or self._forward.has_saving_hooks or has_other_ranks())
+        return outline_of(this.roots) if is_repeatable else None, _loss_of(this, watch.run.scale)
 
     def _run_examined(
-        self, go: Engine, this: Pass, outline: Outline | None, retain: bool, create_graph: bool, inputs: Any
+        self, go: Engine, this: Pass, outline: Outline | None, loss: float | None, retain: bool, *more: Any
     ) -> Any:
+        create_graph, inputs = more
         watch = self._watch
         graph = Graph(watch.weights, watch.guarded, self._after_node)
         try:
@@ -101,40 +101,43 @@ class BackwardWatcher:
             is_finite = watch.guarded(self._conclude, graph, this) is not False
             norms = _norms_at(graph.leaves)
             if outline is not None:
-                watch.pace.is_surprising(outline, [norm / (watch.run.scale or 1) for norm in norms.values()])
-            watch.guarded(self._end, this, norms, is_finite)
+                watch.pace.is_surprising(outline, norms.values())
+            watch.guarded(self._end, this, loss, norms, is_finite)
             if not retain:
                 watch.guarded(graph.free_saved_tensors)
             return result
         finally:
             graph.release()
 
-    def _run_unexamined(self, go: Engine, this: Pass, outline: Outline, retain: bool) -> Any:
+    def _run_unexamined(
+        self, go: Engine, this: Pass, outline: Outline, loss: float | None, retain: bool
+    ) -> Any:
         watch, arrived = self._watch, {}
 
         def note_arrival(leaf: Node, gradients: Gradients) -> None:
             arrived[leaf] = watch.guarded(measure.norm, gradients[0])
 
         # Where `.grad` is None, this pass's gradient can be read from it afterwards, which is faster than a hook.
-        with watching.unwatched():
-            adding = [leaf for leaf in outline.leaves if leaf.variable.grad is not None]
-        handles = [leaf.register_prehook(functools.partial(note_arrival, leaf)) for leaf in adding]
+        handles = [leaf.register_prehook(functools.partial(note_arrival, leaf)) for leaf in outline.adding]
         try:
             result = go(retain=True)
         finally:
             for handle in handles:
                 handle.remove()
-        watch.guarded(self._after_unexamined, this, outline, arrived, retain)
+        watch.guarded(self._after_unexamined, this, outline, loss, arrived, retain)
         return result
 
-    def _after_unexamined(self, this: Pass, outline: Outline, arrived: dict[Node, Any], retain: bool) -> None:
-        watch, fresh = self._watch, [leaf for leaf in outline.leaves if leaf not in arrived]
-        arrived.update(zip(fresh, measure.norms([leaf.variable.grad for leaf in fresh]), strict=True))
-        norms = {watch.weights.of(leaf.variable): x for leaf, x in arrived.items() if x is not None}
+    def _after_unexamined(
+        self, this: Pass, outline: Outline, loss: float | None, arrived: dict[Node, Any], retain: bool
+    ) -> None:
+        watch, leaves = self._watch, outline.leaves
+        if fresh := [node for node in leaves if node not in arrived]:
+            arrived.update(zip(fresh, measure.norms([leaves[node].grad for node in fresh]), strict=True))
+        norms = {watch.weights.of(leaves[node]): x for node, x in arrived.items() if x is not None}
         is_finite = True
-        if watch.pace.is_surprising(outline, [norm / (watch.run.scale or 1) for norm in norms.values()]):
-            is_finite = self._examine_afterwards(this._replace(inputs=[x.variable for x in outline.leaves]))
-        self._end(this, norms, is_finite)
+        if watch.pace.is_surprising(outline, norms.values()):
+            is_finite = self._examine_afterwards(this._replace(inputs=list(leaves.values())))
+        self._end(this, loss, norms, is_finite)
         for node in () if retain else outline.nodes:
             watching.free_saved_tensors(node)
 
@@ -209,14 +212,14 @@ class BackwardWatcher:
         watch.run.examined_passes += 1
         return loss is None and not bad
 
-    def _end(self, this: Pass, norms: dict[Weight, float], is_finite: bool) -> None:
+    def _end(self, this: Pass, loss: float | None, norms: dict[Weight, float], is_finite: bool) -> None:
         watch, run = self._watch, self._watch.run
         if run.scale:
             norms = {weight: norm / run.scale for weight, norm in norms.items()}
         for weight in norms:
             weight.was_reached = True
         is_inside = self._steps.is_in_closure or run.step_calls != this.step_calls
-        loss, stack = _loss_of(watch, this)[0], this.call.stack
+        stack = this.call.stack
         watch.emit(PassEnded(stack, loss, norms, not this.inputs, is_finite, is_inside, watch.is_hooked))
         self._steps.count_pass(norms, not is_finite)
 
@@ -230,12 +233,11 @@ def _norms_at(leaves: list[Vertex]) -> dict[Weight, float]:
     return norms
 
 
-def _loss_of(watch: Watch, this: Pass) -> tuple[float | None, bool]:
-    """The number that the pass differentiates, if there is one, and whether it is finite or unknown."""
+def _loss_of(this: Pass, scale: float | None) -> float | None:
+    """The number that the pass differentiates, if there is one."""
     total = 0.0
-    with watching.unwatched():
-        for root, seed in zip(this.roots, this.seeds, strict=False):
-            if (value := measure.number(root)) is None or (factor := measure.number(seed)) is None:
-                return None, True
-            total += value * factor
-    return total / (watch.run.scale or 1), math.isfinite(total)
+    for root, seed in zip(this.roots, this.seeds, strict=False):
+        if (value := measure.number(root)) is None or (factor := measure.number(seed)) is None:
+            return None
+        total += value * factor
+    return total / (scale or 1)

@@ -8,15 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gradvalve._torch.tensors import dispatch_mode_active, foreach_norm, has_values, plain_tensors, storage_of
-from gradvalve._torch.watching import undispatched
+from gradvalve._torch.tensors import (
+    dispatch_mode_active,
+    foreach_function,
+    has_values,
+    plain_tensors,
+    storage_of,
+)
+from gradvalve._torch.watching import GRAD_MODE_SWITCH, undispatched
 from gradvalve.engine import storage
 from gradvalve.kernels.capture import is_capturing
 from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.masks import usage
 
 _SAMPLE = 4096
-_SMALL = 16384
+_SMALL = 2**16
+_LOWEST_ADDRESS = 2**20
+_foreach_norm = foreach_function("norm")
 _PLAIN, _WIDE = (Tensor, torch.nn.Parameter), (torch.float32, torch.float64)
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MEASURABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -63,28 +71,42 @@ def norm(tensor: Tensor | None) -> float | None:
     return None if (data := values(tensor)) is None else undispatched(_norm, data)
 
 
-def norms(tensors: Sequence[Tensor | None]) -> list[float | None]:
+def norms(tensors: Sequence[Any]) -> list[float | None]:
     """The `norm` of each. Small dense ones on the CPU take one call together, since calls are most of their cost."""
-    if len(tensors) < 2 or dispatch_mode_active() or not all(map(_is_small_and_plain, tensors)):
+    if len(tensors) < 2 or dispatch_mode_active() or not all(map(is_small, tensors)):
         return list(map(norm, tensors))
-    with torch.no_grad():
-        found = list(map(Tensor.item, foreach_norm(tensors)))
+    was_enabled = torch.is_grad_enabled()
+    try:
+        GRAD_MODE_SWITCH(False)
+        found: list[Any] = list(map(Tensor.item, _foreach_norm(tensors)))
+    except RuntimeError:  # One is of a kind that has no such kernel.
+        return list(map(norm, tensors))
+    finally:
+        GRAD_MODE_SWITCH(was_enabled)
+    if min(found) > 1e-15 and sum(found) < math.inf:
+        return found
     return [x if 1e-15 < x < math.inf else norm(tensor) for x, tensor in zip(found, tensors, strict=True)]
 
 
-def _is_small_and_plain(tensor: Any) -> bool:
-    if type(tensor) not in _PLAIN or tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
+def is_small(tensor: Any) -> bool:
+    """Whether it is a small, dense tensor of 32 or 64-bit floats whose values lie in the CPU's memory."""
+    try:
+        # Freed storage, as FSDP leaves it, gives an address that is only the tensor's offset.
+        is_plain = type(tensor) in _PLAIN and tensor.dtype in _WIDE and tensor.is_cpu
+        return is_plain and tensor.numel() <= _SMALL and tensor.data_ptr() > _LOWEST_ADDRESS
+    except RuntimeError:  # A sparse tensor has no address.
         return False
-    return (
-        tensor.is_cpu and not tensor.is_nested and 0 < tensor.numel() <= _SMALL and tensor.data_ptr() > _SMALL
-    )
 
 
-def number(tensor: Tensor | None) -> float | None:
+def number(tensor: Any) -> float | None:
     """The value of a real tensor of one element, or else None."""
-    if tensor is None or tensor.numel() != 1 or tensor.is_complex() or (data := values(tensor)) is None:
+    if tensor is None or tensor.numel() != 1:
         return None
-    return undispatched(Tensor.item, data)
+    if is_small(tensor) and not dispatch_mode_active():
+        return tensor.item()
+    return (
+        None if tensor.is_complex() or (data := values(tensor)) is None else undispatched(Tensor.item, data)
+    )
 
 
 def checksum(tensor: Tensor | None) -> int | None:

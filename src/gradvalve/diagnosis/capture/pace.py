@@ -5,11 +5,13 @@ nodes, and only the norms at its leaves are taken. If those are surprising, the 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradvalve._torch import nodes, watching
 from gradvalve._torch.nodes import Node
@@ -17,7 +19,7 @@ from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture.events import Run
 
 _STEPS_IN_A_ROW = 8  # Examined at the start, and after a change.
-_PERIOD = 31  # A prime, so that no cycle of the script's own always escapes it.
+_PERIOD = 61  # A prime, so that no cycle of the script's own always escapes it.
 _SIGHTINGS = 3  # A structure counts as a change until it has been seen this often.
 _MOST_STRUCTURES = 256
 _JUMP = 30  # A norm this many times the recent ones is a surprise.
@@ -28,26 +30,35 @@ class Outline(NamedTuple):
 
     structure: int  # A hash of the kinds of its nodes, and of which parameters they reach.
     nodes: list[Node]
-    leaves: list[Node]
+    leaves: dict[Node, Tensor]
+    adding: list[Node]  # Those of the leaves that have a `.grad` already.
 
 
 def outline_of(roots: Sequence[Tensor]) -> Outline | None:
     """None if running the pass a second time could run the script's own code, in a Function or a hook."""
     found = [node for root in roots if (node := node_of(root)) is not None]
-    seen, leaves = set(found), []
+    seen, leaves, kinds = {None, *found}, {}, []
     for node in found:
-        if (kind := nodes.kind_of(node)) in nodes.FUNCTIONS:
-            return None
-        if kind == nodes.LEAF:
-            if watching.has_hooks(node.variable):
+        kinds.append(kind := node.__class__)
+        if (role := _role_of(kind)) == nodes.LEAF:
+            if watching.has_hooks(leaf := node.variable):
                 return None
-            leaves.append(node)
+            leaves[node] = leaf
+            continue
+        if role in nodes.FUNCTIONS:
+            return None
         for source, _ in nodes.hold_sources(node):
-            if source is not None and source not in seen:
+            if source not in seen:
                 seen.add(source)
                 found.append(source)
-    parameters = [id(leaf.variable) for leaf in leaves if type(leaf.variable) is not Tensor]
-    return Outline(hash((*map(type, found), *parameters)), found, leaves) if leaves else None
+    parameters = [id(leaf) for leaf in leaves.values() if type(leaf) is not Tensor]
+    adding = [node for node, leaf in leaves.items() if leaf.grad is not None]
+    return Outline(hash((*kinds, *parameters)), found, leaves, adding) if leaves else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _role_of(node_type: Any) -> str:
+    return nodes.CUSTOM if issubclass(node_type, BackwardCFunction) else nodes.name_of_node(node_type)
 
 
 @dataclasses.dataclass
@@ -76,9 +87,9 @@ class Pace:
             self.note_change()
         return not self._run.is_examining
 
-    def is_surprising(self, outline: Outline, norms: list[float]) -> bool:
+    def is_surprising(self, outline: Outline, norms: Collection[float]) -> bool:
         """Whether the norms at the leaves are not finite, have jumped, or are zero in other places than before."""
-        habit, total = self._habits[outline.structure], math.hypot(*norms)
+        habit, total = self._habits[outline.structure], math.hypot(*norms) / (self._run.scale or 1)
         zeros = len(outline.leaves) - sum(map(bool, norms))
         is_usual = total <= _JUMP * habit.typical_norm and zeros == habit.zeros
         habit.zeros = zeros

@@ -1,17 +1,16 @@
-"""Watches optimizers and GradScalers, counts the run's steps, and measures what each step did."""
+"""Watches optimizers, counts the run's steps, and measures what each step did."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradvalve._torch.amp import has_unscaled
 from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
 from gradvalve._torch.patches import Patch
 from gradvalve._torch.tensors import node_of
@@ -25,10 +24,9 @@ from gradvalve.diagnosis.capture.events import (
     Overwrote,
     PassStarting,
     Stepped,
-    StepSkipped,
-    Unscaled,
 )
 from gradvalve.diagnosis.capture.graph import call_of
+from gradvalve.diagnosis.capture.scalers import watch_scalers
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.capture.weights import Weight
 
@@ -37,16 +35,27 @@ _LONGEST_ACCUMULATION = 256
 _MOST_CLEARINGS = 8  # So it does before the first step, once the gradients have been cleared this often.
 # The squares of gradients below this cannot overflow a 32-bit state.
 _SAFE_GRADIENT = 1e15
-_STATE_CHECK_PERIOD = 16  # In steps, while the gradients are that small.
+_STATE_CHECK_PERIOD = 32  # In steps, while the gradients are that small.
+
+
+@dataclasses.dataclass
+class _Stepper:
+    """The state that is kept for one optimizer."""
+
+    next_step: int | None = None
+    calls: int = 0
+    is_under_way: bool = False  # It stays set if the step raises.
+    calls_super: bool = (
+        False  # Whether its `step` has called that of its base class, which runs the hooks again.
+    )
+    # A sample of each weight, from before the step that is under way.
+    samples: dict[Weight, Tensor] = dataclasses.field(default_factory=dict)
 
 
 class StepWatcher:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._run = watch, watch.run
-        self._steps_of: WeakIdDict[int] = WeakIdDict()  # The number of each optimizer's next step.
-        self._calls_of: WeakIdDict[int] = WeakIdDict()
-        # A sample of each weight, from before the optimizer's step that is under way.
-        self._samples: WeakIdDict[dict[Weight, Tensor]] = WeakIdDict()
+        self._steppers: WeakIdDict[_Stepper] = WeakIdDict(weakref.ref)
         self._gradient_norms: dict[Weight, float] = {}
         self._unstepped: set[Weight] = set()  # Those with a gradient that no optimizer has ever stepped.
         self.is_in_closure = False
@@ -55,7 +64,8 @@ class StepWatcher:
         self._had_bad_pass = False  # Whether a pass for the latest or the coming step was not finite.
 
     def before_pass(self, accumulates: bool) -> None:
-        self.look_for_hand_updates()
+        if self._unstepped:
+            self.look_for_hand_updates()
         if accumulates:
             self._watch.emit(PassStarting())
 
@@ -97,32 +107,42 @@ class StepWatcher:
         if event.name == "data=" and (weight := self._run.weights.of(event.tensor)).was_reached:
             weight.has_moved = True
 
-    def _number_of_step(self, optimizer: Optimizer) -> int:
-        if (taken := self._steps_of.get(optimizer)) is not None:
-            return taken
+    def _stepper_of(self, optimizer: Optimizer) -> _Stepper:
+        return self._steppers.get(optimizer) or self._steppers.setdefault(optimizer, _Stepper())
+
+    def _number_of_step(self, stepper: _Stepper) -> int:
+        if stepper.next_step is not None:
+            return stepper.next_step
         # The first passes may have been counted as steps, and an optimizer may be new in each step.
-        shares_first_step = self._run.step == 1 and bool(self._steps_of)
+        shares_first_step = self._run.step == 1 and any(x.next_step for _, x in self._steppers.items())
         return 0 if shares_first_step or not self._run.step_calls else self._run.step
 
     def _count_step(self, optimizer: Optimizer) -> None:
         """With several optimizers, a step ends when the first of them has taken it."""
-        run, taken = self._run, self._number_of_step(optimizer)
-        run.step = run.step if run.step_calls else 0
-        self._steps_of[optimizer], run.step = taken + 1, max(run.step, taken + 1)
+        run, stepper = self._run, self._stepper_of(optimizer)
+        stepper.next_step = self._number_of_step(stepper) + 1
+        run.step = max(run.step if run.step_calls else 0, stepper.next_step)
         run.step_calls += 1
         self._passes_since_step = 0
         self._watch.pace.after_step(self._watch.lineages.is_on)
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        watch = self._watch
-        if not watch.is_open or in_nested_step(optimizer):
+        watch, run, stepper = self._watch, self._run, self._stepper_of(optimizer)
+        if not watch.is_open:
             return None
-        if self._run.step_calls and self._steps_of.get(optimizer, 0) >= self._run.step:
+        if stepper.is_under_way and in_nested_step(optimizer):
+            stepper.calls_super = True
+            return None
+        if run.step_calls and (stepper.next_step or 0) >= run.step:
             watch.stop_if_done()
-        watch.guarded(self._begin, optimizer)
-        watch.is_stepping, watch.stepper = True, weakref.ref(optimizer)
-        if not self._run.is_examining:
+        if run.is_examining or not stepper.calls:
+            watch.guarded(self._begin, optimizer, stepper)
+        else:
             watch.mode.take_out()
+        watch.is_stepping = stepper.is_under_way = True
+        watch.stepper = weakref.ref(optimizer)
+        if len(args) == 1 and not kwargs:
+            return None
         return with_closure_wrapped(args, kwargs, lambda inner: functools.partial(self._call_closure, inner))
 
     def _call_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -135,76 +155,79 @@ class StepWatcher:
         self._watch.is_stepping = True
         return result
 
-    def _begin(self, optimizer: Optimizer) -> None:
+    def _begin(self, optimizer: Optimizer, stepper: _Stepper) -> None:
         run, weights = self._run, self._run.weights.of_optimizer(optimizer)
-        if new := [weight for weight in weights if not weight.is_optimized]:
-            run.weights.holder_of(optimizer)
-            run.weights.look_up(new)
-        for weight in new:
-            weight.is_optimized = True
-            _has_changed(weight)
+        self._meet(optimizer, weights)
         run.step = run.step if run.step_calls else 0
         if run.is_examining:
             samples = ((weight, measure.sample(weight.tensor())) for weight in weights)
-            self._samples[optimizer] = {weight: x.clone() for weight, x in samples if x is not None}
+            stepper.samples = {weight: x.clone() for weight, x in samples if x is not None}
+
+    def _meet(self, optimizer: Optimizer, weights: Iterable[Weight]) -> None:
+        if new := [weight for weight in weights if not weight.is_optimized]:
+            self._run.weights.holder_of(optimizer)
+            self._run.weights.look_up(new)
+        for weight in new:
+            weight.is_optimized = True
+            _has_changed(weight)
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._watch.is_open and not in_nested_step(optimizer):
-            self._watch.is_stepping = False
-            self._watch.mode.put_back()
-            self._watch.guarded(self._end, optimizer)
-            self._watch.guarded(self._count_step, optimizer)
+        watch, stepper = self._watch, self._stepper_of(optimizer)
+        if watch.is_open and not (stepper.calls_super and in_nested_step(optimizer)):
+            watch.is_stepping = stepper.is_under_way = False
+            watch.guarded(self._end, optimizer, stepper)
+            watch.mode.put_back()
+            self._count_step(optimizer)
 
-    def _end(self, optimizer: Optimizer) -> None:
-        run, rates, tensors = self._run, {}, {}
+    def _end(self, optimizer: Optimizer, stepper: _Stepper) -> None:
+        run, rates, tensors, gradients, unsettled = self._run, {}, {}, [], []
         for group in optimizer.param_groups:
             rate = float(group.get("lr") or 0)
             for tensor in group["params"]:
                 rates[weight := run.weights.of(tensor)] = rate
-                if tensor.grad is not None:
+                if (gradient := tensor.grad) is not None:
                     tensors[weight] = tensor
-        sizes = measure.norms([*tensors.values(), *(tensor.grad for tensor in tensors.values())])
-        bad = [weight for weight, size in zip(tensors, sizes, strict=False) if measure.is_bad(size)]
+                    gradients.append(gradient)
+                if not (weight.has_moved and weight.was_reached and weight.is_optimized):
+                    unsettled.append(weight)
+        stepper.calls += 1
+        sizes = measure.norms([*tensors.values(), *gradients])
         used = {w: size for w, size in zip(tensors, sizes[len(tensors) :], strict=True) if size is not None}
-        norms = {w: self._gradient_norms.pop(w) for w in rates if w in self._gradient_norms}
-        overflow = None if run.weights_are_nonfinite else self._overflow(optimizer, tensors, bad, norms)
+        norms = [self._gradient_norms.pop(weight, 0.0) for weight in rates]
+        overflow = None
+        if not run.weights_are_nonfinite:
+            bad = [weight for weight, size in zip(tensors, sizes, strict=False) if measure.is_bad(size)]
+            is_risky = not sum(norms) < _SAFE_GRADIENT or torch.float16 in [x.dtype for x in gradients]
+            if bad or is_risky or stepper.calls % _STATE_CHECK_PERIOD == 1:
+                overflow = self._overflow(optimizer, tensors, bad)
+                run.weights_are_nonfinite = overflow is not None and overflow.is_in_weights
         run.has_stepped = True
-        run.weights_are_nonfinite |= overflow is not None and overflow.is_in_weights
-        before, changes = self._samples.pop(optimizer, {}), {}
-        for weight in rates:
-            if not weight.has_moved and (weight in tensors or before):
-                _has_changed(weight)
-        for weight, tensor in (
-            tensors.items() if before and not (overflow or run.weights_are_nonfinite) else ()
-        ):
-            old, now = before.get(weight), measure.sample(tensor)
-            if now is not None and old is not None and (now.shape, now.dtype) == (old.shape, old.dtype):
-                changes[weight] = old, now, measure.norm_of_values(now - old)
-        unreached = _count_unreached(rates)
-        self._watch.lineages.after_step(unreached)
-        line, had_gradient = self._watch.frames.user_line(), any(norms.values())
-        step = self._number_of_step(optimizer)
-        event = Stepped(
-            optimizer, line, tensors, unreached, had_gradient, rates, overflow, used, changes, step
-        )
+        before, stepper.samples = stepper.samples, {}
+        changes = _changes(before, tensors) if before and not (overflow or run.weights_are_nonfinite) else {}
+        unreached = []
+        if unsettled:
+            self._meet(optimizer, unsettled)
+            for weight in unsettled:
+                if not weight.has_moved and (weight in tensors or before):
+                    _has_changed(weight)
+            unreached = _count_unreached(unsettled)
+        if unreached or self._watch.lineages.is_on:
+            self._watch.lineages.after_step(unreached)
+        line, step = self._watch.frames.user_line(), self._number_of_step(stepper)
+        event = Stepped(optimizer, line, tensors, unreached, any(norms), rates, overflow, used, changes, step)
         self._watch.emit(event)
 
     def _overflow(
-        self, optimizer: Optimizer, tensors: dict[Weight, Any], weights: list[Weight], norms: dict
+        self, optimizer: Optimizer, tensors: dict[Weight, Any], bad: list[Weight]
     ) -> Overflow | None:
-        """`weights` are those that are not finite."""
-        calls = self._calls_of[optimizer] = self._calls_of.get(optimizer, 0) + 1
-        is_half = any(x.dtype is torch.float16 for x in tensors.values())
-        is_risky = is_half or not all(norms.get(weight, 0) < _SAFE_GRADIENT for weight in tensors)
-        keys = {}
-        if weights or is_risky or calls % _STATE_CHECK_PERIOD == 1:
-            keys = {w: key for w, x in tensors.items() if (key := _bad_state(optimizer.state.get(x), x))}
-        if not (affected := weights or list(keys)):
+        """`bad` are the weights that are not finite."""
+        keys = {w: key for w, x in tensors.items() if (key := _bad_state(optimizer.state.get(x), x))}
+        if not (affected := bad or list(keys)):
             return None
-        bad = [tensors[weight].grad for weight in affected if not measure.is_finite(tensors[weight].grad)]
-        source = self._watch.nan_sources.of(bad[0]) if bad else None
+        gradients = [tensors[w].grad for w in affected if not measure.is_finite(tensors[w].grad)]
+        source = self._watch.nan_sources.of(gradients[0]) if gradients else None
         key = next(iter(keys.values()), None)
-        return Overflow(affected, bool(weights), key, self._had_bad_pass, bool(bad), source)
+        return Overflow(affected, bool(bad), key, self._had_bad_pass, bool(gradients), source)
 
     def watch_new_optimizers(self) -> Patch:
         watch, original = self._watch, Optimizer.add_param_group
@@ -228,47 +251,8 @@ class StepWatcher:
 
         return Patch(Optimizer, "add_param_group", add_param_group)
 
-    @contextlib.contextmanager
-    def watch_scalers(self) -> Iterator[None]:
-        watch, run = self._watch, self._run
-        originals = {name: getattr(GradScaler, name) for name in ("scale", "get_scale", "unscale_", "step")}
-
-        def emit(kind: type, optimizer: Optimizer) -> None:
-            watch.guarded(lambda: watch.emit(kind(run.weights.of_optimizer(optimizer))))
-
-        def note_unscaling(scaler: GradScaler, optimizer: Optimizer) -> None:
-            if scaler.is_enabled() and run.scale is not None and not has_unscaled(scaler, optimizer):
-                emit(Unscaled, optimizer)
-
-        def scale(scaler: GradScaler, outputs: Any) -> Any:
-            result = originals["scale"](scaler, outputs)
-            if scaler.is_enabled():
-                run.scale, run.knows_scale = originals["get_scale"](scaler), False
-            return result
-
-        def get_scale(scaler: GradScaler) -> float:
-            run.knows_scale = True
-            return originals["get_scale"](scaler)
-
-        def unscale_(scaler: GradScaler, optimizer: Optimizer) -> None:
-            note_unscaling(scaler, optimizer)
-            with watch.paused():
-                originals["unscale_"](scaler, optimizer)
-
-        def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            note_unscaling(scaler, optimizer)  # A fused optimizer unscales without a call of `unscale_`.
-            calls = run.step_calls
-            result = originals["step"](scaler, optimizer, *args, **kwargs)
-            if run.step_calls == calls:
-                emit(StepSkipped, optimizer)
-                watch.guarded(self._count_step, optimizer)
-            return result
-
-        wrappers: list[Any] = [scale, get_scale, unscale_, step]
-        with contextlib.ExitStack() as patches:
-            for (name, original), wrapper in zip(originals.items(), wrappers, strict=True):
-                patches.enter_context(Patch(GradScaler, name, functools.wraps(original)(wrapper)))
-            yield
+    def watch_scalers(self) -> contextlib.AbstractContextManager[None]:
+        return watch_scalers(self._watch, self._count_step)
 
 
 def _has_changed(weight: Weight) -> bool:
@@ -278,6 +262,15 @@ def _has_changed(weight: Weight) -> bool:
     weight.checksum = before if now is None else now
     weight.has_moved |= has_changed
     return has_changed
+
+
+def _changes(before: dict[Weight, Tensor], tensors: dict[Weight, Tensor]) -> dict[Weight, Any]:
+    changes = {}
+    for weight, tensor in tensors.items():
+        old, now = before.get(weight), measure.sample(tensor)
+        if now is not None and old is not None and (now.shape, now.dtype) == (old.shape, old.dtype):
+            changes[weight] = old, now, measure.norm_of_values(now - old)
+    return changes
 
 
 def _count_unreached(weights: Iterable[Weight]) -> list[Weight]:

@@ -18,6 +18,7 @@ from gradvalve.diagnosis.findings import Line
 
 _WIDEST_CONTAINER = 256
 _FULL_SEARCHES = 3
+_MOST_CACHED = 4096
 _MODULE_ATTRIBUTES = set(vars(Module()))
 
 
@@ -79,6 +80,7 @@ class WeightRegistry:
     def __init__(self, frames: UserFrames) -> None:
         self._frames = frames
         self._known: WeakIdDict[Weight] = WeakIdDict()
+        self._optimized: dict[int, Weight] = {}  # By their tensor's id, which is a faster lookup.
         self._count = 0
         self._full_searches = 0
         self._owners: dict[str, set[str]] = {}  # For each path, the variables of the modules that have it.
@@ -88,9 +90,13 @@ class WeightRegistry:
         self.models: dict[tuple[str, str], list[Member]] = {}
 
     def of(self, tensor: Tensor) -> Weight:
+        if (weight := self._optimized.get(id(tensor))) is not None and weight.tensor() is tensor:
+            return weight
         if (weight := self._known.get(tensor)) is None:
             self._count += 1
             weight = self._known[tensor] = Weight(tensor, self._count)
+        elif weight.is_optimized and len(self._optimized) < _MOST_CACHED:
+            self._optimized[id(tensor)] = weight
         return weight
 
     def of_optimizer(self, optimizer: Optimizer) -> list[Weight]:
