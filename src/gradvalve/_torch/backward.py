@@ -54,6 +54,24 @@ class NodeMode(_DispatchMode):
         torch._C._push_on_torch_dispatch_stack(self)
 
 
+class AroundEachOperation(_DispatchMode):
+    """A dispatch mode that runs each ATen operation through `wrapper(operator, args, kwargs)`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        super().__init__()
+        self._wrapper = wrapper
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with lazy_conjugates():
+            return self._wrapper(operator, args, kwargs or {})
+
+
 def pop_node_mode() -> NodeMode | None:
     """Takes the innermost mode off this thread's stack and returns it, if it is a `NodeMode`."""
     if not (NodeMode.was_started and torch._C._len_torch_dispatch_stack()):
@@ -122,6 +140,11 @@ def result_size(node: Node) -> int:
     """The number of elements in the result of the node's forward operation. 0 if it is nested or one of several."""
     results = node._input_metadata
     return 0 if len(results) != 1 or results[0].is_nested_tensor else math.prod(results[0].shape)
+
+
+def result_count(node: Node) -> int:
+    """How many results the node's forward operation has."""
+    return len(node._input_metadata)
 
 
 def can_run_again(node: Node) -> bool:

@@ -23,6 +23,7 @@ Patches that last while the doctor watches:
     around_functions        `Function.apply`, which a TorchFunctionMode does not see
     around_new_leaves       `nn.Parameter(x)` and `Variable(x)`, likewise
     around_recomputation    a reentrant checkpoint's `run_function`, to watch its second forward pass
+    around_checkpoints      the frame of a non-reentrant checkpoint, to compare what its two runs save
     hidden_from_fast_paths  `has_torch_function`, so that attention layers keep their fused kernels
     watch_zero_grad         `zero_grad` of optimizers and modules, to learn which line clears the gradients
     watch_new_optimizers    `Optimizer.add_param_group`, to learn where each optimizer is made
@@ -45,6 +46,7 @@ Reads of the call stack:
     whole_stack                  the doctor: the user's lines, and the user's names for parameters
     calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
     checkpoint_call              `check_gradients`: the line that called a checkpoint
+    variables_in                 the doctor: which variable holds a graph that a backward pass has failed in
     _rebind                      the doctor: the globals of scripts that are not in `sys.modules`
 """
 

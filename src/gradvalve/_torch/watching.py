@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
+from gradvalve._torch.backward import running_node
+from gradvalve._torch.checkpoints import is_reentrant
 from gradvalve._torch.features import find
-from gradvalve._torch.nodes import Node, function_of
+from gradvalve._torch.nodes import Node
 from gradvalve._torch.patches import Patch
 from gradvalve._torch.tensors import dispatch_mode_active, is_jit_tracing, transforms_active
 
@@ -27,8 +28,11 @@ unwatched = torch._C.DisableTorchFunction
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
-    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+    "already been freed). Saved intermediate values of the graph are freed when you call .backward() or "
+    "autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second time or if "
+    "you need to access saved tensors after calling backward."
 )
+_REFUSED = "gradvalve.refused"
 
 
 def around_engine(wrapper: Callable[..., Any]) -> Patch:
@@ -137,7 +141,8 @@ def is_compile_wrapper(code: CodeType) -> bool:
 
 def around_recomputation(node: Node, wrapper: Callable[..., Any]) -> None:
     """If the node is a reentrant checkpoint's, sends its second forward pass through `wrapper(function, *args)`."""
-    if function_of(node) is CheckpointFunction and not isinstance(node.run_function, functools.partial):
+    if is_reentrant(node) and wrapper not in (wrappers := vars(node).setdefault("gradvalve_wrappers", [])):
+        wrappers.append(wrapper)
         node.run_function = functools.partial(wrapper, node.run_function)
 
 
@@ -163,14 +168,40 @@ def around_new_leaves(notify: Callable[[str, Any, Tensor], None]) -> Iterator[No
 
 def free_saved_tensors(node: Node) -> None:
     """Does what the engine would have done, had the graph not been retained."""
+    is_out_of_reach = node.__class__.__name__ == "CopySlices"  # It hides the node that it wraps.
     for name in _saved_names(node.__class__):
         try:
             kept = getattr(node, name)
             for one in kept if isinstance(kept, tuple) else (kept,):
                 if one is not None and getattr(one, "data", True) is not None:
                     one.register_hooks(_drop, _refuse)
-        except RuntimeError:  # It is freed already, or belongs to hooks such as a checkpoint's.
-            continue
+        except (
+            RuntimeError
+        ) as error:  # It is None, is freed already, or belongs to hooks such as a checkpoint's.
+            is_out_of_reach |= "already been set" in str(error)
+    if is_out_of_reach:
+        node.register_prehook(_refuse)
+
+
+def has_refused(node: Node) -> bool:
+    """Whether a backward pass has failed at this node because of `free_saved_tensors`."""
+    return _REFUSED in node.metadata
+
+
+def overwritten_in(node: Node) -> Iterator[tuple[str, Tensor | None]]:
+    """PyTorch's error for each of the node's saved tensors that has changed, and the tensor (None on torch 2.9).
+
+    torch 2.9 does not show a saved tensor's hooks either, so there this may run them.
+    """
+    for name in _saved_names(node.__class__):
+        kept: Any = ()
+        try:
+            found = getattr(node, name)
+            kept = found if isinstance(found, tuple) else (found,)
+            if not any(getattr(one, "unpack_hook", None) for one in kept):
+                getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
+        except RuntimeError as error:
+            yield from ((str(error), getattr(one, "data", None)) for one in kept)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -182,7 +213,9 @@ def _drop(_: Tensor) -> None:
     return None
 
 
-def _refuse(_: None) -> Tensor:
+def _refuse(_: object) -> Tensor:
+    if (node := running_node()) is not None:
+        node.metadata[_REFUSED] = True
     raise RuntimeError(_FREED)
 
 

@@ -8,9 +8,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradvalve._torch import watching
+from gradvalve._torch.checkpoints import around_checkpoints
 from gradvalve.diagnosis.capture.backward import BackwardWatcher
+from gradvalve.diagnosis.capture.checkpoints import CheckpointWatcher
 from gradvalve.diagnosis.capture.clipping import ClipWatcher
 from gradvalve.diagnosis.capture.events import ScriptRaised
+from gradvalve.diagnosis.capture.failures import FailureWatcher
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
 from gradvalve.diagnosis.capture.grad_uses import GradUses
 from gradvalve.diagnosis.capture.steps import StepWatcher
@@ -25,11 +28,15 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
         raise RuntimeError("A doctor is watching already. Use either the command or one `with gv.doctor()`.")
     clips, grad_uses = ClipWatcher(watch), GradUses(watch)
     forward = ForwardWatcher(watch, clips, grad_uses)
+    checkpoints = CheckpointWatcher(watch)
+    watch.subscribe(checkpoints)
+    watch.subscribe(FailureWatcher(watch))
     with (
         torch.compiler.set_stance("force_eager"),
         watching.around_engine(BackwardWatcher(watch, forward, steps).run),
         watching.around_functions(forward.apply_function),
         watching.around_new_leaves(forward.note_new_leaf),
+        around_checkpoints(checkpoints.new_observer),
         watching.hidden_from_fast_paths(forward),
         clips.watch_functions(),
         grad_uses.watch_zero_grad(),

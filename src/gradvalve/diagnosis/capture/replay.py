@@ -12,7 +12,7 @@ from torch import Tensor
 from gradvalve._torch.nodes import Gradients
 from gradvalve._torch.tensors import random_state_restored
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture import measure, side_effects
 from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.engine.stats import counts_restored
@@ -52,7 +52,7 @@ def measuring(watch: Watch, graph: Graph) -> Iterator[None]:
 def replay(
     watch: Watch, retaining: WeakIdDict[bool], this: Pass, first: Graph, masked: bool, factor: float
 ) -> Graph | None:
-    """Runs the pass `first` again, with no effect on any `.grad`, rule statistic or random generator."""
+    """Runs the pass `first` again, with no effect on any `.grad`, buffer, rule statistic or random generator."""
     custom = (v for v in first.ran if v.is_custom and v.info is None)
     if has_other_ranks() and not all(v.backward_module.startswith(_LOCAL_FUNCTIONS) for v in custom):
         return None
@@ -63,7 +63,13 @@ def replay(
     leaves = (leaf.weight.tensor() for leaf in first.leaves if leaf.weight is not None)
     same_random = random_state_restored({x.device for x in (*this.roots, *leaves) if x is not None})
     try:
-        with measuring(watch, graph), counts_restored(), same_random, warnings.catch_warnings(record=True):
+        with (
+            measuring(watch, graph),
+            counts_restored(),
+            same_random,
+            side_effects.undone(),
+            warnings.catch_warnings(record=True),
+        ):
             with torch.enable_grad():
                 roots = tuple(respect_masks(root) if masked else root for root in this.roots)
             watch.guarded(graph.add, roots, seeds, this.call)

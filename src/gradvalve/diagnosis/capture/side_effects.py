@@ -1,0 +1,105 @@
+"""Undoes what the script's code changes when the doctor makes a checkpoint recompute once more than it would have."""
+
+import contextlib
+import functools
+import gc
+import io
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from gradvalve._torch.backward import AroundEachOperation, Operator, Signature
+from gradvalve._torch.tensors import storage_of
+from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture.measure import tensors_in
+
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # Batch norm's schemas do not say that it writes these.
+_signature = functools.lru_cache(maxsize=1024)(Signature)
+
+
+class _Journal:
+    def __init__(self) -> None:
+        self.undo = contextlib.ExitStack()  # Latest first.
+        self._temporaries: WeakIdDict[bool] = WeakIdDict()  # The storages that the recomputation has made.
+        self._has_objects = False
+
+    def note_objects(self) -> None:
+        """Python cannot report writes to attributes, so every module and random generator is noted beforehand."""
+        if self._has_objects:
+            return
+        self._has_objects, numpy = True, sys.modules.get("numpy.random")
+        for value in gc.get_objects():
+            kind = type(value)  # Not `isinstance`, which would make a lazy proxy load its target.
+            if issubclass(kind, Module):
+                for table in (vars(value), vars(value).get("_buffers")):
+                    if type(table) is dict:
+                        self.undo.callback(_restore_entries, table, dict(table))
+            elif kind is random.Random:
+                self.undo.callback(value.setstate, value.getstate())
+            elif numpy and kind is numpy.RandomState:
+                self.undo.callback(value.set_state, value.get_state(legacy=False))
+            elif numpy and kind is numpy.Generator:
+                self.undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        signature = _signature(operator)
+        given = dict(zip(signature.names, args, strict=False), **kwargs)
+        if (generator := given.get("generator")) is not None:
+            self.undo.callback(generator.set_state, generator.get_state())
+        for tensor in tensors_in([given.get(name) for name in (*signature.written, *_UNDECLARED_WRITES)]):
+            storage = storage_of(tensor)
+            if not signature.is_inplace_view and (storage is None or storage not in self._temporaries):
+                self.undo.callback(_restore_values, tensor, tensor.clone())
+        result = operator(*args, **kwargs)
+        if not (signature.is_view or signature.written):
+            inputs = [storage_of(x) for x in tensors_in(args)]
+            for storage in map(storage_of, tensors_in((result,))):
+                if storage is not None and not any(storage is other for other in inputs):
+                    self._temporaries[storage] = True
+        return result
+
+
+def _restore_entries(table: dict[str, Any], before: dict[str, Any]) -> None:
+    for name in table.keys() - before.keys():
+        del table[name]
+    table.update(before)
+
+
+def _restore_values(tensor: Tensor, before: Tensor) -> None:
+    if tensor.shape == before.shape:  # An `out=` argument may have been resized.
+        with torch.no_grad():
+            tensor.data.copy_(before)
+
+
+_journals: list[_Journal] = []
+
+
+@contextlib.contextmanager
+def undone() -> Iterator[None]:
+    """At its end, undoes what was `recorded` meanwhile."""
+    _journals.append(journal := _Journal())
+    try:
+        with journal.undo:
+            yield
+    finally:
+        _journals.remove(journal)
+
+
+def is_undoing() -> bool:
+    return bool(_journals)
+
+
+def recorded(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls the function inside `undone`, and drops what it prints.
+
+    It records writes to tensors, attributes of modules, and random generators other than PyTorch's default ones.
+    """
+    journal = _journals[-1]
+    journal.note_objects()
+    with AroundEachOperation(journal.run), contextlib.redirect_stdout(io.StringIO()):
+        return function(*args)
