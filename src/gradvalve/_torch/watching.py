@@ -141,7 +141,7 @@ def is_compile_wrapper(code: CodeType) -> bool:
 
 def around_recomputation(node: Node, wrapper: Callable[..., Any]) -> None:
     """If the node is a reentrant checkpoint's, sends its second forward pass through `wrapper(function, *args)`."""
-    if is_reentrant(node) and wrapper not in (wrappers := vars(node).setdefault("gradvalve_wrappers", [])):
+    if is_reentrant(node) and wrapper not in (wrappers := node.__dict__.setdefault("gradvalve_wrappers", [])):
         wrappers.append(wrapper)
         node.run_function = functools.partial(wrapper, node.run_function)
 

@@ -68,7 +68,7 @@ class CheckpointWatcher:
     def on_function(self, event: FunctionApplied) -> None:
         """A reentrant checkpoint saves nothing in its first run, so its results are compared."""
         results = list(measure.tensors_in((event.result,)))
-        if is_reentrant(node := next(filter(None, map(node_of, results)), None)):
+        if (node := next(filter(None, map(node_of, results)), None)) and is_reentrant(node):
             checkpoint = _Checkpoint(self, event.call.stack[0], node.preserve_rng_state)
             for result in results:
                 checkpoint.note_saved(result)

@@ -139,7 +139,7 @@ class FailureWatcher:
         is_update = write is None or write.name == STEP or not write.is_recorded
         if is_update and (old := self._old_graph(graph, saver)) and old.how in _ACROSS_TURNS:
             return saver, old
-        name = call.name if (call := call_of(saver)) else nodes.name_of_node(type(saver)).lower()
+        name = call.name if (call := call_of(saver)) else nodes.name_of_node(saver.__class__).lower()
         return saver, Overwritten(write, name, graph[saver][0])
 
     def _old_graph(self, graph: dict[Node, Stack], failed: Node) -> OldGraph | None:

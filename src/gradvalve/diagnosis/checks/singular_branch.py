@@ -114,7 +114,8 @@ class SingularBranch(Check):
         if self._branches and (guard := self._branches.pop(nodes.number_of(event.vertex.node), None)):
             guard.is_in_loss, guard.is_pulled = True, event.vertex.received > 0
             # A norm of zero that the loss presses down is at its minimum, and zero is the right gradient.
-            if guard.is_pulled and guard.is_never_negative and (event.grad_outputs[0] >= 0).all():
+            gradient = event.grad_outputs[0]
+            if gradient is not None and guard.is_pulled and guard.is_never_negative and (gradient >= 0).all():
                 guard.elements.clear()
 
     def on_backward(self, event: BackwardEnded) -> None:

@@ -62,5 +62,5 @@ class WrongRecomputation(Check):
             elif found.largest > _CLEAR:
                 yield (
                     f"The checkpoint at {line} recomputed values that differed by up to {found.largest:.0%} from its "
-                    "first run, for a few steps. State that moves in each call, as spectral norm's does, has that effect."
+                    "first run, for a few steps. State that moves in each call, like spectral norm's, does that."
                 )
