@@ -35,6 +35,7 @@ _ERRORS, _REDUCTIONS = _names("pow square abs"), _names("mean sum nanmean")
 _NORMS = _names("norm linalg_norm linalg_vector_norm")
 _HINGES = _names("relu clamp clip clamp_min softplus log_sigmoid")
 _FEWEST_SAMPLES = 3
+_MOST_LINES = 256
 _PAIRWISE = "gradvalve.pairwise"  # Marks, in its metadata, a node that pairs samples on purpose.
 _FIX = "Give both the same shape first, with squeeze({dim}) on the {column} one or unsqueeze({dim}) on the other."
 
@@ -60,8 +61,8 @@ class Broadcasts:
     def __init__(self) -> None:
         self._followed: WeakIdDict[_Pairs] = WeakIdDict()
         self._order = itertools.count()
-        # The calls that have paired sides of unlike lengths, so that equal ones are a coincidence.
-        self._unlike: set[tuple[Line, str]] = set()
+        # The lines that have paired a vector of this length with a column of another: equal ones are a coincidence.
+        self.unlike: set[tuple[Line, int]] = set()
 
     def suspicion_of(self, event: Called) -> Suspicion | None:
         """For any call. There is one when a loss has summed or averaged over all the pairs."""
@@ -95,7 +96,7 @@ class Broadcasts:
             return None
         for one, other in itertools.combinations(event.inputs[: 3 if name == "where" else 2], 2):
             column, row = (one, other) if one.ndim >= other.ndim else (other, one)
-            if row.ndim == 0 or len(column) < _FEWEST_SAMPLES or column.shape == row.shape:
+            if row.ndim == 0 or row.numel() < _FEWEST_SAMPLES or column.shape == row.shape:
                 continue
             trained = [x for x in (column, row) if x.requires_grad]
             is_explicit, is_alike = has_new_dimension(column), column.numel() == row.numel()
@@ -104,13 +105,14 @@ class Broadcasts:
             ):
                 if (node := node_of(result)) is not None:
                     node.metadata[_PAIRWISE] = True
-            elif row.ndim == 1 and not is_alike and column.shape[1:] == (1,) and len(row) > 1:
-                self._unlike.add((event.line(), name))
+            elif (
+                row.ndim == 1 and not is_alike and column.shape[1:] == (1,) and len(self.unlike) < _MOST_LINES
+            ):
+                self.unlike.add((event.line(), len(row)))
             elif is_misaligned(column, row) and (
                 name in _LOSSES or may_be_samples(name in _SUMS, column, row)
             ):
-                if (line := event.line(), name) in self._unlike:
-                    return None
+                line = event.line()
                 shapes = tuple(column.shape), tuple(row.shape)
                 is_explicit &= name not in _LOSSES
                 is_product = name in _PRODUCTS and bool(trained)
@@ -182,7 +184,9 @@ def _described(pairs: _Pairs, loss_line: Line) -> Suspicion:
         "with all the others, so {names} learn only from the batch's average."
     )
     dim = next((i for i, (a, b) in enumerate(zip(column, row, strict=False)) if a != b), len(row))
-    return Suspicion(pairs.line, message, _FIX.format(dim=dim, column=column), _is_whole_loss)
+    return Suspicion(
+        pairs.line, pairs.line, message, _FIX.format(dim=dim, column=column), _is_whole_loss, size
+    )
 
 
 def _is_whole_loss(vertex: Vertex) -> bool:

@@ -14,7 +14,9 @@ from gradvalve._torch.watching import undispatched
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import Called
 from gradvalve.diagnosis.capture.graph import SEED, Vertex, call_of, toward_loss
+from gradvalve.diagnosis.capture.library_lines import CallingLine
 from gradvalve.diagnosis.checks._suspicion import Suspicion
+from gradvalve.diagnosis.findings import Line
 
 # The calls that take logits, each with the function that it applies to them.
 _TAKE_LOGITS = dict.fromkeys(("cross_entropy", "log_softmax", "softmax", "logsumexp"), "softmax")
@@ -71,7 +73,7 @@ def _given_as_logits(event: Called, source: _Source, data: Tensor) -> Suspicion 
     fix = f"Pass the logits: remove the first {first}, and apply it only where you need probabilities."
     if name == "logsumexp":
         fix += " A distribution also takes them as probs=."
-    return Suspicion(event.line(), message, fix, tests.get(name, lambda _: True))
+    return Suspicion(event.line(), _line_of(event, source), message, fix, tests.get(name, lambda _: True))
 
 
 def _given_as_log_probabilities(event: Called, source: _Source, data: Tensor) -> Suspicion | None:
@@ -92,7 +94,8 @@ def _given_as_log_probabilities(event: Called, source: _Source, data: Tensor) ->
     else:
         return None
     message = f"{name} takes log-probabilities of the classes, but it is given {what}. So {{names}} follow "
-    return Suspicion(event.line(), message + "the gradient of another loss.", fix, test)
+    message += "the gradient of another loss."
+    return Suspicion(event.line(), _line_of(event, source), message, fix, test)
 
 
 def _source_of(node: Node | None) -> _Source | None:
@@ -117,9 +120,16 @@ def _source_of(node: Node | None) -> _Source | None:
     return _Source(found[0], kinds.pop(), is_rescaled) if len(kinds) == 1 else None
 
 
+def _line_of(event: Called, source: _Source) -> Line:
+    return event.line() if (call := call_of(source.node)) is None else call.stack[0]
+
+
 def _place(event: Called, source: _Source, function: str) -> str:
-    call = call_of(source.node)
-    return f"a {function}" if call is None else f"the {function} on {call.stack[0].seen_from(event.line())}"
+    if (call := call_of(source.node)) is None:
+        return f"a {function}"
+    line = call.stack[0]
+    module = f" in {line.module}," if isinstance(line, CallingLine) and line.module else ""
+    return f"the {function}{module} on {line.seen_from(event.line())}"
 
 
 def _class_dim(event: Called, data: Tensor) -> int | None:

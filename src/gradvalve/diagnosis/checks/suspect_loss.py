@@ -19,7 +19,7 @@ class SuspectLoss(Check):
         super().__init__(run)
         self._broadcasts = Broadcasts()
         self._has_suspicions = False
-        self._faults: dict[Line, tuple[Suspicion, int, list[Weight]]] = {}
+        self._faults: dict[Line, tuple[Suspicion, int, list[Weight]]] = {}  # By their cause.
 
     def on_call(self, event: Called) -> None:
         suspicion = self._broadcasts.suspicion_of(event)
@@ -31,17 +31,17 @@ class SuspectLoss(Check):
     def on_backward(self, event: BackwardEnded) -> None:
         for vertex in reversed(event.graph.ran) if self._has_suspicions else ():
             suspicion = None if vertex.node is None else vertex.node.metadata.get(_SUSPICION)
-            if suspicion is None or suspicion.line in self._faults or not vertex.received:
+            if suspicion is None or suspicion.cause in self._faults or not vertex.received:
                 continue
-            if suspicion.is_confirmed(vertex) and not self._is_known(suspicion):
-                self._faults[suspicion.line] = suspicion, self.run.step, weights_upstream([vertex])
-
-    def _is_known(self, suspicion: Suspicion) -> bool:
-        """One softmax is one cause, however many losses it feeds."""
-        return any(known.message == suspicion.message for known, _, _ in self._faults.values())
+            if suspicion.is_confirmed(vertex):
+                self._faults[suspicion.cause] = suspicion, self.run.step, weights_upstream([vertex])
 
     def conclude(self) -> Iterator[Finding]:
-        for line, (suspicion, step, weights) in self._faults.items():
+        for suspicion, step, weights in self._faults.values():
+            if (suspicion.line, suspicion.samples) in self._broadcasts.unlike:
+                continue
             # A gradient that nothing is trained by, as for a saliency map, may be of any quantity.
             if trained := [weight for weight in weights if weight.is_optimized or weight.has_moved]:
-                yield self.finding("suspect-loss", line, step, trained, suspicion.message, suspicion.fix)
+                yield self.finding(
+                    "suspect-loss", suspicion.line, step, trained, suspicion.message, suspicion.fix
+                )
