@@ -47,15 +47,19 @@ class Interceptor(TorchFunctionMode):
 
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             bound = inner.__get__(None, cls)
-            return self.apply(bound, cls, args, kwargs) if patch.is_active else bound(*args, **kwargs)
+            return self.apply(bound, cls, args, kwargs) if is_open else bound(*args, **kwargs)
 
         engine = functools.partial(self.backward, torch.autograd._engine_run_backward)
-        with (
-            Patch(owner, "apply", classmethod(apply)) as patch,
-            Patch(torch.autograd, "_engine_run_backward", engine),
-            self,
-        ):
-            yield
+        is_open = True  # An `apply` that was put in a variable outlives the patch.
+        try:
+            with (
+                Patch(owner, "apply", classmethod(apply)),
+                Patch(torch.autograd, "_engine_run_backward", engine),
+                self,
+            ):
+                yield
+        finally:
+            is_open = False
 
 
 def is_inside_function() -> bool:
@@ -68,12 +72,26 @@ def body_that_detaches(func: Any) -> Callable[..., Any] | None:
     """For a function of `torch.nn.functional` that stops a gradient, a copy whose inner calls a mode can see."""
     if not isinstance(func, types.FunctionType) or func.__module__ != torch.nn.functional.__name__:
         return None
-    if {"detach", "no_grad"}.isdisjoint(func.__code__.co_names):
+    if not any("detach" in name or "no_grad" in name for name in func.__code__.co_names):
         return None
     names = {**func.__globals__, **dict.fromkeys(_OVERRIDE_TESTS, lambda *_: False)}
     body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
     body.__kwdefaults__ = func.__kwdefaults__
     return body
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    """After a write has been undone, so that a graph that has saved the tensor still accepts it."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def has_implicit_gradient(operation: Any) -> bool:
+    """For a call or a Function that samples by rejection: its gradient is that of the quantile, not of the draw."""
+    return operation is torch._standard_gamma or operation is torch.distributions.dirichlet._Dirichlet
+
+
+def is_module_hook(function: type) -> bool:
+    return function is torch.nn.modules._functions.BackwardHookFunction
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:

@@ -17,6 +17,7 @@ from gradvalve.diagnosis.differences.sandbox import Habits, IrreversibleCall, Sa
 from gradvalve.kernels.numerics import widest_dtype
 
 _TOLERANCE = 0.05  # Fast approximations of a derivative, such as GELU's, stay below this.
+_MOST_TESTED, _MOST_JUDGED = 16, 3  # Inputs. A test takes 2 runs of `forward`, and a judgement about 100.
 _ITERATIONS = 8  # A line that runs this often is in a solver's loop.
 _SMALL = 2.0**-20  # An arriving gradient that no clip acts on.
 
@@ -56,6 +57,7 @@ class _Examination:
     def __init__(self, sandbox: Sandbox, is_leaf: list[bool]) -> None:
         self._sandbox, self._is_leaf = sandbox, is_leaf
         self._outputs = sandbox.forward()
+        sandbox.backward(self._outputs)  # So that any cache of its own is filled in its own precision.
         sandbox.compute_in(widest_dtype(sandbox.args[sandbox.live[0]].device))
         try:
             wide = sandbox.forward()
@@ -73,7 +75,8 @@ class _Examination:
 
     def verdict(self) -> Verdict:
         sent = self._backward(1.0)
-        doubtful = [i for i, x in sent.items() if x.numel() and not self._jacobian.confirms(i, x)]
+        tested = [i for i, x in sent.items() if x.numel()][:_MOST_TESTED]
+        doubtful = [i for i in tested if not self._jacobian.confirms(i, sent[i])][:_MOST_JUDGED]
         if doubtful and not _are_close(self._sandbox.forward(), self._outputs, 1e-6):
             return Verdict(Kind.UNKNOWN, "its forward gives other values each time")
         verdicts = []
@@ -103,17 +106,19 @@ class _Examination:
         columns = self._jacobian.columns(position)
         if not columns:
             return self._judge_unmeasured(position)
-        if _Fit(columns, gradient).error <= _TOLERANCE:
+        if (fit := _Fit(columns, gradient)).error <= _TOLERANCE:
             return Verdict(Kind.RIGHT)
         if self._jacobian.has_jump(position):
-            return Verdict(Kind.SURROGATE, "its forward is a step function")
+            is_right_elsewhere = _Fit([x for x in columns if x.steepness], gradient).error <= _TOLERANCE
+            if is_right_elsewhere or fit.is_mostly_made_up:
+                return Verdict(Kind.SURROGATE, "its forward is a step function")
+            return Verdict(Kind.DELIBERATE, "its forward has jumps")
         if not any(column.steepness for column in columns):
             return Verdict(Kind.SURROGATE, "its forward is flat")
         if not norm(gradient) and not self._is_leaf[position] and any(map(norm, sent.values())):
             return Verdict(Kind.DELIBERATE, "it treats one of its inputs as a constant")
         if norm(gradient) and _are_close([self._backward(-1.0)[position]], [gradient], 1e-6):
             return Verdict(Kind.WRONG, "it ignores the gradient that arrives", ignores_gradient=True)
-        fit = _Fit(columns, gradient)
         if reason := self._purpose(position, gradient, columns, fit):
             return Verdict(Kind.DELIBERATE, reason)
         return Verdict(Kind.WRONG, fit.describe())
@@ -195,6 +200,7 @@ class _Fit:
         self.cosine = product / (sizes[0] * sizes[1]) if all(sizes) else 0.0
         self._factor = product / sizes[1] ** 2 if sizes[1] else 0.0
         self.is_proportional = abs(self.cosine) > 0.9999 and sum(map(bool, true)) > 2
+        self.is_mostly_made_up = sizes[1] < 0.7 * sizes[0]
         self._is_single = len(pairs) == 1
 
     def _all(self, test: Callable[[float, Column], bool]) -> bool:

@@ -15,7 +15,12 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradvalve import surrogates, trees
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node
-from gradvalve._torch.intercepting import Interceptor, body_that_detaches, is_inside_function
+from gradvalve._torch.intercepting import (
+    Interceptor,
+    body_that_detaches,
+    has_implicit_gradient,
+    is_inside_function,
+)
 from gradvalve._torch.tensors import storage_of, transform_levels, untransformed
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.measure import tensors_in
@@ -61,18 +66,23 @@ class Holding(Interceptor):
         self._is_recording = tape is not None and not tape.values
         self._links: dict[Any, _Link] = {}  # By the storage of the copy.
         self._arrays: list[tuple[_Link, Line]] = []
+        self._took_gradient = False
+        self._steps: dict[
+            int, tuple[Tensor, Tensor]
+        ] = {}  # Each surrogate's result by its id, and its held value.
 
     def backward(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, _: bool, *more: Any, **named: Any
     ) -> Any:
         """Keeps the graph, since a closure that was written for an optimizer runs a backward pass of its own."""
+        self._took_gradient = True
         return super().backward(engine, roots, seeds, True, *more, **named)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(func)
         if not name or is_inside_function():
             return func(*args, **kwargs)
-        if "fake_quant" in name and torch.is_grad_enabled():
+        if ("fake_quant" in name or has_implicit_gradient(func)) and torch.is_grad_enabled():
             return self._straight_through(func, args, kwargs)
         if self._tape is None or running_node() is not None:
             return func(*args, **kwargs)
@@ -81,12 +91,16 @@ class Holding(Interceptor):
         if (body := body_that_detaches(func)) is not None:
             with self:
                 return body(*args, **kwargs)
-        if func is torch.nn.functional.embedding and kwargs.get("padding_idx") is not None:
-            result, is_padding = func(*args, **kwargs), args[0] == kwargs["padding_idx"] % len(args[1])
+        if func is torch.embedding and len(args) > 2 and args[2] >= 0:  # The padding row gets no gradient.
+            result, is_padding = func(*args, **kwargs), args[1] == args[2]
             return torch.where(is_padding[..., None], self._held(result), result)
-        if name in ("detach", "data", "detach_", "data=") and args and _is_live(args[0]):
+        if name in ("detach", "data", "detach_", "data=") and args and self._may_move(args[0]):
             return self._detach(name, func, args)
         return self._compute(name, func, args, kwargs)
+
+    def _may_move(self, value: Any) -> bool:
+        """Whether it may depend on the parameters. A gradient that `loss_fn` takes does so without a graph."""
+        return _is_live(value) or (self._took_gradient and trees.is_differentiable(value))
 
     def _detach(self, name: str, func: Any, args: Any) -> Any:
         tensor = args[0]
@@ -107,7 +121,7 @@ class Holding(Interceptor):
         originals: dict[int, Tensor] = {}
 
         def held(value: Any) -> Any:
-            if isinstance(value, Tensor) and _is_live(value):
+            if self._may_move(value):
                 copy = self._alias(value)
                 originals[id(copy)] = value
                 return copy
@@ -116,7 +130,18 @@ class Holding(Interceptor):
         if not torch.is_grad_enabled():
             args, kwargs = mapped(held, tuple(args)), mapped(held, kwargs)
         result = func(*args, **kwargs)
+        if (
+            args
+            and id(args[0]) in self._steps
+            and isinstance(result, Tensor)
+            and not trees.is_differentiable(result)
+        ):
+            return func(
+                self._steps[id(args[0])][1], *args[1:], **kwargs
+            )  # An index or a mask needs the exact step.
         target = kwargs.get("out", args[0] if args else None)
+        if self._steps and writes_first_argument(name, kwargs):
+            self._steps.pop(id(target), None)
         if self._links and (link := self._link_of(target)) is not None:
             if name in ("numpy", "__array__"):
                 self._arrays.append((link, self._frames.user_line()))
@@ -166,7 +191,7 @@ class Holding(Interceptor):
             return apply(*args, **kwargs)
         if function is CheckpointFunction and self._is_inlined(self._frames.user_line()):
             return args[0](*args[2:]) if any(map(_is_live, tensors_in(args))) else apply(*args)
-        if function in self._passed:
+        if function in self._passed or has_implicit_gradient(function):
             return self._straight_through(apply, args, kwargs)
         if function.backward is surrogates.Clamp.backward:
             x, low, high, slope, _ = args
@@ -201,7 +226,8 @@ class Holding(Interceptor):
     def _linear(self, result: Tensor, change: Callable[[], Tensor]) -> Tensor:
         if self._tape is not None and result.requires_grad:
             with watching.unwatched():
-                value = transform_levels(self._held(result) + change())[-1]
+                self._steps[id(result)] = result, self._held(result)
+                value = transform_levels(self._steps[id(result)][1] + change())[-1]
                 with untransformed():
                     transform_levels(result)[-1].data.copy_(value)
         return result

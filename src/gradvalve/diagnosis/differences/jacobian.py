@@ -41,7 +41,7 @@ class Jacobian:
         direction = self.random_like(value) * (rms(value) or 1.0)
         right, left = (self._at(position, value + signed * direction) for signed in (step, -step))
         slope = dot(self._weights, right - left) / (2 * step)
-        return abs(slope - dot(gradient, direction)) <= (1e-3 if self.is_double else 1e-2) * norm(
+        return abs(slope - dot(gradient, direction)) <= (5e-3 if self.is_double else 2e-2) * norm(
             gradient * direction
         )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradvalve._torch import nodes, watching
-from gradvalve._torch.intercepting import gradient_hooks
+from gradvalve._torch.intercepting import gradient_hooks, is_module_hook
 from gradvalve._torch.nodes import Gradients, Node
 from gradvalve.diagnosis.differences.calls import Key, dot
 from gradvalve.diagnosis.differences.objective import Gradient, Objective
@@ -25,7 +25,7 @@ from gradvalve.diagnosis.findings import Line
 
 
 class Culprit(NamedTuple):
-    cause: str  # "function", "hook", "checkpoint", "branch", "cut", "edit" or "operation".
+    cause: str  # "function", or one of those in wording.py.
     line: Line
     name: str = ""  # Of the operation.
     seen_at: Line | None = None  # The line of the operation, if the cause lies on another.
@@ -137,6 +137,8 @@ def _explained(ledger: _Ledger, base: Trace, sides: list[Trace], objective: Obje
             return Culprit("hook", line, leaves=leaves_behind([slot[0]]))
     own = [nodes.function_of(node) for node, owner in ledger.owners.items() if owner is call]
     if call is not None and (function := next(filter(None, own), None)) is not None:
+        if is_module_hook(function):
+            return Culprit("hook", call.line, leaves=call.leaves)
         return Culprit("function", call.line, function.__name__, None, function, call.leaves)
     if (fork := _first_fork(base, sides)) is not None:
         return Culprit("branch", fork.stack[0], "the Python condition")
@@ -148,6 +150,8 @@ def _explained(ledger: _Ledger, base: Trace, sides: list[Trace], objective: Obje
     calls = list(base.calls.values())
     cuts = [x for x in calls[: None if call is None else calls.index(call)] if moves(x, "escaped")]
     if cuts and (call is None or moves(call, "constants")):
+        if cuts[-1].application and cuts[-1].application[0] is CheckpointFunction:
+            return Culprit("reentrant", cuts[-1].line)
         return Culprit("cut", cuts[-1].line, _plain(cuts[-1].key), None if call is None else call.line)
     if call is None:  # The loss has no graph.
         return Culprit("operation", calls[-1].line if calls else objective.frames.user_line(), "the loss")

@@ -85,7 +85,7 @@ class Objective:
 
     def loss_at(self, values: Shift, trace: Trace | None = None) -> float:
         with self._running(values, Holding(self.frames, self.tape, self.passed, lambda _: True), trace):
-            return self._loss().item()
+            return _number(self._loss())
 
     def gradient(
         self,
@@ -108,7 +108,7 @@ class Objective:
             tensors = [None if x is None else x.detach().to_dense() for x in self.backward(loss)]
         for tensor, value in zip(tensors, self.point, strict=True):
             rounding.add(value, tensor)
-        return Gradient(loss.item(), tensors, math.hypot(*rounding.terms), rounding.dtype, is_random)
+        return Gradient(rounding.loss, tensors, math.hypot(*rounding.terms), rounding.dtype, is_random)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -189,11 +189,17 @@ class Objective:
             )
 
 
+def _number(loss: Tensor) -> float:
+    with watching.unwatched():  # Or a trace would take it for the user's own `item()`.
+        return loss.item()
+
+
 class _Rounding:
     """Collects how much the rounding of each result can change the loss: its precision, times value, times gradient."""
 
     def __init__(self, trace: Trace, loss: Tensor) -> None:
-        self.terms, self.dtype = [torch.finfo(loss.dtype).eps * abs(loss.item())], loss.dtype
+        self.loss = _number(loss)
+        self.terms, self.dtype = [torch.finfo(loss.dtype).eps * abs(self.loss)], loss.dtype
         for call in trace.calls.values():
             for (node, position), value in zip(call.slots, call.values, strict=True):
                 node.register_hook(lambda _, arrived, x=value, i=position: self._add_result(x, arrived[i]))

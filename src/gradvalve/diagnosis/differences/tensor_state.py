@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import watching
-from gradvalve._torch.intercepting import Interceptor, accumulation_hooks, gradient_hooks
-from gradvalve._torch.tensors import are_plain, transform_levels, untransformed
+from gradvalve._torch.intercepting import Interceptor, accumulation_hooks, gradient_hooks, set_version
+from gradvalve._torch.tensors import are_plain, transform_levels, untransformed, version
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.measure import tensors_in
 from gradvalve.diagnosis.differences.python_state import PythonState
@@ -23,7 +23,7 @@ class _Saved:
         self.copy = (
             None if self.data is None else self.data.clone()
         )  # Kept only if the function writes to it.
-        self.is_written = False
+        self.is_written, self.version = False, version(tensor)
         self.is_leaf, self.requires_grad = tensor.is_leaf, tensor.requires_grad
         self.grad = tensor.grad if self.is_leaf else None
         self.hooks = dict(gradient_hooks(tensor)), dict(accumulation_hooks(tensor))
@@ -41,6 +41,8 @@ class _Saved:
                 self.data.copy_(self.copy)
             if tensor.dtype != self.data.dtype or not tensor.is_set_to(self.data):
                 tensor.data = self.data
+            if version(tensor) != self.version:
+                set_version(tensor, self.version)
         if self.is_leaf and tensor.is_leaf:
             tensor.grad = self.grad
             if tensor.requires_grad != self.requires_grad:

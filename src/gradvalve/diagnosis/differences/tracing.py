@@ -84,7 +84,7 @@ class Trace(Interceptor):
         if is_write and inputs:  # A write to a view gives its base a new node too.
             outputs = [x for x in (inputs[0], base_of(inputs[0])) if x is not None]
         live = [x for x in outputs if node_of(x) is not None and is_plain(x)]
-        if not (live or any(x.requires_grad for x in inputs)):
+        if not (live or application or any(x.requires_grad for x in inputs)):
             return
         call = Call(self._keys.next(name), [], [_slot(x) for x in live], [], [], [], [], None, application)
         call.values = [x.detach().clone() if self._is_detailed else x.detach() for x in live]

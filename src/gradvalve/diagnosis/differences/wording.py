@@ -24,6 +24,10 @@ _TEXTS = {
         "Keep preserve_rng_state=True. Draw from your own generators, and change any state, outside the checkpointed "
         "function, and pass the results in as arguments.",
     ),
+    "reentrant": (
+        "No input of this reentrant checkpoint requires grad, so the weights inside it get no gradient.",
+        "Pass use_reentrant=False.",
+    ),
     "branch": (
         "At the present weights, {name} takes a branch whose slope is not that of the loss all around them.",
         "Give the branch for the singular point the same slope as the other, by the first terms of its series "
@@ -32,7 +36,7 @@ _TEXTS = {
     "cut": (
         "{name} takes a value out of the graph, and the loss still depends on it{where}.",
         "Keep it a tensor with its graph: torch.stack in place of torch.tensor, no item() or tolist(), and "
-        "create_graph=True in autograd.grad. If it is meant to be a constant, call detach() on it.",
+        "create_graph=True in autograd.grad. If it is meant to be a constant, call detach() on the tensor.",
     ),
     "edit": (
         "This writes to a tensor without autograd's knowledge, so the backward pass of {name}{where} does not match "
