@@ -18,10 +18,11 @@ SLOPE, BY_NORM, BY_VALUE = [3.0, 4.0], [0.6, 0.8], [1.0, 1.0]
 PARTS = [3.0, 0.0], [0.0, 4.0]
 
 
-class Loop:
+class Loop(nn.Module):
     """One weight, and the statements of a training step as methods."""
 
     def __init__(self, optimizer=torch.optim.SGD, lr=1.0):
+        super().__init__()
         self.w = nn.Parameter(torch.zeros(2))
         self.optimizer = optimizer([self.w], lr)
         self.scaler = torch.amp.GradScaler(self.w.device.type)

@@ -26,12 +26,13 @@ def problem():
         z, p, q = layer(x).split([CLASSES, 1, 1], 1)
         return types.SimpleNamespace(z=z, p=p, q=q, s=p[:, 0], t=q[:, 0], **data)
 
-    return [*layer.parameters(), free], forward
+    layer.free = free
+    return layer, forward
 
 
 def examined(loss_of):
-    weights, forward = problem()
-    optimizer = torch.optim.SGD(weights, 0.01)
+    layer, forward = problem()
+    optimizer = torch.optim.SGD(layer.parameters(), 0.01)
     with gv.doctor() as report, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(2):
@@ -43,8 +44,8 @@ def examined(loss_of):
 
 
 def gradient_of(loss_of):
-    weights, forward = problem()
-    return torch.autograd.grad(loss_of(forward()), weights[0])[0]
+    layer, forward = problem()
+    return torch.autograd.grad(loss_of(forward()), layer.weight)[0]
 
 
 def log_likelihoods(v):
@@ -289,8 +290,8 @@ def test_a_loss_that_only_looks_like_one_is_left_alone(name):
 
 
 def test_a_gradient_that_trains_nothing_may_be_of_any_quantity():
-    weights, forward = problem()
+    layer, forward = problem()
     with gv.doctor() as report:
         v = forward()
-        torch.autograd.grad(F.nll_loss(v.z, v.c), weights[0])
+        torch.autograd.grad(F.nll_loss(v.z, v.c), layer.weight)
     assert not report.findings
