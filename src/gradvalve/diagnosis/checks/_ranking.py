@@ -5,24 +5,35 @@ from gradvalve.diagnosis.findings import Finding
 # Within one step, a kind can cause only those after it. A kind that is not listed comes last.
 _CAUSES_FIRST = (
     *("autograd-error", "not-optimized", "no-update", "stale-gradient", "suspect-loss", "wrong-gradient"),
-    *("ineffective-clip", "detached", "diverging", "dead-gradient", "exploding-gradient"),
-    *("vanishing-gradient", "nonfinite-loss", "masked-nan", "nonfinite-gradient", "bad-update"),
+    *("ineffective-clip", "detached", "diverging", "vanishing-gradient", "dead-gradient", "exploding-gradient"),
+    *("nonfinite-loss", "masked-nan", "nonfinite-gradient", "bad-update"),
 )
+_OVERFLOWS = ("nonfinite-gradient", "nonfinite-loss", "bad-update")
 # For a kind, the kinds that it causes. Those are left out of the report if they come after it.
 _EFFECTS = {
-    "exploding-gradient": ("nonfinite-gradient", "nonfinite-loss", "bad-update", "dead-gradient"),
     "not-optimized": ("detached",),
     "no-update": ("ineffective-clip", "stale-gradient"),
-    "stale-gradient": ("ineffective-clip", "diverging"),
+    "stale-gradient": ("ineffective-clip",),
+}
+# The same, but only if the two findings have a parameter in common, or one of them names none.
+_EFFECTS_ON_PARAMETERS = {
+    "stale-gradient": ("diverging",),
+    "wrong-gradient": ("diverging", "vanishing-gradient", "exploding-gradient"),
+    "diverging": (*_OVERFLOWS, "masked-nan", "dead-gradient", "exploding-gradient", "vanishing-gradient"),
+    "vanishing-gradient": ("dead-gradient", "bad-update"),
+    "exploding-gradient": (*_OVERFLOWS, "dead-gradient", "diverging"),
 }
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
     """Causes before their effects, and without the effects that say nothing new."""
-    ranks, kept = {kind: rank for rank, kind in enumerate(_CAUSES_FIRST)}, []
-    explained: set[str] = set()
-    for finding in sorted(findings, key=lambda one: (one.step, ranks.get(one.kind, len(ranks)))):
-        if finding.kind not in explained:
-            kept.append(finding)
-            explained.update(_EFFECTS.get(finding.kind, ()))
-    return kept
+    ranks = {kind: rank for rank, kind in enumerate(_CAUSES_FIRST)}
+    ordered = sorted(findings, key=lambda one: (one.step, ranks.get(one.kind, len(ranks))))
+    return [one for i, one in enumerate(ordered) if not any(_explains(cause, one) for cause in ordered[:i])]
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if effect.kind in _EFFECTS_ON_PARAMETERS.get(cause.kind, ()):
+        ours, theirs = set(cause.parameters), effect.parameters
+        return not (ours and theirs and ours.isdisjoint(theirs))
+    return effect.kind in _EFFECTS.get(cause.kind, ())

@@ -1,0 +1,198 @@
+"""Follows the loss of one `backward()` call, and tells the rises that updates made from those that the data made.
+
+The test is the gradient times the displacement since the loss was last calm. Both belong to the present batch, so
+a harder batch, a moving target or an opponent's step does not pass it. A rise that fails it becomes the new normal.
+"""
+
+import dataclasses
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from gradvalve.diagnosis.capture.events import PassEnded, Run
+from gradvalve.diagnosis.capture.weights import Holder, Weight
+from gradvalve.diagnosis.checks._displacement import Snapshot, relative_change, shifts, slopes, snapshot
+
+WINDOW = 12  # The level of the loss is the median of this many passes.
+_DECAY = 0.97  # Of the ceiling, in each pass.
+_SUSPECT, _RISE, _RUNAWAY = 2, 3, 1000  # Multiples of the ceiling. The last is for a loss that may be negative.
+_EXPLAINED = 0.5  # The share of the loss that the displacement must account for.
+_FAR = 0.3  # A move by this share of the weights' own size is no small correction.
+_LEAP = 10  # Nor does a run that is otherwise sound move by this multiple of it before the loss overflows.
+# An outlier's gradient is this many times the recent ones, and this many times the largest so far.
+_SPIKE, _RECORD = 30, 8
+_CALM_PASSES = 4
+
+
+@dataclasses.dataclass
+class Rise:
+    """The updates have driven the loss up, and it has not come back."""
+
+    step: int
+    index: int  # Of its first pass among those of the curve.
+    before: float  # The ceiling until then.
+    peak: float
+    change: float  # The `relative_change` of the weights.
+    culprit: Weight  # The one whose move added most to the loss.
+    weights: list[Weight]
+    alive: dict[Weight, float]  # The gradient norms until then.
+
+
+@dataclasses.dataclass
+class Outlier:
+    """One batch with a far larger gradient than any other, at weights that had only had ordinary updates."""
+
+    step: int
+    index: int
+    loss: float
+    norm: float
+    usual_norm: float
+    level: float  # Of the loss before it.
+    was_falling: bool
+    weights: list[Weight]
+    count: int = 1
+    worst_after: float = 0.0  # The highest level in the passes that follow it closely.
+    damping: float = 0.0  # By how much the optimizer's second moment still shrinks the steps.
+
+
+class LossCurve:
+    def __init__(self, run: Run, event: PassEnded, gradients: Callable[[Snapshot], Snapshot]) -> None:
+        self._run, self._gradients = run, gradients
+        self.stack, self.weights = event.stack, event.norms.keys()
+        self.holders: set[Holder | None] = {None}  # The optimizers that step on this loss, and None for a hand.
+        self.count = self.calm_passes = 0
+        self.first_pass = self.last_pass = run.passes
+        self.start = self.ceiling = abs(event.loss or 0.0)  # The ceiling is a maximum that decays.
+        self.recent: deque[float] = deque(maxlen=4 * WINDOW)
+        self.norms = event.norms
+        self.is_signed = self.has_overflowed = False
+        self.usual_norm = self.largest_norm = 0.0
+        # The fall that the first update promised, as a share of the loss. It is negative in gradient ascent.
+        self.first_promise: float | None = None
+        self.rise: Rise | None = None
+        self.outlier: Outlier | None = None
+        self._anchor: Snapshot = {}
+        self._anchor_gradients: Snapshot = {}
+        self._anchor_norms, self._anchor_index = event.norms, 0
+        self._suspect_since: int | None = None  # The step from which the updates account for the rise.
+        self._was_outlier = False
+
+    @property
+    def level(self) -> float:
+        return statistics.median(list(self.recent)[-WINDOW:])
+
+    def add(self, loss: float, event: PassEnded) -> None:
+        self.count, self.last_pass = self.count + 1, self._run.passes
+        if self.has_overflowed:
+            return
+        norm = math.hypot(*event.norms.values())
+        if self.first_promise is None and self._anchor:
+            self._judge_first_update()
+        if not math.isfinite(loss):
+            self._after_overflow()
+            return
+        if math.isfinite(norm):
+            if self.rise is not None:
+                self._follow(self.rise, loss)
+            elif not self._is_outlier(loss, norm, event):
+                self._judge(loss, norm, event)
+            self.norms = event.norms
+        self.recent.append(loss)
+        if (outlier := self.outlier) is not None and self.count - outlier.index in (WINDOW, 3 * WINDOW):
+            outlier.worst_after = max(outlier.worst_after, self.level)
+
+    def _judge(self, loss: float, norm: float, event: PassEnded) -> None:
+        self.is_signed |= loss < 0
+        is_suspect = loss > _SUSPECT * self.ceiling and (self.first_promise or 0) > 0
+        if is_suspect and self._blame_updates(loss, event):
+            self.calm_passes = 0
+            return
+        self._suspect_since, self.calm_passes = None, self.calm_passes + 1
+        self.ceiling = max(abs(loss), _DECAY * self.ceiling)
+        self.usual_norm, self.largest_norm = max(norm, 0.9 * self.usual_norm), max(norm, self.largest_norm)
+        if is_suspect or (self._run.is_examining and self._is_anchor_due()):
+            self._anchor, self._anchor_norms, self._anchor_index = snapshot(event.norms), event.norms, self.count
+            self._anchor_gradients = self._gradients(self._anchor) if self.first_promise is None else {}
+
+    def _is_anchor_due(self) -> bool:
+        return self.count <= 2 * _CALM_PASSES or self.count - self._anchor_index >= WINDOW
+
+    def _moved(self) -> dict:
+        return shifts(self._anchor, snapshot(w for w in self._anchor if w.holder in self.holders))
+
+    def _judge_first_update(self) -> None:
+        if self.count - self._anchor_index == 1 or self._run.is_examining:
+            if found := slopes(self._moved(), self._anchor_gradients, self._anchor_norms):
+                self.first_promise = -sum(found.values()) / (self.ceiling or math.inf)
+                self._anchor_gradients = {}
+
+    def _blame_updates(self, loss: float, event: PassEnded) -> bool:
+        moved = self._moved()
+        added = slopes(moved, self._gradients(self._anchor), event.norms)
+        if not sum(added.values()) > _EXPLAINED * (loss - self.ceiling):
+            return False
+        step = self._suspect_since = self._run.step if self._suspect_since is None else self._suspect_since
+        change = relative_change(moved, event.norms)
+        is_far = change >= _FAR and loss > _RISE * self.ceiling and not self.is_signed
+        if is_far or (loss > _RUNAWAY * max(self.ceiling, self.start) and change >= _FAR / 3):
+            culprit = max(added, key=added.__getitem__)
+            self.rise = Rise(step, self.count, self.ceiling, loss, change, culprit, [*moved], self._anchor_norms)
+        return True
+
+    def _follow(self, rise: Rise, loss: float) -> None:
+        rise.peak = max(rise.peak, loss)
+        if (self.count - rise.index) % WINDOW == 0 and not (self.is_stuck(rise) or self.dead(rise)):
+            self.rise, self._suspect_since, self._anchor = None, None, snapshot(self.norms)
+            self.ceiling = max(map(abs, (loss, *list(self.recent)[-WINDOW:])))
+
+    def is_stuck(self, rise: Rise) -> bool:
+        """Whether the loss is no better than it was at the start, or than it was before the rise."""
+        since = min(WINDOW, self.count - rise.index + 1)
+        return statistics.median(list(self.recent)[-since:]) > 0.8 * max(self.start, rise.before)
+
+    def dead(self, rise: Rise) -> list[Weight]:
+        """The weights that have lost their gradient, while the loss is still large and others have kept theirs."""
+        floor = 1e-6 * max(self.norms.values())
+        dead = [w for w in rise.weights if rise.alive.get(w) and self.norms.get(w, math.inf) <= floor]
+        return dead if 3 * len(dead) >= len(rise.weights) and self.level > 0.01 * self.start else []
+
+    def _after_overflow(self) -> None:
+        """A loss that overflows at once shows no rise. Only the size of the move can tell of the rate."""
+        if self.rise is None and (self.first_promise or 0) > 0 and self.count - self._anchor_index <= 3:
+            moved = {weight: shift for weight, shift in self._moved().items() if shift.size}
+            if (change := relative_change(moved, self._anchor_norms)) >= _LEAP:
+                culprit = max(moved, key=lambda weight: moved[weight].distance / moved[weight].size)
+                step = self._suspect_since or self._run.step
+                self.rise = Rise(step, self.count, self.ceiling, math.inf, change, culprit, [*moved], {})
+        self.has_overflowed = self.rise is not None
+
+    def _is_outlier(self, loss: float, norm: float, event: PassEnded) -> bool:
+        was_outlier, self._was_outlier = self._was_outlier, False
+        if was_outlier and self.outlier is not None and loss > 0.1 * self.outlier.loss:
+            if not self._blame_updates(loss, event) and self.outlier.count == 1:
+                self.outlier = None  # The data has changed for good.
+            return self.rise is not None
+        is_spike = norm > _SPIKE * self.usual_norm and norm > _RECORD * self.largest_norm
+        if not (is_spike and self.calm_passes >= _CALM_PASSES and loss > _RISE * self.ceiling):
+            return False
+        if self.outlier is not None and self.has_harmed(self.outlier):
+            self.outlier.count += 1
+        else:
+            level, older = self.level, statistics.median(list(self.recent)[:WINDOW])
+            facts = loss, norm, self.usual_norm, level, 0 < level < 0.7 * older, [*event.norms]
+            self.outlier = Outlier(self._run.step, self.count, *facts)
+        self._was_outlier = True
+        return True
+
+    def has_harmed(self, outlier: Outlier) -> bool:
+        """Whether the loss rose after it and is still higher, or stopped falling because the steps have shrunk."""
+        if self.rise is not None and 0 < self.rise.index - outlier.index <= WINDOW:
+            return True
+        if self.count - outlier.index < WINDOW:
+            return False
+        level, margin = self.level, abs(outlier.level)
+        if outlier.damping >= 10 and outlier.was_falling and level > 0.8 * outlier.level:
+            return True
+        higher = min(level, outlier.worst_after) - outlier.level
+        return higher > (0.3 if outlier.damping >= 10 else 2) * margin and higher > 0.002 * self.start

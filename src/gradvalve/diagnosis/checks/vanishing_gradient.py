@@ -1,0 +1,191 @@
+"""`vanishing-gradient`: it fades from layer to layer, until the early layers stop learning."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from gradvalve._torch.nodes import REARRANGEMENTS, SIGMOIDS
+from gradvalve.diagnosis.capture.events import BackwardEnded, PassEnded, Run
+from gradvalve.diagnosis.capture.graph import Vertex
+from gradvalve.diagnosis.capture.weights import Weight
+from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._displacement import Snapshot, shifts, snapshot
+from gradvalve.diagnosis.findings import Finding, Line
+
+_FADE = 5e3  # From the last layer to an early one.
+_SUSTAINED = 30  # The fade must still be this large without its two largest jumps, which may be gates.
+_LAYERS = 4  # With weights of their own, on the way.
+_STILL = 0.01  # A layer is still if it has moved by less than this share of its size, and of the farthest move.
+_DEEP_FADE, _PLATEAU = 1e6, 30  # Such a fade counts even if Adam moves the layers, after this many flat steps.
+_FEWEST_STEPS = 3
+_WINDOW = 10
+_CARRIERS = REARRANGEMENTS | {"ToCopy", "Expand"}  # These stand between a weight and the call that uses it.
+
+
+@dataclasses.dataclass
+class _Fade:
+    """The way from the last layer to an early one, in one pass."""
+
+    factor: float
+    layers: int
+    line: Line
+    calls: list[str]  # Those that take most of the gradient away, worst first.
+    is_squashed: bool  # Whether the worst is a sigmoid or the like.
+    is_one_call: bool
+
+
+class VanishingGradient(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._cleared: set[Weight] = set()  # Those that the gradient has reached in strength.
+        self._faded: dict[Weight, float] = {}  # The others, each with the factor of its fade.
+        self._fade: _Fade | None = None
+        self._stack: object = None  # Of the call of backward that shows it.
+        self._first_step = self._last_step = 0
+        self._start: Snapshot = {}
+        self._still: list[Weight] = []
+        self._first_losses: list[float] = []
+        self._last_losses: deque[float] = deque(maxlen=_WINDOW)
+
+    def on_pass(self, event: PassEnded) -> None:
+        if self._faded and event.loss is not None and event.stack == self._stack:
+            (self._first_losses if len(self._first_losses) < _WINDOW else self._last_losses).append(event.loss)
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        leaves = {v.weight: v for v in event.graph.leaves if v.weight and _is_trained(v.weight) and v.is_reached}
+        if not event.is_finite or self._cleared.issuperset(leaves):
+            return
+        peaks = _peaks(event.graph.ran)
+        fades, weakest = {}, None
+        for weight, leaf in leaves.items():
+            if weight not in self._cleared and (user := _user_of(leaf)) is not None and (norm := user.received):
+                if (factor := peaks.get(user, 0.0) / norm) < _FADE:
+                    self._cleared.add(weight)
+                    self._faded.pop(weight, None)
+                else:
+                    fades[weight] = factor
+        for weight in sorted(fades, key=fades.__getitem__, reverse=True)[:_LAYERS]:
+            weakest = weakest or _fade_to(leaves[weight])
+        if weakest is None:
+            self._cleared.update(fades)
+            self._faded = {w: factor for w, factor in self._faded.items() if w not in fades}
+            return
+        if not self._faded:
+            self._start, self._first_step = snapshot(leaves), self.run.step
+            self._stack, self._first_losses = event.graph.ran[0].call.stack, []
+            self._last_losses.clear()
+        # Beyond the weakest gradient, it may have underflowed.
+        self._faded |= fades | {w: math.inf for w, v in leaves.items() if v.sent[0] == 0 and w not in self._cleared}
+        self._fade, self._last_step = weakest, self.run.step
+        self._still = _still_among(self._faded, self._start)
+
+    def _is_flat(self) -> bool:
+        """Whether the loss has hardly fallen since its first steps."""
+        if not self._last_losses:
+            return False
+        first = statistics.median(self._first_losses)
+        return statistics.median(self._last_losses) > first - 0.2 * abs(first)
+
+    def conclude(self) -> Iterator[Finding]:
+        fade, steps = self._fade, self._last_step - self._first_step
+        if fade is None or steps < _FEWEST_STEPS or (fade.is_one_call and not self._is_flat()):
+            return
+        if weights := [weight for weight in self._still if weight in self._faded]:
+            effect = f"{{names}} have moved by less than {_STILL:.0%} in {steps:,} steps"
+        elif self._faded and fade.factor >= _DEEP_FADE and steps >= _PLATEAU and self._is_flat():
+            weights, effect = [*self._faded], f"{{names}} learn nothing: the loss is flat after {steps:,} steps"
+        else:
+            return
+        way = "one saturated call" if fade.is_one_call else f"{fade.layers} layers, mostly in"
+        message = (
+            f"The gradient shrinks by a factor of {fade.factor:.0e} on its way back through {way} "
+            f"{'of ' * fade.is_one_call}{' and '.join(fade.calls)}, so that {effect}."
+        )
+        yield self.finding("vanishing-gradient", fade.line, self._first_step, weights, message, _fix(fade))
+
+
+def _is_trained(weight: Weight) -> bool:
+    return weight.is_trained or weight.has_moved
+
+
+def _strongest_consumer(vertex: Vertex) -> Vertex | None:
+    return max(vertex.arrivals(), key=lambda pair: pair[1] or 0.0, default=(None,))[0]
+
+
+def _user_of(leaf: Vertex) -> Vertex | None:
+    """The call that uses a weight. Of several, the one that gives it the largest gradient."""
+    vertex = _strongest_consumer(leaf)
+    while vertex is not None and vertex.kind in _CARRIERS:
+        vertex = _strongest_consumer(vertex)
+    return vertex
+
+
+def _weights_of(vertex: Vertex) -> Iterator[Weight]:
+    for producer in vertex.producers:
+        while producer is not None and producer.kind in _CARRIERS and producer.producers:
+            producer = producer.producers[0]
+        if producer is not None and producer.weight is not None and _is_trained(producer.weight):
+            yield producer.weight
+
+
+def _peaks(ran: list[Vertex]) -> dict[Vertex, float]:
+    """For each vertex, the largest gradient that a layer has received on the strongest way from the loss to it."""
+    peaks: dict[Vertex, float] = {}
+    for vertex in ran:
+        if (consumer := _strongest_consumer(vertex)) is not None:
+            is_layer = any(_weights_of(vertex))
+            peaks[vertex] = max(peaks.get(consumer, 0.0), vertex.received if is_layer else 0.0)
+    return peaks
+
+
+def _fade_to(leaf: Vertex) -> _Fade | None:
+    """None if the fade is a recurrence's forgetting, or the work of a gate or two."""
+    path, vertex = [], _user_of(leaf)
+    while vertex is not None and vertex.received:
+        path.append(vertex)
+        vertex = _strongest_consumer(vertex)
+    layers = [vertex for vertex in path if any(_weights_of(vertex))]
+    if not layers:
+        return None
+    del path[path.index(max(layers, key=lambda vertex: vertex.received)) + 1 :]
+    uses = Counter(weight for vertex in path for weight in set(_weights_of(vertex)))
+    drops = {later: math.log(later.received / earlier.received) for earlier, later in itertools.pairwise(path)}
+    if not drops or max(uses.values(), default=0) > 2:
+        return None
+    worst, total = sorted(drops, key=drops.__getitem__, reverse=True), sum(drops.values())
+    count = len(set(layers).intersection(path))
+    is_sustained = count >= _LAYERS and total - sum(map(drops.__getitem__, worst[:2])) >= math.log(_SUSTAINED)
+    if not is_sustained and not (worst[0].kind in SIGMOIDS and drops[worst[0]] >= math.log(_FADE)):
+        return None
+    by_line: Counter[Line] = Counter()
+    by_name: Counter[str] = Counter()
+    for vertex in drops if is_sustained else worst[:1]:
+        by_line[vertex.line] += drops[vertex]  # type: ignore[assignment]
+        by_name[vertex.call.name] += drops[vertex]  # type: ignore[assignment]
+    calls = [name for name, drop in by_name.most_common(2) if drop > 0.2 * total]
+    is_squashed = any(vertex.kind in SIGMOIDS and [vertex.call.name] == calls[:1] for vertex in drops)
+    line = by_line.most_common(1)[0][0]
+    return _Fade(math.exp(min(total, 700)), count, line, calls or ["many calls"], is_squashed, not is_sustained)
+
+
+def _still_among(faded: dict[Weight, float], start: Snapshot) -> list[Weight]:
+    """Those that have hardly moved, while some other weight has."""
+    moved = shifts(start, snapshot(start))
+    # For each element, so that a bias that starts at zero can be compared with a matrix.
+    moves = {w: x.distance / math.sqrt(t.numel()) for w, x in moved.items() if (t := w.tensor()) is not None}
+    limit = _STILL * max(moves.values(), default=0.0)
+    slow = (weight for weight in faded if weight in start and moves.get(weight, 0.0) < limit)
+    return [w for w in slow if w not in moved or not 0 < _STILL * moved[w].size < moved[w].distance]
+
+
+def _fix(fade: _Fade) -> str:
+    if fade.is_one_call:
+        return "Bring its input near zero: standardise the features, and start the bias before it at zero."
+    start = "initialise the weights with nn.init.kaiming_normal_"
+    first = f"Use nn.ReLU between the layers and {start}" if fade.is_squashed else (
+        f"Keep each layer's gain near 1: {start}, and drop any small factor"
+    )
+    return f"{first}. Or add skip connections: h = h + layer(h)."
