@@ -38,11 +38,15 @@ def shifts(before: Snapshot, after: Snapshot) -> dict[Weight, Shift]:
             distance = measure.norm_of_values(change := now - old)
             if 0 < distance < math.inf:
                 scale = math.sqrt(tensor.numel() / len(now))
-                found[weight] = Shift(change / distance, scale * distance, scale * measure.norm_of_values(old))
+                found[weight] = Shift(
+                    change / distance, scale * distance, scale * measure.norm_of_values(old)
+                )
     return found
 
 
-def slopes(moved: dict[Weight, Shift], gradients: Snapshot, norms: Mapping[Weight, float]) -> dict[Weight, float]:
+def slopes(
+    moved: dict[Weight, Shift], gradients: Snapshot, norms: Mapping[Weight, float]
+) -> dict[Weight, float]:
     """Each weight's gradient times its displacement: to first order, what the move has added to the loss.
 
     `gradients` give only the direction, so they may be scaled or accumulated. `norms` give the length.

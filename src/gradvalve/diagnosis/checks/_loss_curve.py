@@ -12,17 +12,33 @@ from collections.abc import Callable
 
 from gradvalve.diagnosis.capture.events import PassEnded, Run
 from gradvalve.diagnosis.capture.weights import Holder, Weight
-from gradvalve.diagnosis.checks._displacement import Snapshot, relative_change, shifts, slopes, snapshot
+from gradvalve.diagnosis.checks._displacement import (
+    Shift,
+    Snapshot,
+    relative_change,
+    shifts,
+    slopes,
+    snapshot,
+)
 
 WINDOW = 12  # The level of the loss is the median of this many passes.
 _DECAY = 0.97  # Of the ceiling, in each pass.
-_SUSPECT, _RISE, _RUNAWAY = 2, 3, 1000  # Multiples of the ceiling. The last is for a loss that may be negative.
+_SUSPECT, _RISE, _RUNAWAY = (
+    2,
+    3,
+    1000,
+)  # Multiples of the ceiling. The last is for a loss that may be negative.
+_STEEP = 30  # A rise by this factor counts even if the run ends before it could recover.
 _EXPLAINED = 0.5  # The share of the loss that the displacement must account for.
 _FAR = 0.3  # A move by this share of the weights' own size is no small correction.
 _LEAP = 10  # Nor does a run that is otherwise sound move by this multiple of it before the loss overflows.
 # An outlier's gradient is this many times the recent ones, and this many times the largest so far.
 _SPIKE, _RECORD = 30, 8
 _CALM_PASSES = 4
+# A bounded loss cannot rise far. This multiple of the first one counts, if it comes in the first passes, and each
+# update has moved the weights by this share of their size.
+_WORSE, _EARLY_PASSES, _VIOLENT = 1.3, 16, 0.15
+_DAMPED, _FROZEN = 10, 50  # Factors by which an outlier has shrunk an adaptive optimizer's steps.
 
 
 @dataclasses.dataclass
@@ -37,6 +53,7 @@ class Rise:
     culprit: Weight  # The one whose move added most to the loss.
     weights: list[Weight]
     alive: dict[Weight, float]  # The gradient norms until then.
+    is_slight: bool = False  # Then a single good loss is enough to take it back.
 
 
 @dataclasses.dataclass
@@ -49,7 +66,7 @@ class Outlier:
     norm: float
     usual_norm: float
     level: float  # Of the loss before it.
-    was_falling: bool
+    was_learning: bool  # Whether the loss was still falling, or had hardly had the time to.
     weights: list[Weight]
     count: int = 1
     worst_after: float = 0.0  # The highest level in the passes that follow it closely.
@@ -60,7 +77,9 @@ class LossCurve:
     def __init__(self, run: Run, event: PassEnded, gradients: Callable[[Snapshot], Snapshot]) -> None:
         self._run, self._gradients = run, gradients
         self.stack, self.weights = event.stack, event.norms.keys()
-        self.holders: set[Holder | None] = {None}  # The optimizers that step on this loss, and None for a hand.
+        self.holders: set[Holder | None] = {
+            None
+        }  # The optimizers that step on this loss, and None for a hand.
         self.count = self.calm_passes = 0
         self.first_pass = self.last_pass = run.passes
         self.start = self.ceiling = abs(event.loss or 0.0)  # The ceiling is a maximum that decays.
@@ -72,6 +91,7 @@ class LossCurve:
         self.first_promise: float | None = None
         self.rise: Rise | None = None
         self.outlier: Outlier | None = None
+        self._origin, self._first_norms = snapshot(event.norms), event.norms
         self._anchor: Snapshot = {}
         self._anchor_gradients: Snapshot = {}
         self._anchor_norms, self._anchor_index = event.norms, 0
@@ -93,10 +113,14 @@ class LossCurve:
             self._after_overflow()
             return
         if math.isfinite(norm):
-            if self.rise is not None:
+            if self.rise is not None and self.rise.is_slight and loss < 0.8 * self.start:
+                self.rise = None
+            if self.rise is not None and not self.rise.is_slight:
                 self._follow(self.rise, loss)
             elif not self._is_outlier(loss, norm, event):
                 self._judge(loss, norm, event)
+                if self._origin and self.rise is None:
+                    self._judge_start(loss, event)
             self.norms = event.norms
         self.recent.append(loss)
         if (outlier := self.outlier) is not None and self.count - outlier.index in (WINDOW, 3 * WINDOW):
@@ -112,33 +136,58 @@ class LossCurve:
         self.ceiling = max(abs(loss), _DECAY * self.ceiling)
         self.usual_norm, self.largest_norm = max(norm, 0.9 * self.usual_norm), max(norm, self.largest_norm)
         if is_suspect or (self._run.is_examining and self._is_anchor_due()):
-            self._anchor, self._anchor_norms, self._anchor_index = snapshot(event.norms), event.norms, self.count
+            self._anchor, self._anchor_norms, self._anchor_index = (
+                snapshot(event.norms),
+                event.norms,
+                self.count,
+            )
             self._anchor_gradients = self._gradients(self._anchor) if self.first_promise is None else {}
+
+    def _judge_start(self, loss: float, event: PassEnded) -> None:
+        if self.count > _EARLY_PASSES or self.is_signed:
+            self._origin = {}
+        elif loss > _WORSE * self.start and (self.first_promise or 0) > 0:
+            moved = {weight: shift for weight, shift in self._moved(self._origin).items() if shift.size}
+            if (change := relative_change(moved, self._first_norms)) >= max(1, _VIOLENT * self.count):
+                added = sum(slopes(moved, self._gradients(self._origin), event.norms).values())
+                # A saturated output has no slope, so there the size of the move must do.
+                if added > loss - self.start or change >= self.count:
+                    facts = self.start, loss, change, _farthest(moved), [*moved], self._first_norms
+                    self.rise = Rise(
+                        max(0, self._run.step - self.count + 1), self.count, *facts, is_slight=True
+                    )
 
     def _is_anchor_due(self) -> bool:
         return self.count <= 2 * _CALM_PASSES or self.count - self._anchor_index >= WINDOW
 
-    def _moved(self) -> dict:
-        return shifts(self._anchor, snapshot(w for w in self._anchor if w.holder in self.holders))
+    def _moved(self, since: Snapshot) -> dict[Weight, Shift]:
+        return shifts(since, snapshot(weight for weight in since if weight.holder in self.holders))
 
     def _judge_first_update(self) -> None:
         if self.count - self._anchor_index == 1 or self._run.is_examining:
-            if found := slopes(self._moved(), self._anchor_gradients, self._anchor_norms):
+            if found := slopes(self._moved(self._anchor), self._anchor_gradients, self._anchor_norms):
                 self.first_promise = -sum(found.values()) / (self.ceiling or math.inf)
                 self._anchor_gradients = {}
 
     def _blame_updates(self, loss: float, event: PassEnded) -> bool:
-        moved = self._moved()
+        moved = self._moved(self._anchor)
         added = slopes(moved, self._gradients(self._anchor), event.norms)
         if not sum(added.values()) > _EXPLAINED * (loss - self.ceiling):
             return False
-        step = self._suspect_since = self._run.step if self._suspect_since is None else self._suspect_since
+        step = self._suspect_since = self._first_bad_update()
         change = relative_change(moved, event.norms)
         is_far = change >= _FAR and loss > _RISE * self.ceiling and not self.is_signed
         if is_far or (loss > _RUNAWAY * max(self.ceiling, self.start) and change >= _FAR / 3):
             culprit = max(added, key=added.__getitem__)
-            self.rise = Rise(step, self.count, self.ceiling, loss, change, culprit, [*moved], self._anchor_norms)
+            self.rise = Rise(
+                step, self.count, self.ceiling, loss, change, culprit, [*moved], self._anchor_norms
+            )
         return True
+
+    def _first_bad_update(self) -> int:
+        if self.rise is not None:
+            return self.rise.step
+        return max(0, self._run.step - 1) if self._suspect_since is None else self._suspect_since
 
     def _follow(self, rise: Rise, loss: float) -> None:
         rise.peak = max(rise.peak, loss)
@@ -149,7 +198,11 @@ class LossCurve:
     def is_stuck(self, rise: Rise) -> bool:
         """Whether the loss is no better than it was at the start, or than it was before the rise."""
         since = min(WINDOW, self.count - rise.index + 1)
-        return statistics.median(list(self.recent)[-since:]) > 0.8 * max(self.start, rise.before)
+        share = _WORSE if rise.is_slight else 0.5 if self.is_steep(rise) else 0.8
+        return statistics.median(list(self.recent)[-since:]) > share * max(self.start, rise.before)
+
+    def is_steep(self, rise: Rise) -> bool:
+        return rise.peak > _STEEP * max(rise.before, self.start)
 
     def dead(self, rise: Rise) -> list[Weight]:
         """The weights that have lost their gradient, while the loss is still large and others have kept theirs."""
@@ -159,28 +212,31 @@ class LossCurve:
 
     def _after_overflow(self) -> None:
         """A loss that overflows at once shows no rise. Only the size of the move can tell of the rate."""
-        if self.rise is None and (self.first_promise or 0) > 0 and self.count - self._anchor_index <= 3:
-            moved = {weight: shift for weight, shift in self._moved().items() if shift.size}
+        if self.rise is not None and self.is_steep(self.rise):
+            self.has_overflowed = True
+        elif (self.first_promise or 0) > 0 and self.count - self._anchor_index <= 3:
+            moved = {weight: shift for weight, shift in self._moved(self._anchor).items() if shift.size}
             if (change := relative_change(moved, self._anchor_norms)) >= _LEAP:
-                culprit = max(moved, key=lambda weight: moved[weight].distance / moved[weight].size)
-                step = self._suspect_since or self._run.step
-                self.rise = Rise(step, self.count, self.ceiling, math.inf, change, culprit, [*moved], {})
-        self.has_overflowed = self.rise is not None
+                facts = self.ceiling, math.inf, change, _farthest(moved), [*moved]
+                self.rise, self.has_overflowed = Rise(self._first_bad_update(), self.count, *facts, {}), True
 
     def _is_outlier(self, loss: float, norm: float, event: PassEnded) -> bool:
         was_outlier, self._was_outlier = self._was_outlier, False
-        if was_outlier and self.outlier is not None and loss > 0.1 * self.outlier.loss:
-            if not self._blame_updates(loss, event) and self.outlier.count == 1:
+        if was_outlier and self.outlier is not None and norm > 0.1 * self.outlier.norm:
+            if self._blame_updates(loss, event):
+                return True
+            if self.outlier.count == 1:
                 self.outlier = None  # The data has changed for good.
-            return self.rise is not None
-        is_spike = norm > _SPIKE * self.usual_norm and norm > _RECORD * self.largest_norm
-        if not (is_spike and self.calm_passes >= _CALM_PASSES and loss > _RISE * self.ceiling):
             return False
-        if self.outlier is not None and self.has_harmed(self.outlier):
-            self.outlier.count += 1
+        is_spike = norm > _SPIKE * self.usual_norm and norm > _RECORD * self.largest_norm
+        if not (is_spike and self.calm_passes >= _CALM_PASSES):
+            return False
+        if (known := self.outlier) and (self.count - known.index < WINDOW or self.has_harmed(known)):
+            known.count += 1
         else:
             level, older = self.level, statistics.median(list(self.recent)[:WINDOW])
-            facts = loss, norm, self.usual_norm, level, 0 < level < 0.7 * older, [*event.norms]
+            was_learning = level < 0.8 * older or self.count < 3 * WINDOW
+            facts = loss, norm, self.usual_norm, level, was_learning, [*event.norms]
             self.outlier = Outlier(self._run.step, self.count, *facts)
         self._was_outlier = True
         return True
@@ -192,7 +248,11 @@ class LossCurve:
         if self.count - outlier.index < WINDOW:
             return False
         level, margin = self.level, abs(outlier.level)
-        if outlier.damping >= 10 and outlier.was_falling and level > 0.8 * outlier.level:
+        if outlier.damping >= _FROZEN and outlier.was_learning and level > 0.01 * self.start:
             return True
         higher = min(level, outlier.worst_after) - outlier.level
-        return higher > (0.3 if outlier.damping >= 10 else 2) * margin and higher > 0.002 * self.start
+        return higher > (0.3 if outlier.damping >= _DAMPED else 2) * margin and higher > 0.002 * self.start
+
+
+def _farthest(moved: dict[Weight, Shift]) -> Weight:
+    return max(moved, key=lambda weight: moved[weight].distance / moved[weight].size)

@@ -5,8 +5,8 @@ from gradvalve.diagnosis.findings import Finding
 # Within one step, a kind can cause only those after it. A kind that is not listed comes last.
 _CAUSES_FIRST = (
     *("autograd-error", "not-optimized", "no-update", "stale-gradient", "suspect-loss", "wrong-gradient"),
-    *("ineffective-clip", "detached", "diverging", "vanishing-gradient", "dead-gradient", "exploding-gradient"),
-    *("nonfinite-loss", "masked-nan", "nonfinite-gradient", "bad-update"),
+    *("ineffective-clip", "detached", "vanishing-gradient", "dead-gradient", "exploding-gradient"),
+    *("diverging", "nonfinite-loss", "masked-nan", "nonfinite-gradient", "bad-update"),
 )
 _OVERFLOWS = ("nonfinite-gradient", "nonfinite-loss", "bad-update")
 # For a kind, the kinds that it causes. Those are left out of the report if they come after it.

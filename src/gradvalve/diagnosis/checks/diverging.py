@@ -15,7 +15,6 @@ from gradvalve.diagnosis.findings import Finding, Line
 
 _MOST_CURVES = 32
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")  # Adam's, RMSprop's and Adagrad's.
-_BEYOND_DOUBT = 30  # A rise by this factor counts even if the run ends before it could recover.
 _RANGE_TEST = 1000  # The factor by which such a test raises the rate, by the same ratio at every step.
 
 
@@ -24,6 +23,7 @@ class _Schedule:
     """The learning rates of one optimizer."""
 
     line: Line  # Of its `step()`.
+    momentum: float
     first_rate: float = 0.0  # The first that is not zero.
     rate: float = 0.0
     ratio: float = 1.0  # Of the last two rates.
@@ -59,7 +59,9 @@ class Diverging(Check):
         if not self._accumulates:
             for producer, gradient in zip(event.vertex.producers, event.grad_inputs, strict=False):
                 if producer and (weight := producer.weight) and (sample := sampled(gradient)) is not None:
-                    self._returned[weight] = sample + self._returned[weight] if weight in self._returned else sample
+                    self._returned[weight] = (
+                        sample + self._returned[weight] if weight in self._returned else sample
+                    )
 
     def _gradients(self, weights: Snapshot) -> Snapshot:
         if not self._accumulates:
@@ -106,7 +108,7 @@ class Diverging(Check):
         if (schedule := self._schedules.get(holder)) is None:
             if len(self._schedules) >= _MOST_CURVES * 8:
                 del self._schedules[next(iter(self._schedules))]
-            schedule = self._schedules[holder] = _Schedule(event.line)
+            schedule = self._schedules[holder] = _Schedule(event.line, _momentum(event))
         rate, self._has_stepped = max(event.rates.values()), True
         ratio = rate / schedule.rate if schedule.rate else 1.0
         schedule.growth = ratio * (schedule.growth if abs(ratio - schedule.ratio) < 1e-3 else 1.0)
@@ -145,13 +147,15 @@ class Diverging(Check):
 
     def _harm(self, curve: LossCurve, rise: Rise) -> str:
         """What is left of the rise at the end, or nothing if the run has shrugged it off."""
-        is_steep = rise.peak > _BEYOND_DOUBT * max(rise.before, curve.start)
+        is_steep = curve.is_steep(rise)
         if curve.has_overflowed or self.run.weights_are_nonfinite:
             return "It ends in NaN or inf." if is_steep else ""
         if curve.count - rise.index < WINDOW and not is_steep:
             return ""
         if dead := curve.dead(rise):
-            return f"It ends near {curve.level:.3g}, and {len(dead)} of the parameters get no gradient any more."
+            return (
+                f"It ends near {curve.level:.3g}, and {len(dead)} of the parameters get no gradient any more."
+            )
         return f"It ends near {curve.level:.3g}." if curve.is_stuck(rise) else ""
 
     def _is_a_trial(self, curve: LossCurve, blame: _Blame) -> bool:
@@ -171,11 +175,16 @@ class Diverging(Check):
     def _of_rate(self, curve: LossCurve, blame: _Blame, harm: str) -> Finding:
         rise, schedule = blame.rise, blame.schedule
         # A sound first update promises to remove only a part of the loss.
-        factor = 0.3 / (curve.first_promise or 1.0)
+        factor = 0.2 / (curve.first_promise or 1.0)
         if schedule is None:
-            rate, fix = "of this update", f"Divide the learning rate by {1 / _round_down(min(0.1, factor)):,.0f}."
+            rate, fix = (
+                "of this update",
+                f"Divide the learning rate by {1 / _round_down(min(0.1, factor)):,.0f}.",
+            )
         else:
-            advised = _round_down(min(0.1 * schedule.rate, factor * schedule.first_rate))
+            advised = _round_down(
+                min(0.1 * schedule.rate, factor * schedule.first_rate * (1 - schedule.momentum))
+            )
             rate, fix = f"of {schedule.rate:.3g}", f"Lower the learning rate to lr={advised:g}."
             if schedule.rate > 2 * schedule.first_rate:
                 fix = f"Keep the learning rate at or below lr={advised:g}: it has risen from {schedule.first_rate:.3g}."
@@ -204,12 +213,20 @@ class Diverging(Check):
         return self.finding("diverging", curve.stack[0], outlier.step, outlier.weights, message, fix)
 
 
+def _momentum(event: events.Stepped) -> float:
+    """SGD's, by which later updates outgrow the first."""
+    momentum = event.optimizer.param_groups[0].get("momentum")
+    return min(momentum, 0.999) if isinstance(momentum, float) else 0.0
+
+
 def _damping(event: events.Stepped, outlier: Outlier) -> float:
     """The root of the optimizer's second moment, over the usual norm of the gradients that it is given."""
     total = 0.0
     for tensor in event.tensors.values():
         state: Any = event.optimizer.state.get(tensor)
-        moment = next((state[key] for key in _SECOND_MOMENTS if isinstance(state, dict) and key in state), None)
+        moment = next(
+            (state[key] for key in _SECOND_MOMENTS if isinstance(state, dict) and key in state), None
+        )
         if (values := measure.values(moment)) is not None:
             total += values.float().sum().item()
     return math.sqrt(total) / max(outlier.usual_norm, math.hypot(*event.gradient_norms.values()), 1e-30)

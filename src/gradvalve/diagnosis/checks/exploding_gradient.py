@@ -2,18 +2,24 @@
 
 import dataclasses
 import math
+import statistics
+from collections import deque
 from collections.abc import Iterator
 
-from gradvalve.diagnosis.capture.events import BackwardEnded, Run
+from gradvalve.diagnosis.capture.events import BackwardEnded, PassEnded, Run
+from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, weights_upstream
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
-from gradvalve.diagnosis.findings import Finding, Line
+from gradvalve.diagnosis.findings import Finding, Line, counted
 
 # Growth by this much in half of the passes is an explosion, and by ten times as much in any.
 _GROWTH = 1e3
 # The growth must still be this large without its largest single jump.
 _SUSTAINED = 30
+# An explosion in so few steps is only a note, if so many follow in which the run learns without one.
+_PASSING, _AFTERMATH = 2, 8
+_HEADROOM = 30  # A clip at each repeat should allow this multiple of what the loss feeds in there.
 _GROUPS_TO_TRY = 12
 _RECURRENT_CALLS = {"rnn_tanh", "rnn_relu", "gru", "lstm"}
 
@@ -25,7 +31,11 @@ class _Explosion:
     repeats: int
     is_layer: bool
     lines: set[Line]  # All that the gradient grows through.
+    entering: float  # The largest norm that the loss feeds in, without the factor of a GradScaler.
+    is_stack: bool = False  # Whether each repeat has weights of its own.
     step: int = 0
+    last_step: int = -1
+    steps: int = 0
     passes: int = 0
     weights: list[Weight] = dataclasses.field(default_factory=list)
 
@@ -34,6 +44,17 @@ class ExplodingGradient(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._explosions: list[_Explosion] = []
+        self._first_loss, self._is_finite = math.nan, True
+        self._stack: Stack = ()  # Of the first call of backward, whose losses are followed.
+        self._losses: deque[float] = deque(maxlen=_AFTERMATH)
+
+    def on_pass(self, event: PassEnded) -> None:
+        self._is_finite = event.is_finite
+        if event.loss is not None and event.accumulates:
+            if not self._stack:
+                self._stack, self._first_loss = event.stack, event.loss
+            elif event.stack == self._stack:
+                self._losses.append(event.loss)
 
     def on_backward(self, event: BackwardEnded) -> None:
         if self.run.weights_are_nonfinite and not event.is_finite:
@@ -42,7 +63,10 @@ class ExplodingGradient(Check):
             if vertex.timesteps is not None:
                 norms, start, is_clipped = vertex.timesteps
                 if not is_clipped and (growth := _sustained_growth(start, norms)) >= _GROWTH:
-                    self._record(_Explosion(vertex.line, growth, len(norms), True, {vertex.line}), [vertex])
+                    entering = start / (self.run.scale or 1)
+                    self._record(
+                        _Explosion(vertex.line, growth, len(norms), True, {vertex.line}, entering), [vertex]
+                    )
         rising = [(rise, group) for group in event.graph.repeated_calls if (rise := _rise(group)) >= _GROWTH]
         covered: set[Vertex] = set()
         for _, group in sorted(rising, key=lambda pair: -pair[0])[:_GROUPS_TO_TRY]:
@@ -65,7 +89,9 @@ class ExplodingGradient(Check):
                 gains[vertex.line] = gains.get(vertex.line, 0.0) + _log_gain(vertex, inside)
             line = max(sorted(gains), key=gains.__getitem__)
             is_layer = any(v.timesteps or v.call.name in _RECURRENT_CALLS for v in inside if v.line == line)
-            self._record(_Explosion(line, growth, len(group), is_layer, set(gains)), group)
+            is_stack = len(weights_upstream(group)) >= len(group) - 1
+            facts = line, growth, len(group), is_layer, set(gains), start / (self.run.scale or 1)
+            self._record(_Explosion(*facts, is_stack), group)
         return inside
 
     def _record(self, new: _Explosion, group: list[Vertex]) -> None:
@@ -75,23 +101,50 @@ class ExplodingGradient(Check):
             self.run.weights.look_up(new.weights)
             self._explosions.append(known := new)
         known.passes += 1
+        known.steps, known.last_step = known.steps + (known.last_step != self.run.step), self.run.step
         known.growth = max(known.growth, new.growth)
 
-    def conclude(self) -> Iterator[Finding]:
+    def _has_passed(self, one: _Explosion) -> bool:
+        """Whether it was a short spike, after which the loss fell."""
+        if one.steps > _PASSING or self.run.step - one.last_step <= _AFTERMATH or not self._is_finite:
+            return False
+        return bool(self._losses) and statistics.median(self._losses) < self._first_loss - 0.1 * abs(
+            self._first_loss
+        )
+
+    def conclude(self) -> Iterator[Finding | str]:
         for one in self._explosions:
             if one.growth < 10 * _GROWTH and 2 * one.passes < self.run.examined_passes:
                 continue
-            if one.is_layer:
-                way = "this layer's timesteps"
-                fix = "Clip at every timestep: gv.nn.convert(model, state_grad=gv.ClipNorm(1.0))."
-            else:
-                way = f"{one.repeats:,} repeats of this call"
-                fix = "Write h = gv.hook(gv.ClipNorm(1.0), h) at every repeat, or start from smaller weights."
+            way = "this layer's timesteps" if one.is_layer else f"{one.repeats:,} repeats of this call"
+            if self._has_passed(one):
+                yield (
+                    f"In step {one.step} the gradient grew by a factor of {one.growth:.1e} through {one.line}. "
+                    "That did not last, and the run went on to learn."
+                )
+                continue
             message = (
                 f"The gradient grows by a factor of up to {one.growth:.1e} on its way back through {way}, and "
                 "swamps that of {names}. A clip on .grad, or one hook on the result, comes after the growth."
             )
-            yield self.finding("exploding-gradient", one.line, one.step, one.weights, message, fix)
+            yield self.finding("exploding-gradient", one.line, one.step, one.weights, message, _fix(one))
+
+
+def _fix(one: _Explosion) -> str:
+    clip = f"gv.ClipNorm({float(f'{_HEADROOM * one.entering:.1g}'):g})"
+    if one.is_layer:
+        return (
+            "Start from smaller recurrent weights, as nn.init.orthogonal_ gives. Or clip at every timestep: "
+            f"gv.nn.convert(model, state_grad={clip})."
+        )
+    hook = f"write h = gv.hook({clip}, h) at every repeat"
+    if one.is_stack:
+        return f"Start from smaller weights, as nn.init.xavier_normal_ gives. Or {hook}."
+    span = max(1, round(one.repeats / math.log2(one.growth)))  # Over which the gradient doubles.
+    return (
+        f"Truncate the backward pass with h = h.detach() every {counted(span, 'repeat')}, or {hook}. "
+        "If the weights are learnt from a random start, make that smaller."
+    )
 
 
 def _is_clipped(chain: set[Vertex], graph: Graph) -> bool:

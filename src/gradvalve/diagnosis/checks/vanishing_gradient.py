@@ -18,8 +18,13 @@ from gradvalve.diagnosis.findings import Finding, Line
 _FADE = 5e3  # From the last layer to an early one.
 _SUSTAINED = 30  # The fade must still be this large without its two largest jumps, which may be gates.
 _LAYERS = 4  # With weights of their own, on the way.
-_STILL = 0.01  # A layer is still if it has moved by less than this share of its size, and of the farthest move.
-_DEEP_FADE, _PLATEAU = 1e6, 30  # Such a fade counts even if Adam moves the layers, after this many flat steps.
+_STILL = (
+    0.01  # A layer is still if it has moved by less than this share of its size, and of the farthest move.
+)
+_DEEP_FADE, _PLATEAU = (
+    1e6,
+    30,
+)  # Such a fade counts even if Adam moves the layers, after this many flat steps.
 _FEWEST_STEPS = 3
 _WINDOW = 10
 _CARRIERS = REARRANGEMENTS | {"ToCopy", "Expand"}  # These stand between a weight and the call that uses it.
@@ -52,16 +57,24 @@ class VanishingGradient(Check):
 
     def on_pass(self, event: PassEnded) -> None:
         if self._faded and event.loss is not None and event.stack == self._stack:
-            (self._first_losses if len(self._first_losses) < _WINDOW else self._last_losses).append(event.loss)
+            (self._first_losses if len(self._first_losses) < _WINDOW else self._last_losses).append(
+                event.loss
+            )
 
     def on_backward(self, event: BackwardEnded) -> None:
-        leaves = {v.weight: v for v in event.graph.leaves if v.weight and _is_trained(v.weight) and v.is_reached}
+        leaves = {
+            v.weight: v for v in event.graph.leaves if v.weight and _is_trained(v.weight) and v.is_reached
+        }
         if not event.is_finite or self._cleared.issuperset(leaves):
             return
         peaks = _peaks(event.graph.ran)
         fades, weakest = {}, None
         for weight, leaf in leaves.items():
-            if weight not in self._cleared and (user := _user_of(leaf)) is not None and (norm := user.received):
+            if (
+                weight not in self._cleared
+                and (user := _user_of(leaf)) is not None
+                and (norm := user.received)
+            ):
                 if (factor := peaks.get(user, 0.0) / norm) < _FADE:
                     self._cleared.add(weight)
                     self._faded.pop(weight, None)
@@ -78,7 +91,9 @@ class VanishingGradient(Check):
             self._stack, self._first_losses = event.graph.ran[0].call.stack, []
             self._last_losses.clear()
         # Beyond the weakest gradient, it may have underflowed.
-        self._faded |= fades | {w: math.inf for w, v in leaves.items() if v.sent[0] == 0 and w not in self._cleared}
+        self._faded |= fades | {
+            w: math.inf for w, v in leaves.items() if v.sent[0] == 0 and w not in self._cleared
+        }
         self._fade, self._last_step = weakest, self.run.step
         self._still = _still_among(self._faded, self._start)
 
@@ -96,7 +111,10 @@ class VanishingGradient(Check):
         if weights := [weight for weight in self._still if weight in self._faded]:
             effect = f"{{names}} have moved by less than {_STILL:.0%} in {steps:,} steps"
         elif self._faded and fade.factor >= _DEEP_FADE and steps >= _PLATEAU and self._is_flat():
-            weights, effect = [*self._faded], f"{{names}} learn nothing: the loss is flat after {steps:,} steps"
+            weights, effect = (
+                [*self._faded],
+                f"{{names}} learn nothing: the loss is flat after {steps:,} steps",
+            )
         else:
             return
         way = "one saturated call" if fade.is_one_call else f"{fade.layers} layers, mostly in"
@@ -152,7 +170,9 @@ def _fade_to(leaf: Vertex) -> _Fade | None:
         return None
     del path[path.index(max(layers, key=lambda vertex: vertex.received)) + 1 :]
     uses = Counter(weight for vertex in path for weight in set(_weights_of(vertex)))
-    drops = {later: math.log(later.received / earlier.received) for earlier, later in itertools.pairwise(path)}
+    drops = {
+        later: math.log(later.received / earlier.received) for earlier, later in itertools.pairwise(path)
+    }
     if not drops or max(uses.values(), default=0) > 2:
         return None
     worst, total = sorted(drops, key=drops.__getitem__, reverse=True), sum(drops.values())
@@ -168,7 +188,9 @@ def _fade_to(leaf: Vertex) -> _Fade | None:
     calls = [name for name, drop in by_name.most_common(2) if drop > 0.2 * total]
     is_squashed = any(vertex.kind in SIGMOIDS and [vertex.call.name] == calls[:1] for vertex in drops)
     line = by_line.most_common(1)[0][0]
-    return _Fade(math.exp(min(total, 700)), count, line, calls or ["many calls"], is_squashed, not is_sustained)
+    return _Fade(
+        math.exp(min(total, 700)), count, line, calls or ["many calls"], is_squashed, not is_sustained
+    )
 
 
 def _still_among(faded: dict[Weight, float], start: Snapshot) -> list[Weight]:
@@ -185,7 +207,9 @@ def _fix(fade: _Fade) -> str:
     if fade.is_one_call:
         return "Bring its input near zero: standardise the features, and start the bias before it at zero."
     start = "initialise the weights with nn.init.kaiming_normal_"
-    first = f"Use nn.ReLU between the layers and {start}" if fade.is_squashed else (
-        f"Keep each layer's gain near 1: {start}, and drop any small factor"
+    first = (
+        f"Use nn.ReLU between the layers and {start}"
+        if fade.is_squashed
+        else (f"Keep each layer's gain near 1: {start}, and drop any small factor")
     )
     return f"{first}. Or add skip connections: h = h + layer(h)."
