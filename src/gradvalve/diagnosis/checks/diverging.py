@@ -179,7 +179,7 @@ class Diverging(Check):
         if schedule is None:
             rate, fix = (
                 "of this update",
-                f"Divide the learning rate by {1 / _round_down(min(0.1, factor)):,.0f}.",
+                f"Divide the learning rate by {_round_down(3 / min(0.1, factor)):,.0f}.",
             )
         else:
             advised = _round_down(
@@ -233,5 +233,6 @@ def _damping(event: events.Stepped, outlier: Outlier) -> float:
 
 
 def _round_down(value: float) -> float:
-    """To a power of ten."""
-    return 10.0 ** math.floor(math.log10(max(value, 1e-30)) + 1e-6)
+    """To a power of ten, or three times one."""
+    power = 10.0 ** math.floor(math.log10(max(value, 1e-30)) + 1e-6)
+    return 3 * power if 3 * power <= 1.000001 * value else power

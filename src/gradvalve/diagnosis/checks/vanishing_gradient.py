@@ -52,6 +52,7 @@ class VanishingGradient(Check):
         self._first_step = self._last_step = 0
         self._start: Snapshot = {}
         self._still: list[Weight] = []
+        self._has_one_optimizer = True  # With two, as in a GAN, a flat loss may be a balance.
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_WINDOW)
 
@@ -96,10 +97,11 @@ class VanishingGradient(Check):
         }
         self._fade, self._last_step = weakest, self.run.step
         self._still = _still_among(self._faded, self._start)
+        self._has_one_optimizer = len({weight.holder for weight in leaves}) == 1
 
     def _is_flat(self) -> bool:
         """Whether the loss has hardly fallen since its first steps."""
-        if not self._last_losses:
+        if not (self._last_losses and self._has_one_optimizer):
             return False
         first = statistics.median(self._first_losses)
         return statistics.median(self._last_losses) > first - 0.2 * abs(first)
@@ -200,7 +202,10 @@ def _still_among(faded: dict[Weight, float], start: Snapshot) -> list[Weight]:
     moves = {w: x.distance / math.sqrt(t.numel()) for w, x in moved.items() if (t := w.tensor()) is not None}
     limit = _STILL * max(moves.values(), default=0.0)
     slow = (weight for weight in faded if weight in start and moves.get(weight, 0.0) < limit)
-    return [w for w in slow if w not in moved or not 0 < _STILL * moved[w].size < moved[w].distance]
+    still = [w for w in slow if w not in moved or not 0 < _STILL * moved[w].size < moved[w].distance]
+    # A bias before a norm layer is still in any run.
+    has_matrix = any(getattr(weight.tensor(), "ndim", 0) > 1 for weight in still)
+    return still if has_matrix or 2 * len(still) > len(faded) else []
 
 
 def _fix(fade: _Fade) -> str:
