@@ -191,7 +191,7 @@ class Diverging(Check):
         peak = f"{rise.peak:.3g}" if math.isfinite(rise.peak) else "an overflow"
         message = (
             f"The learning rate {rate} is too high. The updates overshoot: they move {{names}} by "
-            f"{min(rise.change, 1e30):.2g} times their own size, which drives the loss from {rise.before:.3g} to "
+            f"{min(rise.change, 1e30):.3g} times their own size, which drives the loss from {rise.before:.3g} to "
             f"{peak}. {harm}"
         )
         return self.finding("diverging", blame.line, rise.step, rise.weights, message, fix)

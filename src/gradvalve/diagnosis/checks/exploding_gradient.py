@@ -11,6 +11,7 @@ from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, weights_upstream
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._displacement import Snapshot, shifts, snapshot
 from gradvalve.diagnosis.findings import Finding, Line, counted
 
 # Growth by this much in half of the passes is an explosion, and by ten times as much in any.
@@ -19,6 +20,7 @@ _GROWTH = 1e3
 _SUSTAINED = 30
 # An explosion in so few steps is only a note, if so many follow in which the run learns without one.
 _PASSING, _AFTERMATH = 2, 8
+_WRECK = 3
 _HEADROOM = 30  # A clip at each repeat should allow this multiple of what the loss feeds in there.
 _GROUPS_TO_TRY = 12
 _RECURRENT_CALLS = {"rnn_tanh", "rnn_relu", "gru", "lstm"}
@@ -37,6 +39,8 @@ class _Explosion:
     last_step: int = -1
     steps: int = 0
     passes: int = 0
+    before: Snapshot = dataclasses.field(default_factory=dict)  # The weights, until the update has been seen.
+    has_wrecked: bool = False  # Whether that update moved one by several times its own size.
     weights: list[Weight] = dataclasses.field(default_factory=list)
 
 
@@ -57,6 +61,10 @@ class ExplodingGradient(Check):
                 self._losses.append(event.loss)
 
     def on_backward(self, event: BackwardEnded) -> None:
+        for one in self._explosions:
+            if one.before and self.run.step > one.last_step:
+                moved, one.before = shifts(one.before, snapshot(one.before)).values(), {}
+                one.has_wrecked |= any(0 < _WRECK * shift.size < shift.distance for shift in moved)
         if self.run.weights_are_nonfinite and not event.is_finite:
             return
         for vertex in event.graph.ran:
@@ -100,13 +108,16 @@ class ExplodingGradient(Check):
             new.step, new.weights = self.run.step, weights_upstream(group)
             self.run.weights.look_up(new.weights)
             self._explosions.append(known := new)
+        known.before = snapshot(known.weights) if known.steps < _PASSING else {}
         known.passes += 1
         known.steps, known.last_step = known.steps + (known.last_step != self.run.step), self.run.step
         known.growth = max(known.growth, new.growth)
 
     def _has_passed(self, one: _Explosion) -> bool:
         """Whether it was a short spike, after which the loss fell."""
-        if one.steps > _PASSING or self.run.step - one.last_step <= _AFTERMATH or not self._is_finite:
+        if one.steps > _PASSING or self.run.step - one.last_step <= _AFTERMATH:
+            return False
+        if one.has_wrecked or not self._is_finite:
             return False
         return bool(self._losses) and statistics.median(self._losses) < self._first_loss - 0.1 * abs(
             self._first_loss
@@ -137,9 +148,9 @@ def _fix(one: _Explosion) -> str:
             "Start from smaller recurrent weights, as nn.init.orthogonal_ gives. Or clip at every timestep: "
             f"gv.nn.convert(model, state_grad={clip})."
         )
+    if one.is_stack:  # A clip would bound the gradient, and leave the forward pass chaotic.
+        return "Start from smaller weights, as nn.init.xavier_normal_ gives."
     hook = f"write h = gv.hook({clip}, h) at every repeat"
-    if one.is_stack:
-        return f"Start from smaller weights, as nn.init.xavier_normal_ gives. Or {hook}."
     span = max(1, round(one.repeats / math.log2(one.growth)))  # Over which the gradient doubles.
     return (
         f"Truncate the backward pass with h = h.detach() every {counted(span, 'repeat')}, or {hook}. "
