@@ -54,10 +54,11 @@ def slopes(
     found = {}
     for weight, shift in moved.items():
         gradient = gradients.get(weight)
-        if gradient is not None and _are_alike(gradient, shift.direction):
-            if 0 < (length := measure.norm_of_values(gradient)) < math.inf:
-                cosine = (gradient / length * shift.direction).sum().item()
-                found[weight] = cosine * shift.distance * norms.get(weight, 0.0)
+        if gradient is None or not _are_alike(gradient, shift.direction):
+            continue
+        if 0 < (length := measure.norm_of_values(gradient)) < math.inf:
+            cosine = (gradient / length * shift.direction).sum().item()
+            found[weight] = cosine * shift.distance * norms.get(weight, 0.0)
     return found
 
 

@@ -107,7 +107,7 @@ class LossCurve:
         if self.has_overflowed:
             return
         norm = math.hypot(*event.norms.values())
-        if self.first_promise is None and self._anchor:
+        if self._anchor_gradients and (self._run.is_examining or self.count - self._anchor_index == 1):
             self._judge_first_update()
         if not math.isfinite(loss):
             self._after_overflow()
@@ -164,10 +164,9 @@ class LossCurve:
         return shifts(since, snapshot(weight for weight in since if weight.holder in self.holders))
 
     def _judge_first_update(self) -> None:
-        if self.count - self._anchor_index == 1 or self._run.is_examining:
-            if found := slopes(self._moved(self._anchor), self._anchor_gradients, self._anchor_norms):
-                self.first_promise = -sum(found.values()) / (self.ceiling or math.inf)
-                self._anchor_gradients = {}
+        if found := slopes(self._moved(self._anchor), self._anchor_gradients, self._anchor_norms):
+            self.first_promise = -sum(found.values()) / (self.ceiling or math.inf)
+            self._anchor_gradients = {}
 
     def _blame_updates(self, loss: float, event: PassEnded) -> bool:
         moved = self._moved(self._anchor)

@@ -160,9 +160,9 @@ class Diverging(Check):
 
     def _is_a_trial(self, curve: LossCurve, blame: _Blame) -> bool:
         """Whether it is a range test that stops soon after the rise, or one of a sweep in which another rate works."""
-        if blame.schedule is not None and blame.schedule.growth >= _RANGE_TEST:
-            if 2 * (curve.count - blame.rise.index) <= blame.rise.index:
-                return True
+        stops_soon = 2 * (curve.count - blame.rise.index) <= blame.rise.index
+        if stops_soon and blame.schedule is not None and blame.schedule.growth >= _RANGE_TEST:
+            return True
         return any(
             other.rise is None
             and other.count >= WINDOW

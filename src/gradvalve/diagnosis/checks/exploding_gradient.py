@@ -12,7 +12,7 @@ from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, w
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._displacement import Snapshot, shifts, snapshot
-from gradvalve.diagnosis.findings import Finding, Line, counted
+from gradvalve.diagnosis.findings import Finding, Line
 
 # Growth by this much in half of the passes is an explosion, and by ten times as much in any.
 _GROWTH = 1e3
@@ -21,7 +21,9 @@ _SUSTAINED = 30
 # An explosion in so few steps is only a note, if so many follow in which the run learns without one.
 _PASSING, _AFTERMATH = 2, 8
 _WRECK = 3
-_HEADROOM = 30  # A clip at each repeat should allow this multiple of what the loss feeds in there.
+# A clip at each repeat should allow the first multiple of what the loss feeds in. If that enters at many repeats
+# it adds up, so the clip should allow its sum, up to the second multiple.
+_HEADROOM, _MOST_HEADROOM = 3, 30
 _GROUPS_TO_TRY = 12
 _RECURRENT_CALLS = {"rnn_tanh", "rnn_relu", "gru", "lstm"}
 
@@ -33,7 +35,7 @@ class _Explosion:
     repeats: int
     is_layer: bool
     lines: set[Line]  # All that the gradient grows through.
-    entering: float  # The largest norm that the loss feeds in, without the factor of a GradScaler.
+    limit: float  # The norm to clip at, without the factor of a GradScaler.
     is_stack: bool = False  # Whether each repeat has weights of its own.
     step: int = 0
     last_step: int = -1
@@ -71,9 +73,9 @@ class ExplodingGradient(Check):
             if vertex.timesteps is not None:
                 norms, start, is_clipped = vertex.timesteps
                 if not is_clipped and (growth := _sustained_growth(start, norms)) >= _GROWTH:
-                    entering = start / (self.run.scale or 1)
+                    limit = _HEADROOM * start / (self.run.scale or 1)
                     self._record(
-                        _Explosion(vertex.line, growth, len(norms), True, {vertex.line}, entering), [vertex]
+                        _Explosion(vertex.line, growth, len(norms), True, {vertex.line}, limit), [vertex]
                     )
         rising = [(rise, group) for group in event.graph.repeated_calls if (rise := _rise(group)) >= _GROWTH]
         covered: set[Vertex] = set()
@@ -98,7 +100,8 @@ class ExplodingGradient(Check):
             line = max(sorted(gains), key=gains.__getitem__)
             is_layer = any(v.timesteps or v.call.name in _RECURRENT_CALLS for v in inside if v.line == line)
             is_stack = len(weights_upstream(group)) >= len(group) - 1
-            facts = line, growth, len(group), is_layer, set(gains), start / (self.run.scale or 1)
+            limit = min(max(_HEADROOM * start, sum(entering)), _MOST_HEADROOM * start)
+            facts = line, growth, len(group), is_layer, set(gains), limit / (self.run.scale or 1)
             self._record(_Explosion(*facts, is_stack), group)
         return inside
 
@@ -142,7 +145,7 @@ class ExplodingGradient(Check):
 
 
 def _fix(one: _Explosion) -> str:
-    clip = f"gv.ClipNorm({float(f'{_HEADROOM * one.entering:.1g}'):g})"
+    clip = f"gv.ClipNorm({float(f'{one.limit:.1g}'):g})"
     if one.is_layer:
         return (
             "Start from smaller recurrent weights, as nn.init.orthogonal_ gives. Or clip at every timestep: "
@@ -151,9 +154,9 @@ def _fix(one: _Explosion) -> str:
     if one.is_stack:  # A clip would bound the gradient, and leave the forward pass chaotic.
         return "Start from smaller weights, as nn.init.xavier_normal_ gives."
     hook = f"write h = gv.hook({clip}, h) at every repeat"
-    span = max(1, round(one.repeats / math.log2(one.growth)))  # Over which the gradient doubles.
+    span = max(2, round(one.repeats / math.log2(one.growth)))  # Over which the gradient doubles.
     return (
-        f"Truncate the backward pass with h = h.detach() every {counted(span, 'repeat')}, or {hook}. "
+        f"Truncate the backward pass with h = h.detach() every {span:,} repeats, or {hook}. "
         "If the weights are learnt from a random start, make that smaller."
     )
 
