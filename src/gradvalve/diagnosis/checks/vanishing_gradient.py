@@ -25,6 +25,9 @@ _DEEP_FADE, _PLATEAU = (
     1e6,
     30,
 )  # Such a fade counts even if Adam moves the layers, after this many flat steps.
+_REVIVAL = (
+    30  # If all the faded gradients have grown by this much since they were examined, the fade is over.
+)
 _FEWEST_STEPS = 3
 _WINDOW = 10
 _CARRIERS = REARRANGEMENTS | {"ToCopy", "Expand"}  # These stand between a weight and the call that uses it.
@@ -52,12 +55,15 @@ class VanishingGradient(Check):
         self._first_step = self._last_step = 0
         self._start: Snapshot = {}
         self._still: list[Weight] = []
+        self._norms: dict[Weight, float] = {}  # Of the latest pass.
+        self._examined_norms: dict[Weight, float] = {}  # Of the faded weights, in the latest examined pass.
         self._has_one_optimizer = True  # With two, as in a GAN, a flat loss may be a balance.
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_WINDOW)
 
     def on_pass(self, event: PassEnded) -> None:
         if self._faded and event.loss is not None and event.stack == self._stack:
+            self._norms = event.norms
             (self._first_losses if len(self._first_losses) < _WINDOW else self._last_losses).append(
                 event.loss
             )
@@ -96,6 +102,7 @@ class VanishingGradient(Check):
             w: math.inf for w, v in leaves.items() if v.sent[0] == 0 and w not in self._cleared
         }
         self._fade, self._last_step = weakest, self.run.step
+        self._examined_norms = {w: (leaves[w].sent[0] or 0.0) / (self.run.scale or 1) for w in fades}
         self._still = _still_among(self._faded, self._start)
         self._has_one_optimizer = len({weight.holder for weight in leaves}) == 1
 
@@ -104,11 +111,13 @@ class VanishingGradient(Check):
         if not (self._last_losses and self._has_one_optimizer):
             return False
         first = statistics.median(self._first_losses)
-        return statistics.median(self._last_losses) > first - 0.2 * abs(first)
+        return statistics.median(self._last_losses) > first - 0.1 * abs(first)
 
     def conclude(self) -> Iterator[Finding]:
         fade, steps = self._fade, self._last_step - self._first_step
         if fade is None or steps < _FEWEST_STEPS or (fade.is_one_call and not self._is_flat()):
+            return
+        if all(self._norms.get(weight, 0) > _REVIVAL * norm for weight, norm in self._examined_norms.items()):
             return
         if weights := [weight for weight in self._still if weight in self._faded]:
             effect = f"{{names}} have moved by less than {_STILL:.0%} in {steps:,} steps"
