@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradvalve._torch import watching
 from gradvalve._torch.checkpoints import is_reentrant
+from gradvalve._torch.nodes import kind_of
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure, side_effects
 from gradvalve.diagnosis.capture.events import Called, FunctionApplied
@@ -27,11 +28,12 @@ TORCH, PYTHON, NUMPY, GENERATOR = (
 
 
 class Recomputed(NamedTuple):
-    """A checkpoint whose first run was in an examined step has run again."""
+    """A checkpoint has run again. For a non-reentrant one, it comes only from examined steps."""
 
     line: Line
     difference: float  # The largest between the two runs, relative to the norm of the tensor.
     randomness: str | None  # The source from which it drew new numbers: TORCH, PYTHON or the like.
+    has_power_iteration: bool  # As in spectral norm, where the second run takes it one step further.
 
 
 class RecomputationRefused(NamedTuple):
@@ -52,24 +54,27 @@ class CheckpointWatcher:
         # The generators that calls were given, for as long as the step lasts, by their `id`.
         self.generators: dict[int, torch.Generator] = {}
         self._step = 0
+        self.iterating_lines: set[Line] = set()  # Those that run a power iteration on a buffer.
 
     def new_observer(self) -> "_Checkpoint | None":
         watch = self.watch
         if not watch.is_open or watching.is_recording():
             return None
-        return _Checkpoint(self, watch.frames.user_line())
+        return _Checkpoint(self, watch.frames.user_line(), is_compared=watch.run.is_examining)
 
     def on_call(self, event: Called) -> None:
+        if event.name == "normalize" and event.kwargs.get("out") is not None:
+            self.iterating_lines.update(self.watch.frames.user_stack())
         if event.kwargs and (generator := event.kwargs.get("generator")) is not None:
             if self._step != self.watch.run.step:
                 self._step, self.generators = self.watch.run.step, {}
             self.generators[id(generator)] = generator
 
     def on_function(self, event: FunctionApplied) -> None:
-        """A reentrant checkpoint saves nothing in its first run, so its results are compared."""
+        """A reentrant checkpoint saves nothing in its first run, so its results are compared, in every step."""
         results = list(measure.tensors_in((event.result,)))
         if (node := next(filter(None, map(node_of, results)), None)) and is_reentrant(node):
-            checkpoint = _Checkpoint(self, event.call.stack[0], node.preserve_rng_state)
+            checkpoint = _Checkpoint(self, event.call.stack[0], rewinds_torch=node.preserve_rng_state)
             for result in results:
                 checkpoint.note_saved(result)
             watching.around_recomputation(node, checkpoint.recompute_results)
@@ -78,15 +83,13 @@ class CheckpointWatcher:
 class _Checkpoint:
     """One call of `checkpoint`. It lives as long as that call's graph."""
 
-    def __init__(self, watcher: CheckpointWatcher, line: Line, rewinds_torch: bool = False) -> None:
+    def __init__(
+        self, watcher: CheckpointWatcher, line: Line, *, is_compared: bool = True, rewinds_torch: bool = False
+    ) -> None:
         """`rewinds_torch` says that PyTorch's generators are rewound around `recompute`, where that is not seen."""
-        self._watcher, self._watch, self._line, self._rewinds_torch = (
-            watcher,
-            watcher.watch,
-            line,
-            rewinds_torch,
-        )
-        self._is_compared = self._watch.run.is_examining and not side_effects.is_undoing()
+        self._watcher, self._watch = watcher, watcher.watch
+        self._line, self._rewinds_torch = line, rewinds_torch
+        self._is_compared = is_compared and not side_effects.is_undoing()
         self._samples: list[_Sample | None] = []
         self._randomness: str | None = None
 
@@ -108,7 +111,9 @@ class _Checkpoint:
 
     def recompute_results(self, function: Callable[..., Any], *args: Any) -> Any:
         result = self.recompute(function, *args)
-        self.note_recomputed(list(measure.tensors_in((result,))))
+        with watching.unwatched():
+            results = [None if _ends_with_constant_term(x) else x for x in measure.tensors_in((result,))]
+        self.note_recomputed(results)
         return result
 
     def note_recomputed(self, tensors: Sequence[Tensor | None]) -> None:
@@ -129,7 +134,8 @@ class _Checkpoint:
             # A workspace may hold anything, so of the other tensors only noise and masks count.
             if first.is_activation or self._randomness or (_is_mask(first.values) and _is_mask(second)):
                 largest = max(largest, _difference(first.values, second))
-        self._watch.emit(Recomputed(self._line, largest, self._randomness))
+        iterates = self._line in self._watcher.iterating_lines
+        self._watch.emit(Recomputed(self._line, largest, self._randomness, iterates))
 
     def _random_states(self, args: Any) -> dict[str, Any]:
         states: dict[str, Any] = {PYTHON: random.getstate()}
@@ -142,6 +148,16 @@ class _Checkpoint:
             others = (torch.get_device_module(device).get_rng_state(device) for device in devices)
             states[TORCH] = list(map(_hashed, (torch.get_rng_state(), *others)))
         return states
+
+
+def _ends_with_constant_term(result: Tensor) -> bool:
+    """Noise that is added last changes the result, and not the gradient."""
+    node = node_of(result)
+    return (
+        node is not None
+        and kind_of(node) in ("Add", "Sub")
+        and any(x is None for x, _ in node.next_functions)
+    )
 
 
 def _hashed(state: Tensor) -> int:

@@ -6,6 +6,7 @@ elements of a weight behind that tensor that get no gradient and stay where they
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "isclose"}
+_SELECTIONS = {"where": "where", "masked_fill": "masked_fill", "setitem": "masked assignment"}
 _WIDEST_GUARD = 1e-2  # A larger threshold is a margin or a bound, not a guard against zero.
 _NEAR = 1e-4  # To a singular point other than zero; also how far a stuck element may drift.
 _FIRST_STEPS = 3  # A weight that arrives at the point later was put there, as by pruning.
@@ -45,7 +47,7 @@ class _Guard:
     elements: dict[Weight, tuple[Tensor, Tensor]]  # A mask of those that are stuck so far, and their values.
     branch: str = "if"  # The call that selects by it. "if" until a call uses it, and "" if only others have.
     is_never_negative = False  # Of the branch that is not taken.
-    is_in_loss = False
+    is_confirmed = False  # Whether the branch is in a loss's graph, or the `if` has run in a second step.
     is_pulled = False  # Whether a nonzero gradient has arrived at the branch.
     hides_nan = False  # Whether its elements' gradient is NaN, and zero once masks are respected.
     passes: int = 0
@@ -56,19 +58,26 @@ class SingularBranch(Check):
         super().__init__(run)
         self._guards: list[_Guard] = []
         self._conditions: WeakIdDict[_Guard] = WeakIdDict()
+        self._originals: WeakIdDict[weakref.ref[Tensor]] = WeakIdDict()  # Of detached tensors.
         self._branches: dict[int, _Guard] = {}  # By the number of their nodes.
 
     def on_call(self, event: Called) -> None:
         if event.name in _COMPARISONS:
             if self.run.step < _FIRST_STEPS and len(self._guards) < _MOST_GUARDS and len(event.args) >= 2:
                 watching.undispatched(lambda _: self._note_comparison(event), event.outputs[0])
+        elif event.name in ("detach", "data") and self.run.step < _FIRST_STEPS and event.outputs:
+            self._originals[event.outputs[0]] = weakref.ref(event.inputs[0])
         elif self._conditions and event.outputs:
             for condition in event.inputs:
                 if (guard := self._conditions.get(condition)) is not None:
                     watching.undispatched(functools.partial(self._note_use, event, guard), condition)
 
     def _note_comparison(self, event: Called) -> None:
-        operand, threshold = sorted(event.args[:2], key=lambda x: not getattr(x, "requires_grad", False))
+        operand, threshold = event.args[:2]
+        if isinstance(operand, Tensor) and (original := self._originals.get(operand)):
+            operand = original()
+        if getattr(threshold, "requires_grad", False):
+            operand, threshold = threshold, operand
         if not (isinstance(operand, Tensor) and operand.requires_grad and _is_at(operand, threshold)):
             return
         behind = ((self.run.weights.of(leaf), leaf, mask) for leaf, mask in elements_behind(operand))
@@ -95,10 +104,13 @@ class SingularBranch(Check):
             return
         taken, dropped = sides
         # A branch that is the operand itself makes a clamp, and one that is computed from it is a series.
-        if node_of(dropped) is None or _number(dropped) == guard.operand or self._is_series(taken, guard):
+        if node_of(dropped) is None or _number(dropped) == guard.operand:
+            return
+        # After an assignment of nothing, `taken` is the result, whose graph already holds what was dropped.
+        if (taken is not result or event.name != "setitem") and self._is_series(taken, guard):
             return
         branch = dataclasses.replace(
-            guard, line=event.line(), branch=event.name, elements=dict(guard.elements)
+            guard, line=event.line(), branch=_SELECTIONS[event.name], elements=dict(guard.elements)
         )
         branch.is_never_negative = nodes.kind_of(node_of(dropped)) in nodes.NEVER_NEGATIVE
         self._guards.append(branch)
@@ -112,7 +124,7 @@ class SingularBranch(Check):
 
     def on_node(self, event: NodeRan) -> None:
         if self._branches and (guard := self._branches.pop(nodes.number_of(event.vertex.node), None)):
-            guard.is_in_loss, guard.is_pulled = True, event.vertex.received > 0
+            guard.is_confirmed, guard.is_pulled = True, event.vertex.received > 0
             # A norm of zero that the loss presses down is at its minimum, and zero is the right gradient.
             gradient = event.grad_outputs[0]
             if gradient is not None and guard.is_pulled and guard.is_never_negative and (gradient >= 0).all():
@@ -148,7 +160,7 @@ class SingularBranch(Check):
 
     def on_loss_without_graph(self, event: LossHasNoGraph) -> None:
         for guard in self._guards if not any(weights for _, weights in event.cuts) else ():
-            guard.passes = _PATIENCE
+            guard.passes, guard.is_confirmed = _PATIENCE, guard.branch == "if"
             self.run.weights.look_up(guard.elements)
 
     def conclude(self) -> Iterator[Finding]:
@@ -159,20 +171,16 @@ class SingularBranch(Check):
                 w for w in guard.elements if w.is_optimized or (w.is_trained and not self.run.has_stepped)
             ]
             is_lasting = guard.hides_nan or guard.passes >= _PATIENCE
-            if (
-                is_lasting
-                and (guard.is_in_loss or guard.branch == "if")
-                and weights
-                and named.isdisjoint(weights)
-            ):
+            if is_lasting and guard.is_confirmed and weights and named.isdisjoint(weights):
                 named.update(weights)
                 yield self.finding("wrong-gradient", guard.line, guard.step, weights, _message(guard), _FIX)
 
 
 def _message(guard: _Guard) -> str:
     count = sum(len(values) for _, values in guard.elements.values())
+    name = "`if`" if guard.branch == "if" else guard.branch
     start = (
-        f"The run starts at the singular point that this `{guard.branch}` guards, where it takes a branch that does "
+        f"The run starts at the singular point that this {name} guards, where it takes a branch that does "
         f"not depend on {{names}}. So {count:,} of the elements get"
     )
     if guard.hides_nan:
@@ -181,9 +189,12 @@ def _message(guard: _Guard) -> str:
 
 
 def _distinct(guards: list[_Guard]) -> list[_Guard]:
-    """Without those that only repeat an earlier step's."""
-    first: dict[Line, int] = {}
-    return [guard for guard in guards if first.setdefault(guard.line, guard.step) == guard.step]
+    """Without those that repeat an earlier step's, which they confirm if it is an `if`."""
+    first: dict[Line, _Guard] = {}
+    for guard in guards:
+        earlier = first.setdefault(guard.line, guard)
+        earlier.is_confirmed |= earlier.branch == "if" and earlier.step != guard.step
+    return [guard for guard in guards if first[guard.line].step == guard.step]
 
 
 def _number(tensor: Tensor) -> int:
@@ -210,7 +221,7 @@ def _is_at(operand: Tensor, threshold: Any) -> bool:
 def _sides(event: Called, condition: Tensor) -> tuple[Any, Tensor] | None:
     """What a selecting call takes and what it drops, if it does so for all elements alike."""
     others = [x for x in (*event.args, *event.kwargs.values()) if x is not condition]
-    if event.name not in ("where", "masked_fill") or len(others) != 2 or condition.any() != condition.all():
+    if event.name not in _SELECTIONS or len(others) != 2 or condition.any() != condition.all():
         return None
     taken, dropped = others if bool(condition.all()) == (event.name == "where") else others[::-1]
     return (taken, dropped) if isinstance(dropped, Tensor) else None

@@ -1,6 +1,7 @@
 """`wrong-gradient`: an activation checkpoint recomputes other values than those that the loss was computed from."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture.checkpoints import Recomputed
@@ -14,9 +15,7 @@ from gradvalve.diagnosis.findings import Finding, Line
 # Differences, relative to a tensor's norm.
 _ROUNDING = 1e-4  # Kernels that are not deterministic stay below this.
 _CLEAR = 0.02  # With no random numbers to explain it, a smaller one may be half precision's rounding.
-_GROSS = 0.5
-# A power iteration, as in spectral norm, moves on in the second run, by an amount that fades over these steps.
-_SETTLING_STEPS = 4
+_GROSS = 0.25  # One such is enough. A smaller one must come back in a later step.
 
 
 @dataclasses.dataclass
@@ -41,7 +40,8 @@ class WrongRecomputation(Check):
             max(found.largest, event.difference),
             found.randomness or event.randomness,
         )
-        limit = _CLEAR if self.run.step >= found.step + _SETTLING_STEPS else _GROSS
+        limit = _CLEAR if self.run.step > found.step else _GROSS
+        limit = math.inf if event.has_power_iteration else limit
         found.is_certain |= event.randomness is not None or event.difference > limit
 
     def on_backward(self, event: BackwardEnded) -> None:
@@ -62,5 +62,5 @@ class WrongRecomputation(Check):
             elif found.largest > _CLEAR:
                 yield (
                     f"The checkpoint at {line} recomputed values that differed by up to {found.largest:.0%} from its "
-                    "first run, for a few steps. State that moves in each call, like spectral norm's, does that."
+                    "first run. State that moves in each call, like spectral norm's, does that."
                 )
