@@ -9,6 +9,7 @@ from gradvalve._torch.nodes import Node
 from gradvalve._torch.tensors import node_of
 
 _MOST_NODES = 64
+_BIAS_POSITIONS = {"Addmm": 0, "Linear": 2}
 _SELECTING = (nodes.MOVES - nodes.JOINS - {"ToCopy"}) | {"Embedding"}
 
 
@@ -31,8 +32,8 @@ def elements_behind(tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
             leaf = node.variable
             mask = torch.ones_like(leaf, dtype=torch.bool) if used is None else used.to_dense() != 0
             masks[node] = masks.get(node, mask) | mask
-        elif kind == "Addmm":
-            if (bias := sources[0][0]) is not None and nodes.kind_of(bias) == nodes.LEAF:
+        elif kind in _BIAS_POSITIONS:
+            if (bias := sources[_BIAS_POSITIONS[kind]][0]) is not None and nodes.kind_of(bias) == nodes.LEAF:
                 waiting.append((bias, 0, None if used is None else used.sum_to_size(bias.variable.shape)))
         elif kind in _SELECTING and can_run_again(node):
             waiting.append((*sources[0], _selected(node, position, used, tensor)))

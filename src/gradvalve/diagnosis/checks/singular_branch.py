@@ -1,7 +1,8 @@
 """`wrong-gradient`: a guard for a singular point takes a branch without the parameter, which then never leaves it.
 
 The evidence is a comparison that finds a whole tensor at its threshold from the start, a branch taken on it, and
-elements of a weight behind that tensor that get no gradient and stay where they are for the whole run.
+elements of a weight behind that tensor that get no gradient and stay where they are for the whole run. If the other
+branch's 0/0 makes their gradient NaN instead, that is a `nonfinite-gradient`.
 """
 
 import dataclasses
@@ -18,10 +19,10 @@ from gradvalve._torch.tensors import is_in_memory, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.dependence import elements_behind
-from gradvalve.diagnosis.capture.events import BackwardEnded, Called, LossHasNoGraph, NodeRan, PassEnded, Run
+from gradvalve.diagnosis.capture.events import Called, LossHasNoGraph, NodeRan, PassEnded, Run
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
-from gradvalve.diagnosis.findings import Finding, Line
+from gradvalve.diagnosis.findings import Finding, Line, counted
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "isclose"}
 _SELECTIONS = {"where": "where", "masked_fill": "masked_fill", "setitem": "masked assignment"}
@@ -49,7 +50,6 @@ class _Guard:
     is_never_negative = False  # Of the branch that is not taken.
     is_confirmed = False  # Whether the branch is in a loss's graph, or the `if` has run in a second step.
     is_pulled = False  # Whether a nonzero gradient has arrived at the branch.
-    hides_nan = False  # Whether its elements' gradient is NaN, and zero once masks are respected.
     passes: int = 0
 
 
@@ -130,31 +130,10 @@ class SingularBranch(Check):
             if gradient is not None and guard.is_pulled and guard.is_never_negative and (gradient >= 0).all():
                 guard.elements.clear()
 
-    def on_backward(self, event: BackwardEnded) -> None:
-        """The other branch's 0/0 may make the gradient NaN. Would the weight be stuck once that is masked?"""
-        guards = [guard for guard in self._guards if guard.is_pulled and not guard.passes and guard.elements]
-        if not guards or not event.bad_leaves or event.has_bad_loss:
-            return
-        bad, masked = {leaf.weight for leaf in event.bad_leaves}, {}
-        handles = [
-            tensor.register_hook(lambda gradient, weight=weight: masked.update({weight: gradient}))
-            for weight in bad
-            if weight is not None and (tensor := weight.tensor()) is not None
-        ]
-        try:
-            event.replay(True, 1.0)
-        finally:
-            for handle in handles:
-                handle.remove()
-        for guard in guards:
-            stuck = {w: x for w, x in guard.elements.items() if w in masked and _is_zero(masked[w], x[0])}
-            guard.elements, guard.hides_nan = stuck, bool(stuck)
-
     def on_pass(self, event: PassEnded) -> None:
         for guard in self._guards:
-            if not guard.hides_nan:
-                guard.elements = {w: x for w, x in guard.elements.items() if _is_stuck(w, *x)}
-                guard.passes += 1
+            guard.elements = {w: x for w, x in guard.elements.items() if _is_stuck(w, *x)}
+            guard.passes += 1
         if self._guards:
             self._guards = _distinct([guard for guard in self._guards if guard.elements and guard.branch])
 
@@ -170,7 +149,7 @@ class SingularBranch(Check):
             weights = [
                 w for w in guard.elements if w.is_optimized or (w.is_trained and not self.run.has_stepped)
             ]
-            is_lasting = guard.hides_nan or guard.passes >= _PATIENCE
+            is_lasting = guard.passes >= _PATIENCE
             if is_lasting and guard.is_confirmed and weights and named.isdisjoint(weights):
                 named.update(weights)
                 yield self.finding("wrong-gradient", guard.line, guard.step, weights, _message(guard), _FIX)
@@ -179,13 +158,10 @@ class SingularBranch(Check):
 def _message(guard: _Guard) -> str:
     count = sum(len(values) for _, values in guard.elements.values())
     name = "`if`" if guard.branch == "if" else guard.branch
-    start = (
-        f"The run starts at the singular point that this {name} guards, where it takes a branch that does "
-        f"not depend on {{names}}. So {count:,} of the elements get"
+    return (
+        f"The run starts at the singular point that this {name} guards, where it takes a branch that does not depend "
+        f"on {{names}}. The gradient of {counted(count, 'element')} stays 0, whatever the true slope."
     )
-    if guard.hides_nan:
-        return f"{start} a NaN from the other branch, and with that masked a gradient of 0, whatever the true slope."
-    return f"{start} no gradient, whatever the true slope, and never leave that point."
 
 
 def _distinct(guards: list[_Guard]) -> list[_Guard]:
@@ -227,10 +203,6 @@ def _sides(event: Called, condition: Tensor) -> tuple[Any, Tensor] | None:
     return (taken, dropped) if isinstance(dropped, Tensor) else None
 
 
-def _is_zero(gradient: Tensor | None, mask: Tensor) -> bool:
-    return gradient is None or not gradient.to_dense()[mask].any()
-
-
 def _is_stuck(weight: Weight, mask: Tensor, values: Tensor) -> bool:
     tensor = weight.tensor()
     if (
@@ -239,4 +211,6 @@ def _is_stuck(weight: Weight, mask: Tensor, values: Tensor) -> bool:
         or (tensor.shape, tensor.device) != (mask.shape, mask.device)
     ):
         return False
-    return _is_zero(tensor.grad, mask) and bool(((tensor.detach()[mask] - values).abs() <= _NEAR).all())
+    if tensor.grad is not None and tensor.grad.to_dense()[mask].any():
+        return False
+    return bool(((tensor.detach()[mask] - values).abs() <= _NEAR).all())
