@@ -34,6 +34,7 @@ RESHAPES = VIEWS | _kinds("Squeeze Unsqueeze")  # These keep the row-major order
 PERMUTATIONS = _kinds("T Transpose Permute Squeeze Unsqueeze Alias Clone")
 REARRANGEMENTS = VIEWS | PERMUTATIONS  # Each element appears once in the result.
 JOINS = _kinds("Cat Stack")
+SLICINGS = _kinds("Split SplitWithSizes Unbind Slice Select")
 MOVES = REARRANGEMENTS | JOINS | _kinds("AsStrided ToCopy Expand Slice Select Index IndexSelect Gather")
 MOVES |= _kinds("Split SplitWithSizes Unbind")
 # These write into their first input, whose other elements stay where they are.
@@ -158,6 +159,28 @@ def hold_sources(node: Node) -> tuple[tuple[Node, int], ...]:
     """
     edges = node.metadata["gradvalve.sources"] = node.next_functions
     return edges
+
+
+def slicing_behind(node: Node, most_calls: int = 6) -> Node | None:
+    """The slicing of whose result this node's is an element-wise function."""
+    for _ in range(most_calls):
+        if (kind := kind_of(node)) in SLICINGS:
+            return node
+        sources = [source for source, _ in hold_sources(node) if source is not None]
+        if len(sources) != 1 or not (kind in REARRANGEMENTS or is_elementwise(node)):
+            break
+        node = sources[0]
+    return None
+
+
+def source_of_features(slicing: Node) -> Node | None:
+    """The node whose result it slices, if it does so along the features and not the batch or time."""
+    source, position = hold_sources(slicing)[0]
+    if source is None or kind_of(source) in FUNCTIONS:
+        return None
+    is_leaf = kind_of(source) == LEAF
+    last = 1 if kind_of(source) == "Convolution" else len(result_shape(source, position)) - 1
+    return source if not is_leaf and saved_dim(slicing) in (-1, last) else None
 
 
 def next_node_number() -> int:

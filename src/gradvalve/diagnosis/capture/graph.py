@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
+
+if TYPE_CHECKING:
+    from gradvalve.diagnosis.capture.loss_terms import LossTerms
 
 REPEATS = 6
 SEED = "seed"  # The kind of the vertex that stands for the loss.
@@ -124,6 +127,8 @@ class Graph:
         self.leaves: list[Vertex] = []
         self.hook_runs: list[HookRun] = []
         self.is_replay = False  # Then no gradient reaches a `.grad`.
+        self.returns_gradients = False  # Whether it is a call of `autograd.grad`.
+        self.terms: LossTerms | None = None  # Set after the pass, if its forward pass was traced.
 
     def bad_leaves(self) -> list[Vertex]:
         return [leaf for leaf in self.leaves if measure.is_bad(leaf.sent[0])]
@@ -194,6 +199,7 @@ class Graph:
 
     def take_results(self, inputs: Sequence[Tensor], gradients: Gradients) -> None:
         """Adds a leaf for each input of `autograd.grad`, which runs no AccumulateGrad node."""
+        self.returns_gradients = bool(inputs)
         by_weight = {vertex.weight: vertex for vertex in self.vertices if vertex.weight}
         for tensor, gradient in zip(inputs, gradients, strict=False):
             node = node_of(tensor)

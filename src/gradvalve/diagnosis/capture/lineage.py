@@ -1,5 +1,6 @@
 """Which weights the values of each tensor depend on, and where that dependence was cut from the autograd graph."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -8,32 +9,23 @@ from torch.nn.parameter import is_lazy
 
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
+from gradvalve.diagnosis.capture import loss_terms, operations
+from gradvalve.diagnosis.capture.cuts import COPY, DERIVATIVE, ESCAPES, NO_GRAD, NOT_DIFFERENTIABLE, RETURNS_NONE, SAMPLE, Cut, Cuts
 from gradvalve.diagnosis.capture.frames import Stack, UserFrames
 from gradvalve.diagnosis.capture.graph import Graph, origins
+from gradvalve.diagnosis.capture.traces import Traces, union
 from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
 
-NO_GRAD, NOT_DIFFERENTIABLE, COPY, RETURNS_NONE = "no_grad", "not differentiable", "copy", "returns None"
+__all__ = ["ESCAPES", "Cuts", "Lineages"]
+
 _STEPS_TO_LOOK, _PASSES_TO_LOOK = 8, 64  # How long tracking stays on for a weight without a gradient.
-# These turn a tensor into Python numbers or an array.
-ESCAPES = {"item", "tolist", "numpy", "float", "int", "index", "array", "complex"}
+_INPUT_PASSES_PER_PASS = 16  # So many that only differentiate with respect to inputs count as one.
+# Each new kind of loss is tracked in this many steps, if they come soon enough.
+_SIGHTINGS, _LONGEST_WAIT, _MOST_LOSSES = 3, 20, 8
 
-# These take the shape or the type of their other operand, and none of its values.
-_FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
-_VALUELESS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "randint_like"}
-
-
-class Cut(NamedTuple):
-    """A call whose result depends on a weight but passes it no gradient. `how` is NO_GRAD, COPY or the like."""
-
-    line: Line
-    operation: str
-    how: str
-
-
-Cuts = list[tuple[Cut, list[Weight]]]  # Each with the weights that it cuts off.
-CutBits = dict[Cut, int]  # The same, with the weights as a bit set.
+CutBits = dict[Cut, int]  # Each cut, with the weights that it cuts off as a bit set.
 
 
 class Lineage(NamedTuple):
@@ -52,18 +44,25 @@ def _linked(linked: int, cuts: CutBits) -> Lineage:
 
 
 class Lineages:
-    """Tracks each tensor's Lineage. That slows every call, so it is on only while a weight has had no gradient."""
+    """Tracks each tensor's Lineage. That slows every call, so it is on only for a new loss or a weight with no gradient."""
 
     def __init__(self, frames: UserFrames, weights: WeightRegistry) -> None:
         self._frames, self._weights = frames, weights
         self._lineages: WeakIdDict[Lineage] = WeakIdDict()
         self._bits: dict[Weight, int] = {}
+        self._by_position: list[Weight] = []  # The lowest bit is taken: it is traces.UNKNOWN.
+        self._reached = 0  # Bits that are known to be of weights that have had a gradient.
+        self._traces = Traces(self._trainable_bit, self._cut_here)
+        self._last_summands = 0
+        # For each kind of loss, the steps in which it was tracked, and the step at which to give up on it.
+        self._losses: dict[int, tuple[set[int], int]] = {}
+        self._steps = 0
         self.is_on = True
         # Values that became Python numbers or arrays since the last backward pass.
         self.escapes: dict[Stack, CutBits] = {}
         self.grad_off_at: Stack = ()  # Where grad mode was turned off, while it is off.
         self.inside_function: Stack = ()  # Where a custom Function was called, while its forward runs.
-        self._passes = 0  # Since an optimizer last showed a new weight without a gradient.
+        self._passes = 0.0  # Since an optimizer last showed a new weight without a gradient.
         # The optimized or cut-off weights that have had no gradient.
         self._waiting: set[Weight] = set()
 
@@ -72,8 +71,16 @@ class Lineages:
 
     def after_pass(self, graph: Graph, roots: list[Tensor]) -> Cuts:
         """Every cut between the loss and a weight that no gradient has reached."""
+        if not graph.returns_gradients:
+            self._note_loss(graph)
         if not self.is_on:
+            self._switch(self._has_new_loss() and self._passes < _PASSES_TO_LOOK)
             return []
+        if not graph.returns_gradients:
+            summands, traces = union(self._traces.of(root).summands for root in roots), self._traces
+            graph.terms = loss_terms.read(graph, summands | self._last_summands, traces.escapes, self._weights_of)
+            self._last_summands = summands
+            traces.end_pass()
         cuts = self.cuts_of(roots)
         for stack, escaped in self.escapes.items():
             waiting = {cut: left for cut, bits in escaped.items() if (left := self._unreached(bits))}
@@ -86,40 +93,73 @@ class Lineages:
                 weights = [leaf.weight for leaf in leaves if leaf.weight and not leaf.weight.was_reached]
                 cuts.append((Cut(vertex.line, vertex.call.name, RETURNS_NONE), weights))
         self._waiting.update(*(weights for _, weights in cuts))
-        self._passes += 1
+        is_for_inputs = not any(leaf.weight and leaf.weight.is_trained for leaf in graph.leaves)
+        self._passes += 1 / _INPUT_PASSES_PER_PASS if is_for_inputs and self._weights.saw_optimizer else 1
         self._switch(self._passes < _PASSES_TO_LOOK)
         return cuts
+
+    def _note_loss(self, graph: Graph) -> None:
+        """Losses are of one kind if the same lines make their graphs."""
+        kind = hash(frozenset(vertex.line for vertex in graph.vertices))
+        if kind not in self._losses and len(self._losses) < _MOST_LOSSES:
+            self._losses[kind] = set(), self._steps + _LONGEST_WAIT
+            self._passes = 0
+        if self.is_on and kind in self._losses and len(steps := self._losses[kind][0]) < _SIGHTINGS:
+            steps.add(self._steps)
+
+    def _has_new_loss(self) -> bool:
+        return any(len(steps) < _SIGHTINGS and self._steps < end for steps, end in self._losses.values())
 
     def after_step(self, unreached: list[Weight]) -> None:
         self._passes = 0 if any(weight.steps_unreached == 1 for weight in unreached) else self._passes
         waiting = (weight for weight in self._waiting.union(unreached) if not weight.was_reached)
         self._waiting = {weight for weight in waiting if weight.is_optimized or weight.tensor() is not None}
         is_open = any(weight.steps_unreached < _STEPS_TO_LOOK for weight in self._waiting)
-        self._switch(is_open and self._passes < _PASSES_TO_LOOK)
+        self._steps += 1
+        self._switch((is_open or self._has_new_loss()) and self._passes < _PASSES_TO_LOOK)
 
     def _switch(self, on: bool) -> None:
         if self.is_on and not on:
             self._lineages.data.clear()
-            self._bits.clear()
+            self._bits, self._by_position, self._reached = {}, [], 0
+            self._traces.clear()
             self.escapes.clear()
         self.is_on = on
 
+    def _weights_of(self, bits: int) -> list[Weight]:
+        digits = reversed(f"{bits >> 1:b}" if bits > 1 else "")
+        return list(itertools.compress(self._by_position, map("1".__eq__, digits)))
+
     def _unreached(self, bits: int) -> list[Weight]:
-        return [weight for weight, bit in self._bits.items() if bits & bit and not weight.was_reached]
+        weights = self._weights_of(bits & ~self._reached)
+        self._reached |= union(self._bits[weight] for weight in weights if weight.was_reached)
+        return [weight for weight in weights if not weight.was_reached]
+
+    def _bit(self, tensor: Tensor) -> int:
+        """0 unless it is a leaf that requires a gradient."""
+        # Views are ruled out first: `is_leaf` raises for one that was made and written to under no_grad.
+        if not (tensor.requires_grad and base_of(tensor) is None and tensor.is_leaf and not is_lazy(tensor)):
+            return 0
+        if (weight := self._weights.of(tensor)) not in self._bits:
+            self._by_position.append(weight)
+            self._bits[weight] = 1 << len(self._by_position)
+        return self._bits[weight]
+
+    def _trainable_bit(self, tensor: Tensor) -> int:
+        if bit := self._bit(tensor):
+            weight = self._by_position[bit.bit_length() - 2]
+            return bit if weight.is_trained or weight.holder else 0
+        return 0
 
     def of(self, tensor: Tensor) -> Lineage:
         lineage = self._lineages.get(tensor) or _NOTHING
-        # Views are ruled out first: `is_leaf` raises for one that was made and written to under no_grad.
-        if tensor.requires_grad and base_of(tensor) is None and tensor.is_leaf and not is_lazy(tensor):
-            bit = self._bits.setdefault(self._weights.of(tensor), 1 << len(self._bits))
-            return _linked(bit, lineage.cuts)
-        return lineage
+        return _linked(bit, lineage.cuts) if (bit := self._bit(tensor)) else lineage
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if name in _VALUELESS or (name.startswith("new_") and name != "new_tensor"):
-            return
-        inputs = inputs[1:] if name == "new_tensor" else inputs
-        linked, cuts = self._joined(inputs[:1] if name in _FIRST_ONLY else inputs)
+        if not self.inside_function:
+            self._traces.follow(name, inputs, outputs)
+        inputs = operations.operands(name, inputs)
+        linked, cuts = self._joined(inputs)
         if not linked and not cuts:
             return
         for output in outputs:
@@ -134,6 +174,7 @@ class Lineages:
                 self._lineages[base] = self._joined([base, output])
 
     def escape(self, name: str, tensor: Tensor) -> None:
+        self._traces.escape(name, tensor, self._frames.user_stack)
         linked, cuts = self.of(tensor)
         if linked or cuts:
             earlier = self.escapes.setdefault(self._frames.user_stack(), {})
@@ -142,6 +183,7 @@ class Lineages:
 
     def relink(self, inputs: list[Tensor], outputs: list[Tensor], line: Line) -> None:
         """A custom Function's forward runs under no_grad, which is no cut: its node links its inputs."""
+        self._traces.relink(inputs, outputs)
         for output in outputs:
             if output.requires_grad:
                 linked, cuts = self._joined([*inputs, output])
@@ -163,15 +205,23 @@ class Lineages:
     def _with_cut(self, cuts: CutBits, linked: int, name: str, output: Tensor | None) -> CutBits:
         if not linked:
             return cuts
+        cut = self._cut_here(name, output)
+        return {**cuts, cut: cuts.get(cut, 0) | linked}
+
+    def _cut_here(self, name: str, output: Tensor | None) -> Cut:
         stack = self._frames.user_stack()
         if self.inside_function:
-            cut = Cut(self.inside_function[0], name, NO_GRAD)
-        elif not torch.is_grad_enabled():
-            cut = Cut(self._line_under_no_grad(stack), name, NO_GRAD)
-        else:
-            is_float = output is None or output.is_floating_point() or output.is_complex()
-            cut = Cut(stack[0], name, COPY if is_float else NOT_DIFFERENTIABLE)
-        return {**cuts, cut: cuts.get(cut, 0) | linked}
+            return Cut(self.inside_function[0], name, NO_GRAD)
+        if not torch.is_grad_enabled():
+            # If this very line has turned grad mode off, a library has done so.
+            source = operations.sampling_distribution() if self.grad_off_at == stack else None
+            if source is not None:
+                return Cut(stack[0], "sample", SAMPLE if source.has_rsample else NOT_DIFFERENTIABLE)
+            return Cut(self._line_under_no_grad(stack), name, NO_GRAD)
+        if name == "grad":
+            return Cut(stack[0], name, DERIVATIVE)
+        is_float = output is None or output.is_floating_point() or output.is_complex()
+        return Cut(stack[0], name, COPY if is_float else NOT_DIFFERENTIABLE)
 
     def _line_under_no_grad(self, stack: Stack) -> Line:
         """The statement in the `with` block or the decorated function, not one in what that calls."""

@@ -1,29 +1,24 @@
-"""`dead-gradient`: a function that is flat at all its inputs zeroes the whole gradient of a parameter."""
+"""`dead-gradient`: a flat function, or a product of zeros, zeroes the whole gradient of a parameter."""
 
 import dataclasses
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradvalve._torch import nodes
-from gradvalve._torch.nodes import Gradients, saved, saved_dim
+from gradvalve._torch.nodes import Gradients
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture.events import BackwardEnded, NodeRan, Run
-from gradvalve.diagnosis.capture.graph import Vertex, origins
+from gradvalve.diagnosis.capture.events import BackwardEnded, Called, NodeRan, Overwrote, Run
+from gradvalve.diagnosis.capture.graph import Graph, Vertex, origins
 from gradvalve.diagnosis.capture.weights import Weight
-from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks import Check, _flat, _zero_start
 from gradvalve.diagnosis.findings import Finding, Line
 
-# The node of an in-place call on a view does not tell which call it was, so its kind comes from the call's name.
-_IN_PLACE = {"clamp": "Clamp", "clip": "Clamp", "clamp_min": "ClampMin", "clamp_max": "ClampMax"}
-_IN_PLACE |= {name.lower(): name for name in ("Relu", "Hardtanh", "Round", "Floor", "Ceil", "Sign")}
-_FLAT_ANYWHERE = {*nodes.STEP_FUNCTIONS, *nodes.SAMPLERS, *nodes.SHRINKS, *nodes.QUANTISERS}
-_CLAMP_LIKE = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum", "Where", "MaskedFill", "IndexPut"}
 # A gradient that was once nonzero must stay zero for this many steps, up to the end of the run.
 _PATIENCE = 5
+_STEPS_TO_START = 2  # Zeros that wait for others to move have had this many steps since any did.
 
 
 @dataclasses.dataclass
@@ -36,6 +31,7 @@ class _Death:
     first_step: int
     was_alive: bool
     last_step: int = 0
+    zeros: tuple[Weight, ...] = ()  # The weights of all zeros that hold the call at its flat point.
 
 
 class DeadGradient(Check):
@@ -44,10 +40,21 @@ class DeadGradient(Check):
         self._deaths: dict[Weight, _Death] = {}
         # The weights that have had a nonzero gradient.
         self._alive: WeakIdDict[bool] = WeakIdDict(weakref.ref)
+        self._last_awakening = 0  # The last step in which a weight that was held by zeros got a gradient.
+        self._zeroings = _zero_start.Zeroings(run.weights)
         # In this pass: for each vertex that sends a zero gradient, the flat function to blame.
         self._flat: dict[Vertex, Vertex] = {}
-        # For a function of a `cat` or `stack`, its mask from `_stuck`. Weak, since the pass may raise.
+        self._saddles: set[Vertex] = set()
+        self._over_one: set[Vertex] = set()
+        # For a function of a `cat` or `stack`, its mask from `stuck_elements`. Weak, since the pass may raise.
         self._stuck: WeakIdDict[Tensor] = WeakIdDict(weakref.ref)
+
+    def on_call(self, event: Called) -> None:
+        if event.name == "data":
+            self._zeroings.note_alias(event.inputs[0], event.outputs[0])
+
+    def on_write(self, event: Overwrote) -> None:
+        self._zeroings.note_write(event.tensor, event.line)
 
     def on_node(self, event: NodeRan) -> None:
         vertex, grad_inputs, grad_outputs = event
@@ -58,13 +65,16 @@ class DeadGradient(Check):
             if has_died and len(vertex.consumers) == 1:
                 self._blame_consumer(vertex, gradient, grad_inputs)
             return
+        if not gradient.is_nested and _flat.is_over_one_element(vertex, gradient.shape):
+            if vertex.received > 0:
+                self._over_one.add(vertex)
+            return
+        if has_died and _zero_start.is_saddle(vertex, gradient):
+            self._saddles.add(vertex)
         # A function of a `cat` or `stack` may be flat for one of the parts and not for the others.
         if not (has_died or (vertex.producers and getattr(vertex.producers[0], "kind", "") in nodes.JOINS)):
             return
-        try:
-            stuck = _stuck(vertex, gradient)
-        except RuntimeError:  # A non-reentrant checkpoint unpacks each saved tensor only once.
-            stuck = True
+        stuck = _flat.stuck_elements(vertex, gradient)
         if has_died:
             if stuck.any() if isinstance(stuck, Tensor) else stuck:
                 self._flat[vertex] = vertex
@@ -80,100 +90,72 @@ class DeadGradient(Check):
                 self._flat[join] = consumer
 
     def on_backward(self, event: BackwardEnded) -> None:
-        flat, self._flat, zeros = self._flat, {}, []
-        for leaf in event.graph.leaves if event.is_finite else ():
-            if leaf.sent[0] == 0:
+        flat, saddles, over_one = self._flat, self._saddles, self._over_one
+        self._flat, self._saddles, self._over_one = {}, set(), set()
+        if not event.is_finite:
+            return
+        ignored, zeros = _ignored_weights(event.graph, over_one), []
+        for leaf in event.graph.leaves:
+            if leaf.weight in ignored:
+                self._note(ignored[leaf.weight], _flat.OF_ONE, [leaf.weight])
+            elif leaf.sent[0] == 0:
                 zeros.append(leaf)
             elif leaf.sent[0] is not None and leaf.weight is not None:
-                self._deaths.pop(leaf.weight, None)
+                if (death := self._deaths.pop(leaf.weight, None)) and death.zeros:
+                    self._last_awakening = self.run.step
                 self._alive[leaf.weight] = True
-        if not zeros:
+        if not (zeros or ignored):
             return
         self._deaths = {w: x for w, x in self._deaths.items() if w.is_trained or w.tensor() is not None}
-        step = self.run.step
         for origin, leaves in origins(event.graph, lambda norm: norm == 0, zeros).items():
+            weights = [leaf.weight for leaf in leaves if leaf.weight]
             if (vertex := flat.get(origin)) is not None:
-                for weight in filter(None, (leaf.weight for leaf in leaves)):
-                    death = _Death(vertex.line, vertex.call.name, _kind(vertex), step, weight in self._alive)
-                    self._deaths.setdefault(weight, death).last_step = step
+                kind = _flat.kind_of(vertex)
+                self._note(vertex, kind, weights, _zero_start.zero_layer_before(vertex) if kind == "Relu" else ())
+            elif origin in saddles and (held := _zero_start.zero_factors(origin, weights)):
+                self._note(origin, origin.kind, [weight for weight in weights if weight not in self._alive], held)
+
+    def _note(self, vertex: Vertex, kind: str, weights: list[Weight], zeros: tuple[Weight, ...] = ()) -> None:
+        step = self.run.step
+        for weight in weights:
+            death = _Death(vertex.line, vertex.call.name, kind, step, weight in self._alive, zeros=zeros)
+            self._deaths.setdefault(weight, death).last_step = step
 
     def conclude(self) -> Iterator[Finding]:
         by_line: dict[Line, list[Weight]] = {}
         for weight, death in self._deaths.items():
             is_lasting = not death.was_alive or death.last_step - death.first_step + 1 >= _PATIENCE
+            if death.zeros:
+                is_lasting &= death.last_step - max(self._last_awakening, death.first_step) >= _STEPS_TO_START
             if is_lasting and (weight.is_optimized or not self.run.has_stepped):
-                by_line.setdefault(death.line, []).append(weight)
+                line = self._zeroings.line_of(death.zeros[0]) if death.zeros else None
+                by_line.setdefault(line or death.line, []).append(weight)
         for line, weights in by_line.items():
             death = min((self._deaths[weight] for weight in weights), key=lambda death: death.first_step)
             since = f"from step {death.first_step} on" if death.was_alive else "in every step"
-            message = f"The gradient of {{names}} is exactly zero {since}: {_why(death)}."
-            yield self.finding("dead-gradient", line, death.first_step, weights, message, _fix(death))
+            if death.zeros:
+                names = self.run.weights.names(death.zeros)
+                why, fix = _zero_start.explained(names, death.kind, death.operation, death.line.seen_from(line))
+            else:
+                why, fix = _flat.why(death.kind, death.operation), _flat.fix(death.kind, death.operation)
+            message = f"The gradient of {{names}} is {'' if death.kind == _flat.OF_ONE else 'exactly '}zero {since}: {why}."
+            yield self.finding("dead-gradient", line, death.first_step, weights, message, fix)
 
 
-def _kind(vertex: Vertex) -> str:
-    return _IN_PLACE.get(vertex.call.name, "") if vertex.kind == "CopySlices" else vertex.kind
-
-
-def _stuck(vertex: Vertex, gradient: Tensor) -> Tensor | bool:
-    """For each element at which the function is flat, whether the loss would fall if its result moved back into range.
-
-    A margin that is met, or a bound that the loss presses against, has a zero gradient for a good reason.
-    """
-    kind, node = _kind(vertex), vertex.node
-    if vertex.is_custom:
-        clamp = None if vertex.info is None else vertex.info.blocking_clamp(node)
-        return vertex.is_user_function if clamp is None else _descends_into_range(*clamp, gradient)
-    if kind in _FLAT_ANYWHERE or (kind == "Div" and saved(node, "rounding_mode")):
-        return True
-    if kind == "ToCopy":
-        return gradient.dtype.itemsize > 2
-    has_constant = sum(producer is not None for producer in vertex.producers) == 1
-    if kind in nodes.FLAT_BELOW or kind in nodes.FLAT_ABOVE:
-        return has_constant and (gradient < 0 if kind in nodes.FLAT_BELOW else gradient > 0)
-    if vertex.kind == "CopySlices":
-        return bool(kind)
-    if kind == "Softmax":
-        return gradient < (gradient * saved(node, "result")).sum(saved_dim(node), keepdim=True)
-    if kind in nodes.SIGMOIDS:
-        name, middle = nodes.SIGMOIDS[kind]
-        return (saved(node, name) - middle).sign() * gradient > 0
-    if kind in ("Clamp", "Hardtanh"):
-        suffix = "_val" if kind == "Hardtanh" else ""
-        low, high = saved(node, "min" + suffix), saved(node, "max" + suffix)
-        if low is None or high is None:
-            return gradient < 0 if high is None else gradient > 0
-        return _descends_into_range(saved(node, "self"), low, high, gradient)
-    return kind in _CLAMP_LIKE and has_constant and vertex.call.has_variable_condition
-
-
-def _descends_into_range(x: Tensor, low: Any, high: Any, gradient: Tensor) -> Tensor | bool:
-    """Where x is out of range and descent would move it toward the range."""
-    below = low is not None and (x <= low) & (gradient < 0)
-    return below | (high is not None and (x >= high) & (gradient > 0))
-
-
-def _why(death: _Death) -> str:
-    if death.kind in nodes.STEP_FUNCTIONS or death.kind == "Div":
-        return f"{death.operation} is flat everywhere"
-    if death.kind in nodes.SAMPLERS:
-        return f"{death.operation} draws a sample that has no slope"
-    if death.kind == "ToCopy":
-        return f"it underflows where {death.operation} changes the precision"
-    return f"{death.operation} is flat at every input on the way there"
-
-
-def _fix(death: _Death) -> str:
-    if name := nodes.STEP_FUNCTIONS.get(death.kind):
-        return f"gv.{name}(x) has the same value and passes the gradient."
-    if death.kind == "Normal":
-        return "Write mean + std * torch.randn_like(mean), which passes the gradient."
-    if death.kind in _CLAMP_LIKE:
-        return "gv.clamp(x, min, max) has the same value and passes the gradient."
-    if death.kind in ("Relu", "Threshold"):
-        return "gv.clamp(x, min=0, grad=0.01) has the same value and leaks the gradient; or use F.leaky_relu."
-    if death.kind == "ToCopy":
-        return "Scale the loss with a torch.amp.GradScaler, or use torch.bfloat16."
-    if death.kind in nodes.SIGMOIDS or death.kind == "Softmax":
-        keep = "keep its value with gv.straight_through(y, x)"
-        return f"Scale its input down (normalise the features), or {keep}."
-    return "gv.straight_through(y, x) keeps the result y and passes the gradient on to the input x."
+def _ignored_weights(graph: Graph, over_one: set[Vertex]) -> dict[Weight, Vertex]:
+    """The weights whose only gradient is the rounding error of one of these normalisations, each with that one."""
+    if not over_one:
+        return {}
+    live: set[Vertex] = set(graph.ran[:1])
+    blocked: dict[Vertex, Vertex] = {}
+    for vertex in graph.ran[1:]:
+        for consumer, slot in vertex.consumers:
+            if consumer not in live:
+                if consumer in blocked:
+                    blocked.setdefault(vertex, blocked[consumer])
+            # The later inputs of a norm layer are its gain and bias. That of `normalize` is its divisor.
+            elif consumer in over_one and (slot == 0 or consumer.kind == "Div"):
+                blocked.setdefault(vertex, consumer)
+            elif any(consumer.sent[slot : slot + 1]):
+                live.add(vertex)
+    return {x.weight: blocked[x] for x in graph.leaves if x.weight and x in blocked and x not in live}

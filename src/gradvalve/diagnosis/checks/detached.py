@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
-from gradvalve.diagnosis.capture.lineage import ESCAPES, NO_GRAD, NOT_DIFFERENTIABLE, RETURNS_NONE, Cut, Cuts
+from gradvalve.diagnosis.capture.cuts import NOT_DIFFERENTIABLE, Cut, Cuts
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._cut_advice import TO_FREEZE, explained
 from gradvalve.diagnosis.findings import Finding, Line
-
-_TO_FREEZE = "To freeze these parameters on purpose, call requires_grad_(False) on them."
 
 
 @dataclasses.dataclass
@@ -61,28 +60,6 @@ class Detached(Check):
             if should_learn and not weight.was_reached and not is_trained_otherwise:
                 by_line.setdefault(suspect.cut.line, []).append(weight)
         for line, weights in by_line.items():
-            why, fix = _explained((suspect := self._suspects[weights[0]]).cut)
+            why, fix = explained((suspect := self._suspects[weights[0]]).cut)
             message = f"{why} The loss depends on {{names}} through it, but no gradient ever comes back."
-            yield self.finding("detached", line, suspect.step, weights, message, fix)
-
-
-def _explained(cut: Cut) -> tuple[str, str]:
-    name = cut.operation
-    if cut.how == NO_GRAD:
-        return (
-            "This line runs without recording a graph (under no_grad, or in a reentrant checkpoint).",
-            f"Move it out of torch.no_grad(), or pass use_reentrant=False. {_TO_FREEZE}",
-        )
-    if cut.how == NOT_DIFFERENTIABLE:
-        return (
-            f"{name} gives integers or booleans, which have no gradient.",
-            "gv.straight_through(hard, soft) has the value of the first and the gradient of the second.",
-        )
-    if cut.how == RETURNS_NONE:
-        return f"The backward method of {name} returns None for this input.", "Return its gradient there."
-    if name in ESCAPES:
-        fix = "Keep it a tensor, and compute with torch functions."
-        return f"{name} takes the value out of PyTorch.", fix
-    if name in ("detach", "data", "nn.Parameter", "Variable"):
-        return f"{name} cuts the graph.", f"Use the tensor itself. {_TO_FREEZE}"
-    return f"{name} copies the values out of the graph.", "Build the tensor with torch.stack or torch.cat."
+            yield self.finding("detached", line, suspect.step, weights, message, f"{fix} {TO_FREEZE}")

@@ -1,0 +1,129 @@
+"""Reads the records of traces.py off one backward pass: which cut values its loss uses, and in what way."""
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gradvalve._torch import nodes
+from gradvalve.diagnosis.capture.cuts import SAMPLE, Cut, CutValue, Role, Use, uses_of
+from gradvalve.diagnosis.capture.frames import Stack
+from gradvalve.diagnosis.capture.graph import Graph, Vertex
+from gradvalve.diagnosis.capture.weights import Weight
+
+WeightsOf = Callable[[int], list[Weight]]
+
+
+class Signal(enum.IntEnum):
+    """What a weight's gradient can teach it."""
+
+    NONE = 0
+    PENALTY = 1  # It comes from a function of weights alone.
+    ACTIVATIONS = 2  # From a function of activations, with no target.
+    TARGET = 3
+
+
+class Lead(NamedTuple):
+    """A use of a cut value that may be a fault. Its `role` is TERM, RESIDUAL or LAYER."""
+
+    cut: Cut
+    role: Role
+    stack: Stack  # Of the use.
+    weights: list[Weight]  # Those to which the use sends no gradient.
+    is_weak: bool = False  # Whether healthy scripts often do the same.
+    is_zero: bool = False
+
+
+class LossTerms(NamedTuple):
+    leads: list[Lead]
+    signals: dict[Weight, Signal]
+    sums: set[Stack]  # The calls that add up the terms of the loss.
+    escapes: list[Lead]  # Values that left PyTorch and are no part of the graph. `stack` is where they left.
+    cut_slices: list[tuple[Vertex, Cut]]  # Layers of which the loss uses some outputs through a cut.
+
+
+def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: WeightsOf) -> LossTerms:
+    """`summands` are those of this loss, and of the one before, which may have been logged since."""
+    linear, signals = _linear_tail(graph), {}
+    uses = [(vertex, use) for vertex in graph.ran for use in uses_of(vertex.node)]
+    terms = [(v, use) for v, use in uses if use.role is Role.TERM and v in linear]
+    # A value that also enters the loss in another way does change the gradient: a target, a maximum, a normaliser.
+    operands = (use for v, use in uses if use.role is Role.OPERAND or (use.role is Role.TERM and v not in linear))
+    effective = {value for use in operands for value in use.values}
+    leads = list(_other_leads(uses, linear, weights_of))
+    if any(use.summands & summands for _, use in terms):
+        terms = []  # `a + (b - a).detach()` shows one value and differentiates another.
+    for vertex, use in terms:
+        if value := _idle_value(use, effective):
+            is_baseline = use.is_subtracted and not value.is_of_activations and value.cut.how != SAMPLE
+            weights = weights_of(value.weights)
+            leads.append(Lead(value.cut, Role.TERM, vertex.call.stack, weights, is_baseline, use.is_zero))
+    for vertex, signal in _signals(graph, linear).items():
+        if vertex.weight is not None:
+            signals[vertex.weight] = signal
+    left = ((stack, _idle_value(x, effective)) for stack, x in escapes.items() if not x.summands & summands)
+    numbers = [Lead(x.cut, Role.TERM, stack, weights_of(x.weights)) for stack, x in left if x]
+    sums = {vertex.call.stack for vertex in linear if vertex.kind in ("Add", "Sub", "Rsub")}
+    slices = [(v, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in effective]
+    return LossTerms(leads, signals, sums, numbers, slices)
+
+
+def _idle_value(term: Use, effective: set[CutValue]) -> CutValue | None:
+    """The cut that makes this term a constant, unless it is needed elsewhere in the loss."""
+    needed = {x.weights for x in term.values if x in effective and not _lacks_estimator(x)}
+    return next((x for x in term.values if x.weights not in needed and not x.is_scored), None)
+
+
+def _lacks_estimator(value: CutValue) -> bool:
+    """Whether it is a sample for which neither the path nor a score function gives a gradient."""
+    return value.cut.how == SAMPLE and not (value.is_scored or value.is_exported)
+
+
+def _other_leads(uses: list[tuple[Vertex, Use]], linear: set[Vertex], weights_of: WeightsOf) -> Iterator[Lead]:
+    sources = {use.values[0] for _, use in uses if use.role is Role.SOURCE}
+    draws = {use.weights for _, use in uses if use.role is Role.DRAW}
+    seen = set()
+    for vertex, use in uses:
+        if use.role not in (Role.LAYER, Role.RESIDUAL) or (use.role, value := use.values[0]) in seen:
+            continue
+        if use.role is Role.RESIDUAL:
+            if not value.is_input_derivative or value.is_model_input or vertex in linear:
+                continue
+            # An equation may have coefficients to learn, but another layer's output is a student of the derivative.
+            others = (weight.tensor() for weight in weights_of(use.weights & ~value.weights))
+            is_weak, bits = any(x is not None and x.ndim > 1 for x in others), value.weights
+        elif value.cut.how == SAMPLE:
+            is_this_pass = value in sources or not value.is_of_activations
+            if not (_lacks_estimator(value) and is_this_pass) or value.weights in draws:
+                continue
+            is_weak, bits = False, use.weights
+        else:
+            is_weak, bits = False, use.weights
+        seen.add((use.role, value))
+        yield Lead(value.cut, use.role, vertex.call.stack, weights_of(bits), is_weak)
+
+
+def _linear_tail(graph: Graph) -> set[Vertex]:
+    """The vertices of whose result the loss is a linear function, with factors that do not depend on data."""
+    linear = {vertex for vertex in graph.ran[:1] if vertex.node is None}
+    for vertex in graph.ran[1:]:
+        if vertex.consumers and all(consumer in linear for consumer, _ in vertex.consumers):
+            variable = [producer is not None for producer in vertex.producers]
+            is_scaling = variable[:1] == [True] if vertex.kind == "Div" else vertex.kind == "Mul"
+            is_scaling &= sum(variable) == 1 and not any(x.role is Role.TARGET for x in uses_of(vertex.node))
+            if is_scaling or vertex.kind in nodes.LINEAR or vertex.kind in ("Cat", "Rsub"):
+                linear.add(vertex)
+    return linear
+
+
+def _signals(graph: Graph, linear: set[Vertex]) -> dict[Vertex, Signal]:
+    """The richest signal that arrives at each vertex along edges whose gradient is not zero."""
+    signals = {vertex: Signal.PENALTY for vertex in graph.ran[:1]}
+    for vertex in graph.ran[1:]:
+        arriving = [signals[consumer] for consumer, norm in vertex.arrivals() if norm and consumer in signals]
+        if not arriving:
+            continue
+        roles = () if vertex in linear else [use.role for use in uses_of(vertex.node)]
+        is_opaque = vertex.is_custom and vertex.info is None
+        own = Signal.TARGET if Role.TARGET in roles or is_opaque else Signal.ACTIVATIONS * (Role.DATA in roles)
+        signals[vertex] = Signal(max(own, *arriving))
+    return signals
