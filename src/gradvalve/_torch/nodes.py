@@ -5,6 +5,7 @@ conservatively: leaving one out can cost a repair or a finding, but never gives 
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -159,6 +160,15 @@ def hold_sources(node: Node) -> tuple[tuple[Node, int], ...]:
     """
     edges = node.metadata["gradvalve.sources"] = node.next_functions
     return edges
+
+
+def nearest_nodes(node: Node, most: int) -> list[Node]:
+    """It and those before it, breadth first, without the leaves."""
+    found = [node]
+    for known in itertools.islice(found, most):
+        sources = (source for source, _ in hold_sources(known) if source is not None and source not in found)
+        found += [source for source in sources if kind_of(source) != LEAF]
+    return found[:most]
 
 
 def slicing_behind(node: Node, most_calls: int = 6) -> Node | None:

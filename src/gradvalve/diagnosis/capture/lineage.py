@@ -105,7 +105,7 @@ class Lineages:
             self._losses[kind] = set(), self._steps + _LONGEST_WAIT
             self._passes = 0
         if self.is_on and kind in self._losses and len(steps := self._losses[kind][0]) < _SIGHTINGS:
-            steps.add(self._steps)
+            self._losses[kind] = steps | {self._steps}, self._steps + _LONGEST_WAIT
 
     def _has_new_loss(self) -> bool:
         return any(len(steps) < _SIGHTINGS and self._steps < end for steps, end in self._losses.values())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradvalve._torch.nodes import slicing_behind, source_of_features
+from gradvalve._torch.nodes import nearest_nodes, slicing_behind, source_of_features
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import operations as ops
@@ -22,6 +22,7 @@ from gradvalve.diagnosis.capture.frames import Stack
 UNKNOWN = 1  # The bit for weights behind a node that was made where no call was seen.
 DISCRETE = (NOT_DIFFERENTIABLE, FLAT)
 _MOST_VALUES = 32  # That one tensor carries.
+_SOURCES = 8  # So many nodes before a sample mark the forward pass that drew it.
 _SUMMAND_BITS = 4096  # They are then used again, which can only hide a fault.
 _NOISE, _SCALED_NOISE, _DRAW = 1, 2, 3  # `eps`, `std * eps` and `mean + std * eps`.
 _CHOSEN, _LOOKED_UP = 1, 2  # A function of a discrete choice alone; the entries that it picks from a fixed table.
@@ -30,7 +31,7 @@ _CHOSEN, _LOOKED_UP = 1, 2  # A function of a discrete choice alone; the entries
 class Trace(NamedTuple):
     linked: int = 0  # The trainable weights that get a gradient through this tensor, as a bit set.
     routes: dict[CutValue, Route] = {}
-    has_data: bool = False  # Whether it depends on anything but weights, constants and noise.
+    has_data: bool = False  # Whether it depends on anything but weights and constants.
     summands: int = 0  # For a loss, a bit for each loss in the graph of which it is a linear combination.
     noise: int = 0
     choice: int = 0
@@ -77,9 +78,12 @@ class Traces:
         inputs = ops.operands(name, inputs)
         if not any(x.requires_grad or x in self._traces for x in inputs):
             if name in ops.NOISE and not outputs[0].requires_grad:
-                self._traces[outputs[0]] = Trace(noise=_NOISE)
+                self._traces[outputs[0]] = Trace(has_data=True, noise=_NOISE)
             return
         traces = list(map(self.of, inputs))
+        for one, trace in zip(inputs, traces, strict=True) if name in ops.LAYERS else ():
+            if trace.noise == _NOISE:  # Random numbers that a layer takes are data.
+                self._traces[one] = trace._replace(noise=0)
         for output in outputs:
             if self._bit_of(output):
                 continue
@@ -153,8 +157,8 @@ class Traces:
         for one, trace in zip(inputs, traces, strict=True):
             if trace.linked and trace.has_node:
                 value.is_of_activations = True
-                if cut.how == SAMPLE:
-                    record(node_of(one), Use(Role.SOURCE, (value,)))
+                for source in nearest_nodes(node_of(one), _SOURCES) if cut.how == SAMPLE else ():
+                    record(source, Use(Role.SOURCE, (value,)))
                 if (slicing := slicing_behind(node_of(one))) and (layer := source_of_features(slicing)):
                     record(layer, Use(Role.SLICED, (value,)))
         return value
@@ -222,12 +226,12 @@ def _noise(name: str, traces: list[Trace]) -> int:
         return _SCALED_NOISE
     if (name == "add" and linked == 2 and _SCALED_NOISE in stages) or (name == "addcmul" and _NOISE in stages):
         return _DRAW
-    return traces[0].noise if len(traces) == 1 and name in ops.LINEAR else 0
+    return traces[0].noise if len(traces) == 1 and (name in ops.LINEAR or name in ("mul", "expand")) else 0
 
 
 def _is_target(name: str, trace: Trace) -> bool:
     """A value that follows from a discrete choice alone, such as the chosen code, teaches nothing new."""
-    if trace.linked or not trace.has_data:
+    if trace.linked or not trace.has_data or (trace.noise and name in ("add", "mul")):
         return False
     return not trace.choice or (trace.choice == _LOOKED_UP and name in ops.PRODUCTS)  # A table of rewards.
 
