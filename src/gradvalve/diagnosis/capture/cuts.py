@@ -12,6 +12,7 @@ NO_GRAD, NOT_DIFFERENTIABLE, COPY, RETURNS_NONE = "no_grad", "not differentiable
 SAMPLE = "sample"  # A draw from a continuous distribution, which could have been reparametrised.
 DERIVATIVE = "derivative"  # `autograd.grad` without create_graph.
 FLAT = "flat"  # It makes a node, whose derivative is zero.
+DISCRETE = (NOT_DIFFERENTIABLE, FLAT)
 # These turn a tensor into Python numbers or an array.
 ESCAPES = {"item", "tolist", "numpy", "float", "int", "index", "array", "complex"}
 _USES = "gradvalve.uses"
@@ -50,6 +51,7 @@ class Route(enum.IntFlag):
     DETACHED = 1  # It has been cut a second time.
     SCORED = 2  # A sample has been combined with the parameters of its distribution.
     BENT = 4  # It has gone through a nonlinear function.
+    ENTERED = 8  # Other weights have been applied to it.
 
 
 class Role(enum.Enum):
@@ -61,6 +63,7 @@ class Role(enum.Enum):
     SLICED = enum.auto()  # Some features of its result were cut.
     DRAW = enum.auto()  # It is a reparametrised sample.
     TERM = enum.auto()  # It adds a cut value, one number in all or for each example.
+    SIDE_TERM = enum.auto()  # It adds a term that other weights have computed from a cut value.
     OPERAND = enum.auto()  # It takes a cut value in any other way.
     RESIDUAL = enum.auto()  # It compares a derivative with results of the same weights.
     LAYER = enum.auto()  # It applies other weights to a cut value.
@@ -69,7 +72,7 @@ class Role(enum.Enum):
 class Use(NamedTuple):
     role: Role
     values: tuple[CutValue, ...] = ()  # The likeliest culprit first.
-    weights: int = 0  # For a LAYER, those that it has no path to. For a DRAW, those that it has.
+    weights: int = 0  # For a LAYER, those that it has no path to. For others, those that it has.
     summands: int = 0  # For a TERM, as in `Trace`.
     is_subtracted: bool = False
     is_zero: bool = False

@@ -1,11 +1,11 @@
 """Reads the records of traces.py off one backward pass: which cut values its loss uses, and in what way."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradvalve._torch import nodes
-from gradvalve.diagnosis.capture.cuts import SAMPLE, Cut, CutValue, Role, Use, uses_of
+from gradvalve.diagnosis.capture.cuts import DISCRETE, SAMPLE, Cut, CutValue, Role, Use, uses_of
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import Graph, Vertex
 from gradvalve.diagnosis.capture.weights import Weight
@@ -23,7 +23,7 @@ class Signal(enum.IntEnum):
 
 
 class Lead(NamedTuple):
-    """A use of a cut value that may be a fault. Its `role` is TERM, RESIDUAL or LAYER."""
+    """A use of a cut value that may be a fault. Its `role` is TERM, SIDE_TERM, RESIDUAL or LAYER."""
 
     cut: Cut
     role: Role
@@ -31,6 +31,7 @@ class Lead(NamedTuple):
     weights: list[Weight]  # Those to which the use sends no gradient.
     is_weak: bool = False  # Whether healthy scripts often do the same.
     is_zero: bool = False
+    trained: Sequence[Weight] = ()  # For a SIDE_TERM, those to which it does send a gradient.
 
 
 class LossTerms(NamedTuple):
@@ -57,12 +58,17 @@ def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: Wei
             is_baseline = use.is_subtracted and not value.is_of_activations and value.cut.how != SAMPLE
             weights = weights_of(value.weights)
             leads.append(Lead(value.cut, Role.TERM, vertex.call.stack, weights, is_baseline, use.is_zero))
+    for vertex, use in uses:
+        if use.role is Role.SIDE_TERM and vertex in linear and (value := use.values[0]).cut.how not in DISCRETE:
+            lead = Lead(value.cut, use.role, vertex.call.stack, weights_of(value.weights))
+            leads.append(lead._replace(trained=weights_of(use.weights)))
     for vertex, signal in _signals(graph, linear).items():
         if vertex.weight is not None:
             signals[vertex.weight] = signal
     left = ((stack, _idle_value(x, effective)) for stack, x in escapes.items() if not x.summands & summands)
     numbers = [Lead(x.cut, Role.TERM, stack, weights_of(x.weights)) for stack, x in left if x]
     sums = {vertex.call.stack for vertex in linear if vertex.kind in ("Add", "Sub", "Rsub")}
+    sums -= {vertex.call.stack for vertex, _ in terms}
     slices = [(v, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in effective]
     return LossTerms(leads, signals, sums, numbers, slices)
 
@@ -103,13 +109,14 @@ def _other_leads(uses: list[tuple[Vertex, Use]], linear: set[Vertex], weights_of
 
 
 def _linear_tail(graph: Graph) -> set[Vertex]:
-    """The vertices of whose result the loss is a linear function, with factors that do not depend on data."""
+    """The vertices of whose result the loss is a linear function, with no weighting by data."""
     linear = {vertex for vertex in graph.ran[:1] if vertex.node is None}
     for vertex in graph.ran[1:]:
         if vertex.consumers and all(consumer in linear for consumer, _ in vertex.consumers):
             variable = [producer is not None for producer in vertex.producers]
-            is_scaling = variable[:1] == [True] if vertex.kind == "Div" else vertex.kind == "Mul"
-            is_scaling &= sum(variable) == 1 and not any(x.role is Role.TARGET for x in uses_of(vertex.node))
+            is_weighted = any(use.role is Role.TARGET for use in uses_of(vertex.node))
+            is_scaling = variable[:1] == [True] if vertex.kind == "Div" else vertex.kind == "Mul" and not is_weighted
+            is_scaling &= sum(variable) == 1
             if is_scaling or vertex.kind in nodes.LINEAR or vertex.kind in ("Cat", "Rsub"):
                 linear.add(vertex)
     return linear

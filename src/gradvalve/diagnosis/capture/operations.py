@@ -29,7 +29,7 @@ PRODUCTS = MATRIX_PRODUCTS | {"mul"}
 LAYERS = MATRIX_PRODUCTS | _names("linear bilinear addmm baddbmm multi_head_attention_forward")
 LAYERS |= _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 LAYERS |= {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
-LOOKUPS = MATRIX_PRODUCTS | _names("embedding indexing index_select gather")
+LOOKUPS = MATRIX_PRODUCTS | _names("embedding indexing index_select gather scatter setitem")
 KEEP_STATISTICS = _names("batch_norm instance_norm")  # Their running statistics are not data.
 
 

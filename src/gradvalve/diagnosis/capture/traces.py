@@ -15,12 +15,11 @@ from gradvalve._torch.nodes import nearest_nodes, slicing_behind, source_of_feat
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import operations as ops
-from gradvalve.diagnosis.capture.cuts import COPY, DERIVATIVE, FLAT, NO_GRAD, NOT_DIFFERENTIABLE, SAMPLE
+from gradvalve.diagnosis.capture.cuts import COPY, DERIVATIVE, DISCRETE, FLAT, NO_GRAD, SAMPLE
 from gradvalve.diagnosis.capture.cuts import Cut, CutValue, Role, Route, Use, record
 from gradvalve.diagnosis.capture.frames import Stack
 
 UNKNOWN = 1  # The bit for weights behind a node that was made where no call was seen.
-DISCRETE = (NOT_DIFFERENTIABLE, FLAT)
 _MOST_VALUES = 32  # That one tensor carries.
 _SOURCES = 8  # So many nodes before a sample mark the forward pass that drew it.
 _SUMMAND_BITS = 4096  # They are then used again, which can only hide a fault.
@@ -114,7 +113,7 @@ class Traces:
         routes, has_data = _routes(name, traces), any(trace.has_data for trace in traces)
         is_linear = name in ops.LINEAR or (name in ("mul", "div") and sum(bool(x.summands) for x in traces) == 1)
         summands = union(x.summands for x in traces if x.linked or node is None) if is_linear else 0
-        if name in ops.DETACHING:
+        if name in ops.DETACHING and not self._is_from_this_line(traces[0]):
             _note_export(inputs[0], traces[0])
             routes = {value: route | Route.DETACHED for value, route in routes.items()}
         if name in ops.LAYERS and linked:
@@ -139,6 +138,11 @@ class Traces:
         if len(routes) > _MOST_VALUES:
             routes = dict(sorted(routes.items(), key=lambda pair: pair[0].order)[-_MOST_VALUES:])
         return Trace(linked, routes, has_data, summands, noise, choice, node is not None)
+
+    def _is_from_this_line(self, trace: Trace) -> bool:
+        """`autograd.functional.jacobian` detaches the result of its own `autograd.grad`."""
+        lines = [value.cut.line for value in trace.routes if value.cut.how == DERIVATIVE]
+        return bool(lines) and not trace.linked and self._cut_here("detach", None).line in lines
 
     def _cut(self, name: str, inputs: list[Tensor], traces: list[Trace], output: Tensor | None) -> CutValue:
         cut = self._cut_here(name, output)
@@ -174,9 +178,10 @@ class Traces:
         if activations and name not in ops.KEEP_STATISTICS and any(_is_target(name, x) for x in traces):
             record(node, Use(Role.TARGET))
         for position, (one, trace) in enumerate(zip(inputs, traces, strict=True)):
+            is_sum = name in ops.SUMS | ops.JOINS and ops.is_per_example(one) and ops.is_per_example(output)
             if trace.routes and not trace.linked:
                 use = Use(Role.OPERAND, _by_blame(trace.routes), summands=trace.summands)
-                if name in ops.SUMS | ops.JOINS and ops.is_per_example(one) and ops.is_per_example(output):
+                if is_sum:
                     is_subtracted = name == "sub" and position == 1
                     is_zero = one is not output and ops.is_uniform(one, 0)
                     use = use._replace(role=Role.TERM, is_subtracted=is_subtracted, is_zero=is_zero)
@@ -185,8 +190,11 @@ class Traces:
                 how, others = value.cut.how, linked & ~value.weights & ~trace.linked & ~UNKNOWN
                 if value not in routes or route & Route.SCORED:
                     continue
-                if others and (name in ops.LAYERS or (name == "mul" and how in DISCRETE)):
-                    del routes[value]
+                if route & Route.ENTERED:
+                    if is_sum and not (route & Route.DETACHED or trace.linked & (value.weights | UNKNOWN)):
+                        record(node, Use(Role.SIDE_TERM, (value,), trace.linked))
+                elif others and (name in ops.LAYERS or (name == "mul" and how in DISCRETE)):
+                    routes[value] |= Route.ENTERED
                     is_stopped = route & Route.DETACHED and how not in DISCRETE
                     if not is_stopped and (lost := value.weights & ~trace.linked & ~activations):
                         record(node, Use(Role.LAYER, (value,), lost))

@@ -4,16 +4,19 @@ import weakref
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from gradvalve._torch import nodes
+from gradvalve._torch.tensors import base_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.events import Called
 from gradvalve.diagnosis.capture.graph import Vertex
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line, some
 
 START_AT_RANDOM = "Start it away from zero: keep the default initialisation, or use nn.init.normal_."
+_ALIASING = {"data", "detach", "to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
+_MAKING = {"zeros", "zeros_like"}
 _EVEN = ("Pow", "Abs")  # Their slope at zero is zero.
 _PRODUCTS = {*nodes.PRODUCTS, *nodes.ADDED_PRODUCTS, *nodes.ROW_NORMS, *nodes.LIBRARY_BATCH_NORMS}
 _PRODUCTS |= {"Addcmul", "Convolution", "Linear", "Trilinear", "NativeBatchNorm", "NativeGroupNorm"}
@@ -25,15 +28,16 @@ class Zeroings:
     def __init__(self, weights: WeightRegistry) -> None:
         self._weights = weights
         self._lines: WeakIdDict[Line] = WeakIdDict(weakref.ref)
-        self._aliases: WeakIdDict[Weight] = WeakIdDict()  # The results of `weight.data`.
+        self._aliases: WeakIdDict[Weight] = WeakIdDict()  # The results of `weight.data`, `weight.to` and so on.
 
-    def note_alias(self, tensor: Tensor, alias: Tensor) -> None:
-        if (weight := self._weight_of(tensor)) is not None:
-            self._aliases[alias] = weight
+    def note_call(self, call: Called) -> None:
+        if call.name in _ALIASING and call.outputs and (weight := self._weight_of(call.inputs[0])):
+            self._aliases[call.outputs[0]] = weight
+        elif call.name in _MAKING or (call.name == "data=" and call.inputs[-1] not in self._aliases):
+            self.note_write(call.outputs[0], call.line)
 
     def note_write(self, tensor: Tensor, line: Callable[[], Line]) -> None:
         if (weight := self._aliases.get(tensor) or self._weight_of(tensor)) is not None:
-            # A move to another device or type writes the same zeros again.
             if weight not in self._lines and is_zero(weight):
                 self._lines[weight] = line()
             elif weight in self._lines and not is_zero(weight):
@@ -43,7 +47,7 @@ class Zeroings:
         return self._lines.get(weight) or next(iter(weight.made_at), None)
 
     def _weight_of(self, tensor: Tensor) -> Weight | None:
-        if not isinstance(tensor, Parameter):
+        if not (tensor.requires_grad and base_of(tensor) is None and tensor.is_leaf):
             return None
         return None if (weight := self._weights.of(tensor)).was_reached else weight
 

@@ -50,11 +50,11 @@ class DeadGradient(Check):
         self._stuck: WeakIdDict[Tensor] = WeakIdDict(weakref.ref)
 
     def on_call(self, event: Called) -> None:
-        if event.name == "data":
-            self._zeroings.note_alias(event.inputs[0], event.outputs[0])
+        self._zeroings.note_call(event)
 
     def on_write(self, event: Overwrote) -> None:
-        self._zeroings.note_write(event.tensor, event.line)
+        if self.run.is_examining and event.name != "data=":  # That may be just `Module.to`, which `note_call` can tell.
+            self._zeroings.note_write(event.tensor, event.line)
 
     def on_node(self, event: NodeRan) -> None:
         vertex, grad_inputs, grad_outputs = event

@@ -1,7 +1,7 @@
 """`detached`: one term of the loss is cut off from parameters that another term trains.
 
 Most stop-gradients are meant. These uses of a cut value are not:
-- a term that is only added to the loss, and so changes no gradient at all;
+- a term that is only added to the loss, and so changes no gradient at all, or none that a step uses;
 - a derivative without a graph in the residual of an equation;
 - a continuous sample that goes into other layers, with no score-function term to make up for it;
 - a discrete choice that goes into other layers, when nothing that has a target trains what made the choice.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.cuts import FLAT, NOT_DIFFERENTIABLE, SAMPLE, Cut, Role
+from gradvalve.diagnosis.capture.cuts import DISCRETE, FLAT, SAMPLE, Cut, Role
 from gradvalve.diagnosis.capture.events import BackwardEnded, Called, GradCleared, Run, Stepped
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import call_of
@@ -72,7 +72,7 @@ class DetachedTerm(Check):
             if not lead.is_zero:
                 suspect = self._suspects.setdefault(key, _Suspect(lead, self.run.step))
                 suspect.passes += 1
-                suspect.pending = {weight for weight in lead.weights if weight in terms.signals}
+                suspect.pending = {weight for weight in (*lead.weights, *lead.trained) if weight in terms.signals}
 
     def _numbers_added(self, terms: LossTerms, stacks: set[Stack]) -> Iterator[Lead]:
         """After `item()` there is no tensor to follow. The sign is a number that changes, and is only ever added."""
@@ -94,9 +94,9 @@ class DetachedTerm(Check):
 
     def conclude(self) -> Iterator[Finding | str]:
         lines: set[Line] = set()
-        for suspect in sorted(self._suspects.values(), key=lambda suspect: suspect.lead.is_weak):
+        judged = [(suspect, *self._victims(suspect)) for suspect in self._suspects.values()]
+        for suspect, weights, is_weak in sorted(judged, key=lambda one: one[2]):
             lead = suspect.lead
-            weights, is_weak = self._victims(suspect)
             if not weights or lead.cut.line in lines or suspect.passes < min(2, self.run.step):
                 continue
             lines.add(lead.cut.line)
@@ -116,12 +116,14 @@ class DetachedTerm(Check):
             return [], False  # No term trains them, which is for the check of whole parameters.
         by_hand = () if self.run.has_stepped else (weight for weight in lead.weights if weight.has_moved)
         weights = [*suspect.stepped, *(weight for weight in by_hand if weight in self._signals)]
+        if any(weight in suspect.stepped or not weight.is_optimized and weight.has_moved for weight in lead.trained):
+            return [], False
         if lead.role is not Role.LAYER or lead.cut.how == SAMPLE:
             return weights, lead.is_weak
         if penalised := [weight for weight in weights if self._signals[weight] <= Signal.PENALTY]:
             return penalised, False
         # Layers on detached features may be a probe of an encoder that learns without targets.
-        is_discrete = lead.cut.how in (NOT_DIFFERENTIABLE, FLAT)
+        is_discrete = lead.cut.how in DISCRETE
         return [weight for weight in weights if self._signals[weight] < Signal.TARGET], not is_discrete
 
 
@@ -129,6 +131,8 @@ def _effect(lead: Lead) -> str:
     where = lead.stack[0].seen_from(lead.cut.line)
     if lead.role is Role.TERM:
         return f"So the term that {where} adds to the loss is a constant: only the other terms train {{names}}."
+    if lead.role is Role.SIDE_TERM:
+        return f"So the term that {where} adds to the loss misses {{names}}, and no step uses the gradient that it does give."
     if lead.role is Role.RESIDUAL:
         return f"On {where} it enters a residual, whose gradient for {{names}} then lacks the derivative's part."
     return f"The layers after it ({where}) send no gradient back to {{names}}: only other terms of the loss do."
