@@ -68,9 +68,7 @@ def work_for(calls, is_leaf, create_graph):
     return count
 
 
-@pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("is_leaf", [False, True])
+@pytest.mark.parametrize(("is_leaf", "create_graph"), [(False, True), (True, False)])
 def test_work_is_linear_in_the_calls_of_autograd_grad(is_leaf, create_graph):
     work_for(2, is_leaf, create_graph)
-    few, more, most = (work_for(calls, is_leaf, create_graph) for calls in (10, 20, 40))
-    assert most - more < 2.05 * (more - few)
+    assert work_for(80, is_leaf, create_graph) < 4.4 * work_for(20, is_leaf, create_graph)

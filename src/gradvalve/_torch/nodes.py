@@ -162,6 +162,12 @@ def hold_sources(node: Node) -> tuple[tuple[Node, int], ...]:
     return edges
 
 
+def had_no_gradient(node: Node) -> bool:
+    """For the node of an in-place call: whether the tensor that it wrote into required no gradient."""
+    sources = hold_sources(node)
+    return len(sources) > 1 and sources[0][0] is None
+
+
 def nearest_nodes(node: Node, most: int) -> list[Node]:
     """It and those before it, breadth first, without the leaves."""
     found = [node]

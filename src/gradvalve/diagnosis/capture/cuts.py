@@ -2,6 +2,10 @@
 
 import dataclasses
 import enum
+import functools
+import operator
+import types
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gradvalve._torch.nodes import Node
@@ -15,6 +19,7 @@ FLAT = "flat"  # It makes a node, whose derivative is zero.
 DISCRETE = (NOT_DIFFERENTIABLE, FLAT)
 # These turn a tensor into Python numbers or an array.
 ESCAPES = {"item", "tolist", "numpy", "float", "int", "index", "array", "complex"}
+UNKNOWN = 1  # In a set of weights, the bit for those behind a node that was made where no call was seen.
 _USES = "gradvalve.uses"
 
 
@@ -36,11 +41,17 @@ class CutValue:
     cut: Cut
     order: int
     weights: int = 0  # As a bit set.
+    sources: set[tuple[int, int]] = dataclasses.field(
+        default_factory=set
+    )  # Identifies the tensors that were cut.
     size: int = 0  # The number of its elements.
+    is_one_example: bool = False
+    is_stale: bool = False  # Whether a backward pass has ended since.
     is_of_activations: bool = False  # Whether the call took the results of other calls, and not only leaves.
     is_input_derivative: bool = False  # With respect to tensors that depend on no weight.
-    is_scored: bool = False  # Whether its log-probability is multiplied by a reward, as in REINFORCE.
-    is_exported: bool = False  # Whether it was itself detached or taken out of PyTorch, as an action is.
+    has_log_prob: bool = False  # Whether a sample has been combined with the parameters of its distribution.
+    is_scored: bool = False  # Whether that log-probability is multiplied by a reward, as in REINFORCE.
+    is_exported: bool = False  # Whether it has left PyTorch, so that a plain number may be its reward.
     is_model_input: bool = False  # Whether it went into any layer, as an adversarial example does.
 
 
@@ -49,16 +60,50 @@ class Route(enum.IntFlag):
 
     DIRECT = 0
     DETACHED = 1  # It has been cut a second time.
-    SCORED = 2  # A sample has been combined with the parameters of its distribution.
+    SCORED = 2  # It is a sample, and this is part of its log-probability.
     BENT = 4  # It has gone through a nonlinear function.
     ENTERED = 8  # Other weights have been applied to it.
+
+
+class Noise(enum.IntEnum):
+    """The stages of a reparametrised sample."""
+
+    NONE = 0
+    PLAIN = 1  # `eps`
+    SCALED = 2  # `std * eps`
+    DRAW = 3  # `mean + std * eps`
+
+
+class Choice(enum.IntEnum):
+    """Whether a tensor depends on the data only through a discrete choice, such as an argmax."""
+
+    NONE = 0
+    PURE = 1
+    LOOKED_UP = 2  # The choice has picked its entries from a fixed table.
+
+
+class Trace(NamedTuple):
+    """What is known of one tensor of the forward pass."""
+
+    linked: int = 0  # The trainable weights that get a gradient through this tensor, as a bit set.
+    routes: Mapping[CutValue, Route] = types.MappingProxyType({})
+    has_data: bool = False  # Whether it depends on anything but weights and constants.
+    summands: int = 0  # For a loss, a bit for each loss in the graph of which it is a linear combination.
+    noise: Noise = Noise.NONE
+    choice: Choice = Choice.NONE
+    has_node: bool = False
+
+
+def union(bit_sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, bit_sets, 0)
 
 
 class Role(enum.Enum):
     """What an autograd node does with something that has no gradient."""
 
     DATA = enum.auto()  # Its result depends on data, and not only on weights.
-    TARGET = enum.auto()  # It combines activations with data: labels, rewards, masks.
+    WEIGHTING = enum.auto()  # It multiplies activations by data: rewards, masks.
+    TARGET = enum.auto()  # It combines them with data in any other way: labels.
     SOURCE = enum.auto()  # A sample was drawn with its result as a parameter.
     SLICED = enum.auto()  # Some features of its result were cut.
     DRAW = enum.auto()  # It is a reparametrised sample.

@@ -10,10 +10,21 @@ from torch.nn.parameter import is_lazy
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import loss_terms, operations
-from gradvalve.diagnosis.capture.cuts import COPY, DERIVATIVE, ESCAPES, NO_GRAD, NOT_DIFFERENTIABLE, RETURNS_NONE, SAMPLE, Cut, Cuts
+from gradvalve.diagnosis.capture.cuts import (
+    COPY,
+    DERIVATIVE,
+    ESCAPES,
+    NO_GRAD,
+    NOT_DIFFERENTIABLE,
+    RETURNS_NONE,
+    SAMPLE,
+    Cut,
+    Cuts,
+    union,
+)
 from gradvalve.diagnosis.capture.frames import Stack, UserFrames
 from gradvalve.diagnosis.capture.graph import Graph, origins
-from gradvalve.diagnosis.capture.traces import Traces, union
+from gradvalve.diagnosis.capture.traces import Traces
 from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
@@ -44,13 +55,13 @@ def _linked(linked: int, cuts: CutBits) -> Lineage:
 
 
 class Lineages:
-    """Tracks each tensor's Lineage. That slows every call, so it is on only for a new loss or a weight with no gradient."""
+    """Tracks each tensor's Lineage. That is slow, so it is on only for a new loss or a weight with no gradient."""
 
     def __init__(self, frames: UserFrames, weights: WeightRegistry) -> None:
         self._frames, self._weights = frames, weights
         self._lineages: WeakIdDict[Lineage] = WeakIdDict()
         self._bits: dict[Weight, int] = {}
-        self._by_position: list[Weight] = []  # The lowest bit is taken: it is traces.UNKNOWN.
+        self._by_position: list[Weight] = []  # The lowest bit is taken: it is cuts.UNKNOWN.
         self._reached = 0  # Bits that are known to be of weights that have had a gradient.
         self._traces = Traces(self._trainable_bit, self._cut_here)
         self._last_summands = 0
@@ -78,7 +89,9 @@ class Lineages:
             return []
         if not graph.returns_gradients:
             summands, traces = union(self._traces.of(root).summands for root in roots), self._traces
-            graph.terms = loss_terms.read(graph, summands | self._last_summands, traces.escapes, self._weights_of)
+            graph.terms = loss_terms.read(
+                graph, summands | self._last_summands, traces.escapes, self._weights_of
+            )
             self._last_summands = summands
             traces.end_pass()
         cuts = self.cuts_of(roots)

@@ -19,7 +19,11 @@ class Signal(enum.IntEnum):
     NONE = 0
     PENALTY = 1  # It comes from a function of weights alone.
     ACTIVATIONS = 2  # From a function of activations, with no target.
-    TARGET = 3
+    WEIGHTED = 3  # From one that data multiply.
+    TARGET = 4
+
+
+_SIGNALS = {Role.DATA: Signal.ACTIVATIONS, Role.WEIGHTING: Signal.WEIGHTED, Role.TARGET: Signal.TARGET}
 
 
 class Lead(NamedTuple):
@@ -48,43 +52,53 @@ def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: Wei
     uses = [(vertex, use) for vertex in graph.ran for use in uses_of(vertex.node)]
     terms = [(v, use) for v, use in uses if use.role is Role.TERM and v in linear]
     # A value that also enters the loss in another way does change the gradient: a target, a maximum, a normaliser.
-    operands = (use for v, use in uses if use.role is Role.OPERAND or (use.role is Role.TERM and v not in linear))
+    operands = (
+        use for v, use in uses if use.role is Role.OPERAND or (use.role is Role.TERM and v not in linear)
+    )
     effective = {value for use in operands for value in use.values}
     leads = list(_other_leads(uses, linear, weights_of))
     if any(use.summands & summands for _, use in terms):
         terms = []  # `a + (b - a).detach()` shows one value and differentiates another.
     for vertex, use in terms:
-        if value := _idle_value(use, effective):
+        for value in _idle_values(use, effective):
             is_baseline = use.is_subtracted and not value.is_of_activations and value.cut.how != SAMPLE
             weights = weights_of(value.weights)
             leads.append(Lead(value.cut, Role.TERM, vertex.call.stack, weights, is_baseline, use.is_zero))
     for vertex, use in uses:
-        if use.role is Role.SIDE_TERM and vertex in linear and (value := use.values[0]).cut.how not in DISCRETE:
-            lead = Lead(value.cut, use.role, vertex.call.stack, weights_of(value.weights))
+        if use.role is Role.SIDE_TERM and vertex in linear and use.values[0].cut.how not in DISCRETE:
+            lead = Lead(use.values[0].cut, use.role, vertex.call.stack, weights_of(use.values[0].weights))
             leads.append(lead._replace(trained=weights_of(use.weights)))
     for vertex, signal in _signals(graph, linear).items():
         if vertex.weight is not None:
             signals[vertex.weight] = signal
-    left = ((stack, _idle_value(x, effective)) for stack, x in escapes.items() if not x.summands & summands)
-    numbers = [Lead(x.cut, Role.TERM, stack, weights_of(x.weights)) for stack, x in left if x]
+    numbers = [
+        Lead(value.cut, Role.TERM, stack, weights_of(value.weights))
+        for stack, escape in escapes.items()
+        if not escape.summands & summands
+        for value in _idle_values(escape, effective)
+    ]
     sums = {vertex.call.stack for vertex in linear if vertex.kind in ("Add", "Sub", "Rsub")}
     sums -= {vertex.call.stack for vertex, _ in terms}
     slices = [(v, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in effective]
     return LossTerms(leads, signals, sums, numbers, slices)
 
 
-def _idle_value(term: Use, effective: set[CutValue]) -> CutValue | None:
-    """The cut that makes this term a constant, unless it is needed elsewhere in the loss."""
-    needed = {x.weights for x in term.values if x in effective and not _lacks_estimator(x)}
-    return next((x for x in term.values if x.weights not in needed and not x.is_scored), None)
+def _idle_values(term: Use, effective: set[CutValue]) -> list[CutValue]:
+    """The cuts of this forward pass that make the term a constant, and that the rest of the loss does not need."""
+    needed = [value for value in effective if not _lacks_estimator(value)]
+    weights = {value.weights for value in needed if value in term.values}
+    idle = (x for x in term.values if not (x.is_stale or x.is_scored or x.weights in weights))
+    return [value for value in idle if all(value.sources.isdisjoint(other.sources) for other in needed)]
 
 
 def _lacks_estimator(value: CutValue) -> bool:
     """Whether it is a sample for which neither the path nor a score function gives a gradient."""
-    return value.cut.how == SAMPLE and not (value.is_scored or value.is_exported)
+    return value.cut.how == SAMPLE and not (value.is_scored or (value.has_log_prob and value.is_exported))
 
 
-def _other_leads(uses: list[tuple[Vertex, Use]], linear: set[Vertex], weights_of: WeightsOf) -> Iterator[Lead]:
+def _other_leads(
+    uses: list[tuple[Vertex, Use]], linear: set[Vertex], weights_of: WeightsOf
+) -> Iterator[Lead]:
     sources = {use.values[0] for _, use in uses if use.role is Role.SOURCE}
     draws = {use.weights for _, use in uses if use.role is Role.DRAW}
     seen = set()
@@ -102,6 +116,8 @@ def _other_leads(uses: list[tuple[Vertex, Use]], linear: set[Vertex], weights_of
             if not (_lacks_estimator(value) and is_this_pass) or value.weights in draws:
                 continue
             is_weak, bits = False, use.weights
+        elif value.cut.how in DISCRETE and value.has_log_prob and (value.is_exported or value.size == 1):
+            continue  # An action, whose reward may be a plain number.
         else:
             is_weak, bits = False, use.weights
         seen.add((use.role, value))
@@ -114,8 +130,10 @@ def _linear_tail(graph: Graph) -> set[Vertex]:
     for vertex in graph.ran[1:]:
         if vertex.consumers and all(consumer in linear for consumer, _ in vertex.consumers):
             variable = [producer is not None for producer in vertex.producers]
-            is_weighted = any(use.role is Role.TARGET for use in uses_of(vertex.node))
-            is_scaling = variable[:1] == [True] if vertex.kind == "Div" else vertex.kind == "Mul" and not is_weighted
+            is_weighted = any(use.role is Role.WEIGHTING for use in uses_of(vertex.node))
+            is_scaling = (
+                variable[:1] == [True] if vertex.kind == "Div" else vertex.kind == "Mul" and not is_weighted
+            )
             is_scaling &= sum(variable) == 1
             if is_scaling or vertex.kind in nodes.LINEAR or vertex.kind in ("Cat", "Rsub"):
                 linear.add(vertex)
@@ -129,8 +147,9 @@ def _signals(graph: Graph, linear: set[Vertex]) -> dict[Vertex, Signal]:
         arriving = [signals[consumer] for consumer, norm in vertex.arrivals() if norm and consumer in signals]
         if not arriving:
             continue
-        roles = () if vertex in linear else [use.role for use in uses_of(vertex.node)]
-        is_opaque = vertex.is_custom and vertex.info is None
-        own = Signal.TARGET if Role.TARGET in roles or is_opaque else Signal.ACTIVATIONS * (Role.DATA in roles)
-        signals[vertex] = Signal(max(own, *arriving))
+        if vertex.is_custom and vertex.info is None:
+            arriving.append(Signal.TARGET)  # What it does is not known.
+        elif vertex not in linear:
+            arriving += [_SIGNALS.get(use.role, Signal.NONE) for use in uses_of(vertex.node)]
+        signals[vertex] = max(arriving)
     return signals

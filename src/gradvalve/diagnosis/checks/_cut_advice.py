@@ -8,7 +8,9 @@ STRAIGHT_THROUGH = (
     "soft + (hard - soft).detach(), or gv.straight_through(hard, soft), has the value of hard and the gradient "
     "of soft."
 )
-REPARAMETRISE = "Use the distribution's rsample(), or mean + std * torch.randn_like(mean), and do not detach it."
+REPARAMETRISE = (
+    "Use the distribution's rsample(), or mean + std * torch.randn_like(mean), and do not detach it."
+)
 SOFTMAX_OF_ONE = (
     "Check dim and the shape of its input. Take the softmax over all the scores before choosing one, and for a "
     "single score use a sigmoid (binary_cross_entropy_with_logits)."
@@ -35,7 +37,10 @@ def explained(cut: Cut) -> tuple[str, str]:
     if cut.how == cuts.RETURNS_NONE:
         return f"The backward method of {name} returns None for this input.", "Return its gradient there."
     if name in cuts.ESCAPES:
-        return f"{name} takes the value out of PyTorch.", "Keep it a tensor, and compute with torch functions."
+        return (
+            f"{name} takes the value out of PyTorch.",
+            "Keep it a tensor, and compute with torch functions.",
+        )
     if name in ("detach", "data", "nn.Parameter", "Variable"):
         return f"{name} cuts the graph.", "Use the tensor itself."
     return f"{name} copies the values out of the graph.", "Build the tensor with torch.stack or torch.cat."

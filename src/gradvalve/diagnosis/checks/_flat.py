@@ -15,7 +15,7 @@ _IN_PLACE |= {name.lower(): name for name in ("Relu", "Hardtanh", "Round", "Floo
 _FLAT_ANYWHERE = {*nodes.STEP_FUNCTIONS, *nodes.SAMPLERS, *nodes.SHRINKS, *nodes.QUANTISERS}
 _CLAMP_LIKE = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum", "Where", "MaskedFill", "IndexPut"}
 OF_ONE = "of one element"  # Stands for the kind of a softmax or a norm over one element.
-_KEEP = "x + (y - x).detach(), or gv.straight_through(y, x), keeps the result y and passes the gradient on to the input x"
+_KEEP = "x + (y - x).detach(), or gv.straight_through(y, x), keeps the result y and passes the gradient to x"
 
 
 def kind_of(vertex: Vertex) -> str:
@@ -97,7 +97,11 @@ def why(kind: str, operation: str) -> str:
 
 def fix(kind: str, operation: str) -> str:
     if kind == OF_ONE:
-        return "Normalise over a dimension with several elements, or not at all." if "norm" in operation else SOFTMAX_OF_ONE
+        return (
+            "Normalise over a dimension with several elements, or not at all."
+            if "norm" in operation
+            else SOFTMAX_OF_ONE
+        )
     if name := nodes.STEP_FUNCTIONS.get(kind):
         return f"x + (x.{name}() - x).detach(), or gv.{name}(x), has the same value and passes the gradient."
     if kind == "Normal":

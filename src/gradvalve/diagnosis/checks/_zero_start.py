@@ -19,6 +19,7 @@ _ALIASING = {"data", "detach", "to", "cpu", "cuda", "float", "double", "half", "
 _MAKING = {"zeros", "zeros_like"}
 _EVEN = ("Pow", "Abs")  # Their slope at zero is zero.
 _PRODUCTS = {*nodes.PRODUCTS, *nodes.ADDED_PRODUCTS, *nodes.ROW_NORMS, *nodes.LIBRARY_BATCH_NORMS}
+_PRODUCTS |= nodes.ATTENTIONS
 _PRODUCTS |= {"Addcmul", "Convolution", "Linear", "Trilinear", "NativeBatchNorm", "NativeGroupNorm"}
 
 
@@ -28,7 +29,9 @@ class Zeroings:
     def __init__(self, weights: WeightRegistry) -> None:
         self._weights = weights
         self._lines: WeakIdDict[Line] = WeakIdDict(weakref.ref)
-        self._aliases: WeakIdDict[Weight] = WeakIdDict()  # The results of `weight.data`, `weight.to` and so on.
+        self._aliases: WeakIdDict[Weight] = (
+            WeakIdDict()
+        )  # The results of `weight.data`, `weight.to` and so on.
 
     def note_call(self, call: Called) -> None:
         if call.name in _ALIASING and call.outputs and (weight := self._weight_of(call.inputs[0])):

@@ -53,7 +53,9 @@ class DeadGradient(Check):
         self._zeroings.note_call(event)
 
     def on_write(self, event: Overwrote) -> None:
-        if self.run.is_examining and event.name != "data=":  # That may be just `Module.to`, which `note_call` can tell.
+        if (
+            self.run.is_examining and event.name != "data="
+        ):  # That may be just `Module.to`, which `note_call` can tell.
             self._zeroings.note_write(event.tensor, event.line)
 
     def on_node(self, event: NodeRan) -> None:
@@ -111,9 +113,13 @@ class DeadGradient(Check):
             weights = [leaf.weight for leaf in leaves if leaf.weight]
             if (vertex := flat.get(origin)) is not None:
                 kind = _flat.kind_of(vertex)
-                self._note(vertex, kind, weights, _zero_start.zero_layer_before(vertex) if kind == "Relu" else ())
+                self._note(
+                    vertex, kind, weights, _zero_start.zero_layer_before(vertex) if kind == "Relu" else ()
+                )
             elif origin in saddles and (held := _zero_start.zero_factors(origin, weights)):
-                self._note(origin, origin.kind, [weight for weight in weights if weight not in self._alive], held)
+                self._note(
+                    origin, origin.kind, [weight for weight in weights if weight not in self._alive], held
+                )
 
     def _note(self, vertex: Vertex, kind: str, weights: list[Weight], zeros: tuple[Weight, ...] = ()) -> None:
         step = self.run.step
@@ -135,10 +141,13 @@ class DeadGradient(Check):
             since = f"from step {death.first_step} on" if death.was_alive else "in every step"
             if death.zeros:
                 names = self.run.weights.names(death.zeros)
-                why, fix = _zero_start.explained(names, death.kind, death.operation, death.line.seen_from(line))
+                why, fix = _zero_start.explained(
+                    names, death.kind, death.operation, death.line.seen_from(line)
+                )
             else:
                 why, fix = _flat.why(death.kind, death.operation), _flat.fix(death.kind, death.operation)
-            message = f"The gradient of {{names}} is {'' if death.kind == _flat.OF_ONE else 'exactly '}zero {since}: {why}."
+            zero = "zero" if death.kind == _flat.OF_ONE else "exactly zero"
+            message = f"The gradient of {{names}} is {zero} {since}: {why}."
             yield self.finding("dead-gradient", line, death.first_step, weights, message, fix)
 
 

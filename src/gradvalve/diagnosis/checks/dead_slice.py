@@ -66,7 +66,10 @@ class DeadSlice(Check):
                 self._suspect(vertex.producers[0], cause)
         elif slicings := _slicings_behind(vertex):
             if _zero_start.is_saddle(vertex, gradient):
-                why, fix = f"{name} has no slope, because all its inputs are zero.", _zero_start.START_AT_RANDOM
+                why, fix = (
+                    f"{name} has no slope, because all its inputs are zero.",
+                    _zero_start.START_AT_RANDOM,
+                )
             elif _pushes_inward(_flat.stuck_elements(vertex, gradient), gradient):
                 why, fix = f"{_flat.why(kind, name)}.", _flat.fix(kind, name)
             else:
@@ -92,7 +95,9 @@ class DeadSlice(Check):
             if (gradient := measure.values(event.tensors[weight].grad)) is None or not gradient.ndim:
                 continue
             size = dead.size = gradient.shape[dead.dim % gradient.ndim]
-            used = undispatched(lambda x: x.reshape(len(x), -1).any(1).tolist(), gradient.movedim(dead.dim, 0))
+            used = undispatched(
+                lambda x: x.reshape(len(x), -1).any(1).tolist(), gradient.movedim(dead.dim, 0)
+            )
             dead.rows = {row for row in (range(size) if dead.rows is None else dead.rows) if not used[row]}
             dead.steps += 1
             if not dead.rows:
@@ -122,12 +127,19 @@ def _is_convincing(dead: _Slice, rows: set[int]) -> bool:
 
 def _pushes_inward(stuck: Tensor | bool, gradient: Tensor) -> bool:
     """Whether most of the gradient asks to leave the flat region. Against a bound, only its noise does."""
-    return stuck if isinstance(stuck, bool) else bool(2 * (gradient * stuck).abs().sum() > gradient.abs().sum())
+    return (
+        stuck if isinstance(stuck, bool) else bool(2 * (gradient * stuck).abs().sum() > gradient.abs().sum())
+    )
 
 
 def _blocks_columns(clamp: Vertex, sent: Tensor | None, gradient: Tensor) -> bool:
     low = saved(clamp.node, "min_val") if clamp.kind == "Hardtanh" else _lower_bound(clamp)
-    if sent is None or not sent.ndim or sent.shape != gradient.shape or (isinstance(low, (int, float)) and not low):
+    if (
+        sent is None
+        or not sent.ndim
+        or sent.shape != gradient.shape
+        or (isinstance(low, (int, float)) and not low)
+    ):
         return False  # With a lower bound of zero it is an activation, or a gate that is meant to close.
     if not (blocked := ~sent.reshape(-1, sent.shape[-1]).any(0)).any():
         return False
@@ -167,8 +179,12 @@ def _weights_behind(vertex: Vertex | None) -> Iterator[tuple[Weight, int]]:
             if producer is not None and producer.kind != "Add":
                 yield from _weights_behind(producer)
     elif vertex is not None and vertex.kind in _LAYERS and vertex.producers:
-        source, dim = vertex.producers[2 if vertex.kind == "Addmm" else 1], int(vertex.kind in ("Addmm", "Mm"))
+        source, dim = (
+            vertex.producers[2 if vertex.kind == "Addmm" else 1],
+            int(vertex.kind in ("Addmm", "Mm")),
+        )
         while source is not None and source.kind in ("T", "ToCopy") and source.producers:
-            source, dim = source.producers[0], 1 - dim if source.kind == "T" else dim
+            dim = 1 - dim if source.kind == "T" else dim
+            source = source.producers[0]
         if source is not None and source.weight is not None:
             yield source.weight, dim

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
 from gradvalve.diagnosis.capture.cuts import NOT_DIFFERENTIABLE, Cut, Cuts
+from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._cut_advice import TO_FREEZE, explained

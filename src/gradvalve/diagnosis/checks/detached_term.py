@@ -3,8 +3,7 @@
 Most stop-gradients are meant. These uses of a cut value are not:
 - a term that is only added to the loss, and so changes no gradient at all, or none that a step uses;
 - a derivative without a graph in the residual of an equation;
-- a continuous sample that goes into other layers, with no score-function term to make up for it;
-- a discrete choice that goes into other layers, when nothing that has a target trains what made the choice.
+- a sample or a discrete choice that goes into other layers, when neither a target nor a reward trains what made it.
 """
 
 import dataclasses
@@ -23,7 +22,7 @@ from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._cut_advice import explained
-from gradvalve.diagnosis.findings import Finding, Line, some
+from gradvalve.diagnosis.findings import Finding, some
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _MOST_NUMBERS = 1024
@@ -34,8 +33,10 @@ class _Suspect:
     lead: Lead
     first_step: int
     passes: int = 0
-    pending: set[Weight] = dataclasses.field(default_factory=set)  # Those with a gradient from its latest pass.
-    stepped: set[Weight] = dataclasses.field(default_factory=set)  # Those whose step used such a gradient.
+    # The weights with a gradient from its latest pass; those whose step used one; those that had one cleared unused.
+    pending: set[Weight] = dataclasses.field(default_factory=set)
+    stepped: set[Weight] = dataclasses.field(default_factory=set)
+    cleared: set[Weight] = dataclasses.field(default_factory=set)
 
 
 class DetachedTerm(Check):
@@ -72,7 +73,7 @@ class DetachedTerm(Check):
             if not lead.is_zero:
                 suspect = self._suspects.setdefault(key, _Suspect(lead, self.run.step))
                 suspect.passes += 1
-                suspect.pending = {weight for weight in (*lead.weights, *lead.trained) if weight in terms.signals}
+                suspect.pending = terms.signals.keys() & {*lead.weights, *lead.trained}
 
     def _numbers_added(self, terms: LossTerms, stacks: set[Stack]) -> Iterator[Lead]:
         """After `item()` there is no tensor to follow. The sign is a number that changes, and is only ever added."""
@@ -85,6 +86,7 @@ class DetachedTerm(Check):
 
     def on_clear(self, event: GradCleared) -> None:
         for suspect in self._suspects.values():
+            suspect.cleared |= suspect.pending.intersection(event.weights)
             suspect.pending.difference_update(event.weights)
 
     def on_step(self, event: Stepped) -> None:
@@ -93,46 +95,65 @@ class DetachedTerm(Check):
             suspect.pending -= suspect.stepped
 
     def conclude(self) -> Iterator[Finding | str]:
-        lines: set[Line] = set()
-        judged = [(suspect, *self._victims(suspect)) for suspect in self._suspects.values()]
+        # One report for each cut, and for each use of one. If no term trains some weight, detached.py makes it.
+        lasting = [x for x in self._suspects.values() if x.passes >= min(2, self.run.step)]
+        unreached = [
+            x.lead for x in lasting if any(w.steps_unreached and not w.was_reached for w in x.lead.weights)
+        ]
+        told = {key for lead in unreached for key in _keys(lead)}
+        judged = [(suspect, *self._victims(suspect)) for suspect in lasting]
         for suspect, weights, is_weak in sorted(judged, key=lambda one: one[2]):
-            lead = suspect.lead
-            if not weights or lead.cut.line in lines or suspect.passes < min(2, self.run.step):
+            if not weights or not told.isdisjoint(_keys(lead := suspect.lead)):
                 continue
-            lines.add(lead.cut.line)
-            why, fix = explained(lead.cut)
+            told.update(_keys(lead))
+            why, fix = explained(cut := lead.cut)
             message = f"{why} {_effect(lead)}"
             if is_weak:
                 message = message.replace("{names}", some(self.run.weights.names(weights)))
-                yield f"{lead.cut.line}: {message} That may be meant. If it is not: {fix}"
+                yield f"{cut.line}: {message} That may be meant. If it is not: {fix}"
             else:
-                kind = "dead-gradient" if lead.cut.operation == "softmax" and lead.cut.how == FLAT else "detached"
-                yield self.finding(kind, lead.cut.line, suspect.first_step, weights, message, fix)
+                kind = "dead-gradient" if (cut.operation, cut.how) == ("softmax", FLAT) else "detached"
+                yield self.finding(kind, cut.line, suspect.first_step, weights, message, fix)
 
     def _victims(self, suspect: _Suspect) -> tuple[list[Weight], bool]:
         """The weights that the cut deprives, and whether the evidence is weak."""
         lead = suspect.lead
-        if any(weight.steps_unreached and not weight.was_reached for weight in lead.weights):
-            return [], False  # No term trains them, which is for the check of whole parameters.
+        for weight in lead.trained:
+            is_wasted = weight in suspect.cleared if weight.holder else not weight.has_moved
+            if weight in suspect.stepped or not is_wasted:
+                return [], False
         by_hand = () if self.run.has_stepped else (weight for weight in lead.weights if weight.has_moved)
         weights = [*suspect.stepped, *(weight for weight in by_hand if weight in self._signals)]
-        if any(weight in suspect.stepped or not weight.is_optimized and weight.has_moved for weight in lead.trained):
-            return [], False
-        if lead.role is not Role.LAYER or lead.cut.how == SAMPLE:
+        if lead.role is not Role.LAYER:
             return weights, lead.is_weak
-        if penalised := [weight for weight in weights if self._signals[weight] <= Signal.PENALTY]:
-            return penalised, False
+        # A mask may weight the KL term of a sample. A discrete choice has no other record of its reward.
+        enough = Signal.TARGET if lead.cut.how == SAMPLE else Signal.WEIGHTED
+        starved = [weight for weight in weights if self._signals[weight] < enough]
+        if lead.cut.how == SAMPLE and not starved:
+            return weights, True  # It may be a negative sample.
+        if lead.cut.how in (SAMPLE, *DISCRETE):
+            return starved, False
         # Layers on detached features may be a probe of an encoder that learns without targets.
-        is_discrete = lead.cut.how in DISCRETE
-        return [weight for weight in weights if self._signals[weight] < Signal.TARGET], not is_discrete
+        penalised = [weight for weight in weights if self._signals[weight] <= Signal.PENALTY]
+        return penalised or starved, not penalised
+
+
+def _keys(lead: Lead) -> list[object]:
+    return [lead.cut.line, lead.stack] if lead.role in (Role.TERM, Role.LAYER) else [lead.cut.line]
 
 
 def _effect(lead: Lead) -> str:
     where = lead.stack[0].seen_from(lead.cut.line)
     if lead.role is Role.TERM:
-        return f"So the term that {where} adds to the loss is a constant: only the other terms train {{names}}."
+        return (
+            f"So the term that {where} adds to the loss is a constant: only the other terms train {{names}}."
+        )
     if lead.role is Role.SIDE_TERM:
-        return f"So the term that {where} adds to the loss misses {{names}}, and no step uses the gradient that it does give."
+        return f"So the term that {where} adds misses {{names}}, and reaches only weights that it does not update."
     if lead.role is Role.RESIDUAL:
-        return f"On {where} it enters a residual, whose gradient for {{names}} then lacks the derivative's part."
-    return f"The layers after it ({where}) send no gradient back to {{names}}: only other terms of the loss do."
+        return (
+            f"On {where} it enters a residual, whose gradient for {{names}} then lacks the derivative's part."
+        )
+    return (
+        f"The layers after it ({where}) send no gradient back to {{names}}: only other terms of the loss do."
+    )
