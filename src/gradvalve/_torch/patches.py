@@ -45,6 +45,7 @@ Reads of the call stack:
     _warn_if_lowered             whether `run_decompositions()` is tracing
     whole_stack                  the doctor: the user's lines, and the user's names for parameters
     calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
+    sampling_distribution        the doctor: whether a distribution's `sample` has turned grad mode off
     checkpoint_call              `check_gradients`: the line that called a checkpoint
     variables_in                 the doctor: which variable holds a graph that a backward pass has failed in
     _rebind                      the doctor: the globals of scripts that are not in `sys.modules`

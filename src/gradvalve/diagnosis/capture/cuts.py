@@ -5,10 +5,11 @@ import enum
 import functools
 import operator
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gradvalve._torch.nodes import Node
+from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Line
 
@@ -121,6 +122,36 @@ class Use(NamedTuple):
     summands: int = 0  # For a TERM, as in `Trace`.
     is_subtracted: bool = False
     is_zero: bool = False
+
+
+class Signal(enum.IntEnum):
+    """What a weight's gradient can teach it."""
+
+    NONE = 0
+    PENALTY = 1  # It comes from a function of weights alone.
+    ACTIVATIONS = 2  # From a function of activations, with no target.
+    WEIGHTED = 3  # From one that data multiply.
+    TARGET = 4
+
+
+class Lead(NamedTuple):
+    """A use of a cut value that may be a fault. Its `role` is TERM, SIDE_TERM, RESIDUAL or LAYER."""
+
+    cut: Cut
+    role: Role
+    stack: Stack  # Of the use.
+    weights: list[Weight]  # Those to which the use sends no gradient.
+    is_weak: bool = False  # Whether healthy scripts often do the same.
+    is_zero: bool = False
+    trained: Sequence[Weight] = ()  # For a SIDE_TERM, those to which it does send a gradient.
+
+
+class LossTerms(NamedTuple):
+    leads: list[Lead]
+    signals: dict[Weight, Signal]
+    sums: set[Stack]  # The calls that add up the terms of the loss.
+    escapes: list[Lead]  # Values that left PyTorch and are no part of the graph. `stack` is where they left.
+    cut_slices: list[tuple[Node, Cut]]  # Layers of which the loss uses some outputs through a cut.
 
 
 def record(node: Node, use: Use) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,11 @@ from gradvalve._torch import nodes, watching
 from gradvalve._torch.nodes import LEAF, REARRANGEMENTS, Gradients, Node, function_of, hold_sources
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
+from gradvalve.diagnosis.capture.cuts import LossTerms
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.weights import Weight, WeightRegistry
 from gradvalve.diagnosis.findings import Line
-
-if TYPE_CHECKING:
-    from gradvalve.diagnosis.capture.loss_terms import LossTerms
 
 REPEATS = 6
 SEED = "seed"  # The kind of the vertex that stands for the loss.

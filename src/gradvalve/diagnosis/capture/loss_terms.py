@@ -1,11 +1,19 @@
 """Reads the records of traces.py off one backward pass: which cut values its loss uses, and in what way."""
 
-import enum
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from gradvalve._torch import nodes
-from gradvalve.diagnosis.capture.cuts import DISCRETE, SAMPLE, Cut, CutValue, Role, Use, uses_of
+from gradvalve.diagnosis.capture.cuts import (
+    DISCRETE,
+    SAMPLE,
+    CutValue,
+    Lead,
+    LossTerms,
+    Role,
+    Signal,
+    Use,
+    uses_of,
+)
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import Graph, Vertex
 from gradvalve.diagnosis.capture.weights import Weight
@@ -13,37 +21,8 @@ from gradvalve.diagnosis.capture.weights import Weight
 WeightsOf = Callable[[int], list[Weight]]
 
 
-class Signal(enum.IntEnum):
-    """What a weight's gradient can teach it."""
-
-    NONE = 0
-    PENALTY = 1  # It comes from a function of weights alone.
-    ACTIVATIONS = 2  # From a function of activations, with no target.
-    WEIGHTED = 3  # From one that data multiply.
-    TARGET = 4
-
-
+_SELECTING = nodes.FILLS | {"Where", "IndexPut", "Index"}
 _SIGNALS = {Role.DATA: Signal.ACTIVATIONS, Role.WEIGHTING: Signal.WEIGHTED, Role.TARGET: Signal.TARGET}
-
-
-class Lead(NamedTuple):
-    """A use of a cut value that may be a fault. Its `role` is TERM, SIDE_TERM, RESIDUAL or LAYER."""
-
-    cut: Cut
-    role: Role
-    stack: Stack  # Of the use.
-    weights: list[Weight]  # Those to which the use sends no gradient.
-    is_weak: bool = False  # Whether healthy scripts often do the same.
-    is_zero: bool = False
-    trained: Sequence[Weight] = ()  # For a SIDE_TERM, those to which it does send a gradient.
-
-
-class LossTerms(NamedTuple):
-    leads: list[Lead]
-    signals: dict[Weight, Signal]
-    sums: set[Stack]  # The calls that add up the terms of the loss.
-    escapes: list[Lead]  # Values that left PyTorch and are no part of the graph. `stack` is where they left.
-    cut_slices: list[tuple[Vertex, Cut]]  # Layers of which the loss uses some outputs through a cut.
 
 
 def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: WeightsOf) -> LossTerms:
@@ -79,7 +58,9 @@ def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: Wei
     ]
     sums = {vertex.call.stack for vertex in linear if vertex.kind in ("Add", "Sub", "Rsub")}
     sums -= {vertex.call.stack for vertex, _ in terms}
-    slices = [(v, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in effective]
+    # A comparison that only selects is a guard, as around a division.
+    used = {x for v, use in uses if use.role is Role.OPERAND and v.kind not in _SELECTING for x in use.values}
+    slices = [(v.node, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in used]
     return LossTerms(leads, signals, sums, numbers, slices)
 
 

@@ -78,8 +78,8 @@ class DeadSlice(Check):
                 self._suspect(slicing, _Cause("dead-gradient", vertex.line, why, fix))
 
     def on_backward(self, event: BackwardEnded) -> None:
-        for vertex, cut in event.graph.terms.cut_slices if event.graph.terms else ():
-            self._suspect(vertex, _Cause("detached", cut.line, *explained(cut)))
+        for node, cut in event.graph.terms.cut_slices if event.graph.terms else ():
+            self._suspect(event.graph.by_node.get(node), _Cause("detached", cut.line, *explained(cut)))
 
     def _suspect(self, vertex: Vertex | None, cause: _Cause) -> None:
         for weight, dim in _weights_behind(vertex):

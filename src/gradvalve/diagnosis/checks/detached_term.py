@@ -13,11 +13,10 @@ from torch import Tensor
 
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.cuts import DISCRETE, FLAT, SAMPLE, Cut, Role
+from gradvalve.diagnosis.capture.cuts import DISCRETE, FLAT, SAMPLE, Cut, Lead, LossTerms, Role, Signal
 from gradvalve.diagnosis.capture.events import BackwardEnded, Called, GradCleared, Run, Stepped
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import call_of
-from gradvalve.diagnosis.capture.loss_terms import Lead, LossTerms, Signal
 from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
