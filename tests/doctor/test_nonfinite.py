@@ -25,15 +25,17 @@ def test_every_fix_is_applied_by_a_script_that_checks_the_cure():
     ("name", "words"),
     [
         ("NaN in data from numpy", "The data already has NaN in 1 of 128 elements"),
-        ("NaN padding in a recurrent layer of ours", "the recurrent layer meets the NaN"),
+        ("NaN padding in a recurrent layer of ours", "in the module LSTM"),
         ("an inverted padding mask in MultiheadAttention", "every position masked"),
         ("equal eigenvalues under a loss on the vectors", "equal eigenvalues"),
         ("a row that a zero factor drops before its root is divided", "mul on line {before} drops"),
+        ("a row of zeros that is divided by its spread", "linear on line {before} drops"),
         ("shares of a row that a mask has emptied", "what mul on line {two_before} has masked"),
     ],
 )
 def test_the_message_says_what_happened(name, words, tmp_path):
     (finding,) = examine(tmp_path, SCRIPTS[name]).findings
+    assert "FusedDirection" not in finding.message
     assert words.format(before=finding.line - 1, two_before=finding.line - 2) in finding.message
 
 

@@ -70,6 +70,7 @@ class ForwardWatcher(TorchFunctionMode):
         self._watch, self._clips, self._grad_uses = watch, clips, grad_uses
         self.has_saving_hooks = False  # Whether tensors have been saved through hooks, as in a checkpoint.
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
+        self._conditions: WeakIdDict[bool] = WeakIdDict()  # Whether each boolean tensor depends on a weight.
         self._stops = StopWatcher(watch, self.retained)
         self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
@@ -178,6 +179,8 @@ class ForwardWatcher(TorchFunctionMode):
             has_condition = any(x.dtype is torch.bool and lineages.of(x).cuts for x in inputs)
         elif lineages.is_on and inputs:
             lineages.escape(name, inputs[0])
+        if nan_source is not None:
+            has_condition |= any(map(self._conditions.get, inputs))
         if tracked := [output for output in outputs if output.requires_grad]:
             self._stops.finite_calls += nan_source is None
             self.has_saving_hooks |= saving_hooks() is not None
@@ -187,6 +190,8 @@ class ForwardWatcher(TorchFunctionMode):
             ):  # The backend would have, had the code not been made to run eagerly.
                 for output in tracked:
                     track_masks(output)
+        elif outputs and outputs[0].dtype is torch.bool:
+            self._conditions[outputs[0]] = any(x.requires_grad or self._conditions.get(x) for x in inputs)
         if watch.run.is_examining:
             watch.emit(events.Called(name, args, kwargs, inputs, outputs, self._frames.user_line))
 
@@ -204,7 +209,9 @@ class ForwardWatcher(TorchFunctionMode):
             source.needs_reason = False
             with torch.no_grad():
                 source.reason = why_computed(name, args, kwargs, outputs[0])
-            if source.reason is Reason.ZERO_DIVISOR:
+            if source.reason is Reason.ZERO_DIVISOR or (
+                source.reason is Reason.ZERO_INPUT and "log" not in name
+            ):
                 source.has_variable_divisor = inputs[-1].requires_grad
                 if not self.has_saving_hooks and (mask := zeroing_call(inputs[-1])) is not None:
                     source.zeroed_by = mask.name, mask.stack[0]

@@ -27,6 +27,7 @@ class Reason(enum.Enum):
     ROUNDED_PROBABILITY = "A probability from softmax or sigmoid has rounded to exactly zero."
     CONSTANT_ZERO = "It takes the logarithm of zeros that no weight has produced."
     ZERO_DIVISOR = "The divisor is exactly zero there."
+    ZERO_INPUT = "Its input is exactly zero there."
     NO_EPS = "Its eps is zero in this dtype, and so is the spread that it divides by."
     INFINITE_FACTOR = "Zero times infinity is NaN."
     BAD_WEIGHT = "The bad values are in a parameter, and no optimizer step has put them there."
@@ -61,6 +62,8 @@ def why_computed(name: str, args: Sequence[Any], kwargs: dict[str, Any], output:
         return Reason.NEGATIVE_TARGET
     if name in _LOGARITHMS and not measure.has_nan(output) and output.amax() < math.inf:
         return _why_zero(inputs[0])
+    if name in ("rsqrt", "pow") and not measure.has_nan(output) and _is_zero_where_bad(inputs[0], output):
+        return Reason.ZERO_INPUT
     if name in DIVISIONS and _divides_by_zero(arguments, output):
         return Reason.ZERO_DIVISOR
     if name in _NORMS and not _is_huge(inputs[0]):
@@ -80,7 +83,7 @@ def _why_no_mean(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Re
 
 def _why_zero(argument: Tensor) -> Reason:
     if (node := node_of(argument)) is None:
-        return Reason.UNKNOWN if argument.requires_grad else Reason.CONSTANT_ZERO
+        return Reason.ZERO_INPUT if argument.requires_grad else Reason.CONSTANT_ZERO
     # Back through calls with one differentiable input, such as `1 - p` or `p.gather(...)`.
     for _ in range(4):
         if (kind := kind_of(node)) in SOFTMAXES or kind == "Sigmoid":
@@ -89,7 +92,7 @@ def _why_zero(argument: Tensor) -> Reason:
         if len(sources) != 1 or kind in ("Mul", "MaskedFill", "Where"):
             break
         node = sources[0]
-    return Reason.UNKNOWN
+    return Reason.ZERO_INPUT
 
 
 def _divides_by_zero(arguments: Sequence[Any], output: Tensor) -> bool:
@@ -97,7 +100,11 @@ def _divides_by_zero(arguments: Sequence[Any], output: Tensor) -> bool:
     operands = [x for x in arguments[:2] if isinstance(x, (Tensor, int, float))]
     has_divisor_first = len(operands) == 1 or (not isinstance(operands[1], Tensor) and operands[1] != 0)
     divisor = torch.as_tensor(operands[not has_divisor_first], device=output.device)
-    return bool(((divisor == 0) & ~output.isfinite()).any())
+    return _is_zero_where_bad(divisor, output)
+
+
+def _is_zero_where_bad(argument: Tensor, output: Tensor) -> bool:
+    return bool(((argument == 0) & ~output.isfinite()).any())
 
 
 def _may_be_mask(tensor: Tensor) -> bool:

@@ -41,6 +41,7 @@ class NanSource:
     # For a NaN computed from constant infinities, such as a mask of -inf: the line that wrote those.
     made_of: Line | None = None
     is_mask: bool = False  # Whether they are all -inf and were not computed, as in an attention mask.
+    has_led_to_nan: bool = False  # As an inf does when it is multiplied by zero.
     reason: Reason = Reason.UNKNOWN
     needs_reason: bool = False  # True until the ForwardWatcher has looked at the call's arguments.
     has_variable_divisor: bool = False  # Whether a divisor that is zero depends on a weight.
@@ -82,6 +83,9 @@ class NanSources:
                 self._sources[output] = found
                 if (base := base_of(output)) is not None:
                     self._sources.setdefault(base, found)
+                for statistic in inputs[1:] if name in ("batch_norm", "instance_norm") else ():
+                    if not measure.is_finite(statistic):  # A running one, which the call has updated.
+                        self._sources.setdefault(statistic, found)
             elif self._sources:
                 self._sources.pop(output, None)
         return found
@@ -113,6 +117,7 @@ class NanSources:
             return source if carrier is output and source.is_nan else new_source(COMPUTED, source.line)
         if is_pointwise(name) and _has_new_elements(bad, output) and not _has_bad_number(args):
             return new_source(COMPUTED)
+        source.has_led_to_nan |= is_nan
         return source
 
     def _given(self, name: str, tensor: Tensor) -> NanSource:

@@ -117,6 +117,7 @@ FOR_ZERO_DIVISOR = (
     "Divide by torch.where(d == 0, 1, d), which changes no other element. If the quotient has a limit there, "
     "as sin(x) / x has, use its series near zero."
 )
+FOR_ZERO_INPUT = "Add a small number to its input, as in x + 1e-6, or leave out the elements that are zero."
 FOR_NO_EPS = "Give it an eps above zero, such as 1e-5, or 1e-3 in float16."
 
 _BY_REASON = {
@@ -130,6 +131,7 @@ _BY_REASON = {
     Reason.ROUNDED_PROBABILITY: FOR_ROUNDED_PROBABILITY,
     Reason.CONSTANT_ZERO: FOR_CONSTANT_ZERO,
     Reason.ZERO_DIVISOR: FOR_ZERO_DIVISOR,
+    Reason.ZERO_INPUT: FOR_ZERO_INPUT,
     Reason.NO_EPS: FOR_NO_EPS,
     Reason.INFINITE_FACTOR: FOR_INFINITE_FACTOR,
     Reason.BAD_WEIGHT: FOR_BAD_WEIGHT,
@@ -221,6 +223,10 @@ def for_slope(operation: str, source: NanSource | None) -> str:
         return FOR_INFINITE_MASK
     # An infinite quotient that left the loss finite has a meaning, which another divisor would change.
     return FOR_SMALL_DIVISOR if source.reason is Reason.ZERO_DIVISOR else for_source(source)
+
+
+def for_singular_point(operation: str) -> str:
+    return FOR_LENGTH if operation.removeprefix("the derivative of ") in _LENGTHS else FOR_SERIES
 
 
 def for_masked(source: NanSource | None, is_compiled: bool) -> str:

@@ -1,19 +1,20 @@
 """Finds the mask that drops a NaN, and tells whether dropping it leaves the true gradient."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.nodes import FILLS, LEAF, Gradients, result_shape
+from gradvalve._torch.nodes import ADDED_PRODUCTS, FILLS, LEAF, MATRIX_PRODUCTS, Gradients, result_shape
 from gradvalve._torch.watching import undispatched
 from gradvalve.diagnosis.capture.graph import Graph, Vertex, toward_loss
 from gradvalve.diagnosis.capture.library_lines import hides_masks
-from gradvalve.diagnosis.capture.nan_reasons import Reason
 from gradvalve.diagnosis.findings import Line
 
 # A function of a length alone is even, so its slope at zero is 0.
 _LENGTHS = {"Norm", "LinalgVectorNorm", "Sqrt", "Abs", "Hypot", "Cdist", "Pdist"}
+_PRODUCTS = {*MATRIX_PRODUCTS, *ADDED_PRODUCTS, "Convolution", "Linear"}
 _CONDITIONAL = FILLS | {"Where", "IndexPut"}
 # Their backward pass copies or drops each element of the gradient, and reads no weight.
 _SELECTIONS = _CONDITIONAL | {"Index", "Slice", "Select", "MaskedSelect", "Nansum", "NanToNum", "Gather"}
@@ -30,9 +31,13 @@ def mask_of(vertex: Vertex, masked: Graph) -> Vertex | None:
     if (twin := masked.by_node.get(vertex.node) or next(twins, None)) is None:
         return None
     # A quotient sends zeros to its divisor wherever its numerator is zero, so it masks only as a last resort.
-    # A zero factor before the operation drops its elements too.
-    found = [x for x in (*toward_loss(twin), *_upstream([twin], ()), twin) if x.adds_zeros]
-    return next((x for x in found if x.kind != "Div" and x is not twin), next(iter(found), None))
+    later = [x for x in toward_loss(twin) if x.adds_zeros]
+    # An earlier product drops the elements that a constant factor or a row of its input has made zero.
+    earlier = (
+        x for x in _upstream([twin], ()) if x.adds_zeros or (x.kind in _PRODUCTS and None in x.producers)
+    )
+    masks = itertools.chain((x for x in later if x.kind != "Div"), earlier, later, [twin] * twin.adds_zeros)
+    return next(masks, None)
 
 
 def selection_of(vertex: Vertex, gradients: Gradients) -> Vertex | None:
@@ -55,13 +60,14 @@ def selection_of(vertex: Vertex, gradients: Gradients) -> Vertex | None:
 
 def why_mask_is_wrong(vertex: Vertex, mask: Vertex) -> str | None:
     """The end of a sentence, if the mask stands in for a removable singularity, whose true slope need not be 0."""
-    if mask.call.name.startswith("the derivative of") and mask.call.stack == vertex.call.stack:
-        is_inside = mask.call.name == vertex.call.name and mask.kind in _CONDITIONAL
-        return "PyTorch's own formula puts a constant there, which has no slope" if is_inside else None
+    is_same_call = mask.line == vertex.line and mask.call.name == vertex.call.name
+    if is_same_call and vertex.call.name.startswith("the derivative of"):
+        return "PyTorch's formula for the first derivative treats that point apart, and has no slope there"
     source = vertex.call.nan_source
-    if source is None or source.reason is not Reason.ZERO_DIVISOR or not source.has_variable_divisor:
+    # A quotient that stays infinite is a true pole, where no slope is right.
+    if source is None or not source.has_variable_divisor or not (source.is_nan or source.has_led_to_nan):
         return None
-    if not source.is_nan or not (mask.kind == "NanToNum" or mask.call.has_variable_condition):
+    if not (mask.kind == "NanToNum" or mask.call.has_variable_condition):
         return None
     has_constant_branch = sum(producer is not None for producer in mask.producers) == 1
     is_filling = mask.kind in _CONDITIONAL or mask.kind in ("NanToNum", "CopySlices")

@@ -201,7 +201,8 @@ class NonFinite(Check):
         if masked is not None and not is_genuine:
             mask = masking.mask_of(vertex, masked)
             if mask is not None and (why := masking.why_mask_is_wrong(vertex, mask)):
-                return "nonfinite-gradient", f". The loss uses them, but {why}.", advice.FOR_SERIES
+                fix = advice.for_singular_point(vertex.call.name)
+                return "nonfinite-gradient", f". The loss uses them, but {why}.", fix
             dropper = (
                 "the loss" if mask is None else f"{mask.call.name} on {mask.line.seen_from(vertex.line)}"
             )
