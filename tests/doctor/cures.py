@@ -19,7 +19,7 @@ def has_true_gradient(loss_of, *holders):
     """
     weights = list(_tensors(holders))
     is_wide = weights[0].is_cpu
-    step, tolerance = (1e-6, 1e-5) if is_wide else (3e-3, 5e-2)
+    step, tolerance = (1e-6, 1e-5) if is_wide else (3e-3, 3e-3)
 
     def repeated():
         torch.manual_seed(1)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.cuts import NOT_DIFFERENTIABLE, Cut, Cuts
+from gradvalve.diagnosis.capture.cuts import DERIVATIVE, NOT_DIFFERENTIABLE, Cut, Cuts
 from gradvalve.diagnosis.capture.events import BackwardEnded, LossHasNoGraph, Run, Stepped
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
@@ -44,8 +44,11 @@ class Detached(Check):
                 suspect.changes, suspect.norm = suspect.changes + (norm != suspect.norm), norm
 
     def _suspect(self, cuts: Cuts) -> None:
-        # A comparison is usually just a mask. Those go first, so that any other cut overwrites `latest`.
-        for cut, weights in reversed(sorted(cuts, key=lambda pair: pair[0].how == NOT_DIFFERENTIABLE)):
+        # A comparison is usually just a mask, and a first-order gradient is often meant. Those go first, so that any
+        # other cut overwrites `latest`.
+        for cut, weights in reversed(
+            sorted(cuts, key=lambda pair: pair[0].how in (NOT_DIFFERENTIABLE, DERIVATIVE))
+        ):
             for weight in weights:
                 if (known := self._suspects.get(weight)) is not None:
                     known.latest = cut
