@@ -20,6 +20,7 @@ from gradvalve.diagnosis.checks._displacement import (
     slopes,
     snapshot,
 )
+from gradvalve.diagnosis.checks._outlier import Outlier
 
 WINDOW = 12  # The level of the loss is the median of this many passes.
 _DECAY = 0.97  # Of the ceiling, in each pass.
@@ -38,7 +39,6 @@ _CALM_PASSES = 4
 # A bounded loss cannot rise far. This multiple of the first one counts, if it comes in the first passes, and each
 # update has moved the weights by this share of their size.
 _WORSE, _EARLY_PASSES, _VIOLENT = 1.3, 16, 0.15
-_DAMPED, _FROZEN = 10, 50  # Factors by which an outlier has shrunk an adaptive optimizer's steps.
 
 
 @dataclasses.dataclass
@@ -54,23 +54,6 @@ class Rise:
     weights: list[Weight]
     alive: dict[Weight, float]  # The gradient norms until then.
     is_slight: bool = False  # Then a single good loss is enough to take it back.
-
-
-@dataclasses.dataclass
-class Outlier:
-    """One batch with a far larger gradient than any other, at weights that had only had ordinary updates."""
-
-    step: int
-    index: int
-    loss: float
-    norm: float
-    usual_norm: float
-    level: float  # Of the loss before it.
-    was_learning: bool  # Whether the loss was still falling, or had hardly had the time to.
-    weights: list[Weight]
-    count: int = 1
-    worst_after: float = 0.0  # The highest level in the passes that follow it closely.
-    damping: float = 0.0  # By how much the optimizer's second moment still shrinks the steps.
 
 
 class LossCurve:
@@ -96,7 +79,6 @@ class LossCurve:
         self._anchor_gradients: Snapshot = {}
         self._anchor_norms, self._anchor_index = event.norms, 0
         self._suspect_since: int | None = None  # The step from which the updates account for the rise.
-        self._was_outlier = False
 
     @property
     def level(self) -> float:
@@ -123,25 +105,34 @@ class LossCurve:
                     self._judge_start(loss, event)
             self.norms = event.norms
         self.recent.append(loss)
-        if (outlier := self.outlier) is not None and self.count - outlier.index in (WINDOW, 3 * WINDOW):
-            outlier.worst_after = max(outlier.worst_after, self.level)
+        if (outlier := self.outlier) is not None and 0 < (age := self.count - outlier.index) <= 3 * WINDOW:
+            if age <= WINDOW:
+                outlier.norms_after.append(norm)
+            if age % WINDOW == 0:
+                outlier.worst_after = max(outlier.worst_after, self.level)
 
     def _judge(self, loss: float, norm: float, event: PassEnded) -> None:
         self.is_signed |= loss < 0
-        is_suspect = loss > _SUSPECT * self.ceiling and (self.first_promise or 0) > 0
-        if is_suspect and self._blame_updates(loss, event):
+        is_above = loss > self.ceiling and (self.first_promise or 0) > 0
+        is_suspect = is_above and loss > _SUSPECT * self.ceiling
+        # An old anchor cannot tell what the last update did, and one that is like those before it makes no jump.
+        is_new_data = is_suspect and self.calm_passes >= _CALM_PASSES and self.count - self._anchor_index > 1
+        is_new_data = is_new_data and loss > _SUSPECT * self.recent[-1]
+        if is_suspect and not is_new_data and self._blame_updates(loss, event):
             self.calm_passes = 0
             return
-        self._suspect_since, self.calm_passes = None, self.calm_passes + 1
-        self.ceiling = max(abs(loss), _DECAY * self.ceiling)
+        self.calm_passes += 1
         self.usual_norm, self.largest_norm = max(norm, 0.9 * self.usual_norm), max(norm, self.largest_norm)
-        if is_suspect or (self._run.is_examining and self._is_anchor_due()):
-            self._anchor, self._anchor_norms, self._anchor_index = (
-                snapshot(event.norms),
-                event.norms,
-                self.count,
-            )
-            self._anchor_gradients = self._gradients(self._anchor) if self.first_promise is None else {}
+        if is_above and not is_suspect:
+            return  # The ceiling stays, so that a slow rise is tested too.
+        self._suspect_since, self.ceiling = None, max(abs(loss), _DECAY * self.ceiling)
+        is_due = self.count <= 2 * _CALM_PASSES or self.count - self._anchor_index >= WINDOW
+        if is_suspect or (is_due and self._run.is_examining):
+            self._drop_anchor(event)
+
+    def _drop_anchor(self, event: PassEnded) -> None:
+        self._anchor, self._anchor_norms, self._anchor_index = snapshot(event.norms), event.norms, self.count
+        self._anchor_gradients = self._gradients(self._anchor) if self.first_promise is None else {}
 
     def _judge_start(self, loss: float, event: PassEnded) -> None:
         if self.count > _EARLY_PASSES or self.is_signed:
@@ -156,9 +147,6 @@ class LossCurve:
                     self.rise = Rise(
                         max(0, self._run.step - self.count + 1), self.count, *facts, is_slight=True
                     )
-
-    def _is_anchor_due(self) -> bool:
-        return self.count <= 2 * _CALM_PASSES or self.count - self._anchor_index >= WINDOW
 
     def _moved(self, since: Snapshot) -> dict[Weight, Shift]:
         return shifts(since, snapshot(weight for weight in since if weight.holder in self.holders))
@@ -220,15 +208,8 @@ class LossCurve:
                 self.rise, self.has_overflowed = Rise(self._first_bad_update(), self.count, *facts, {}), True
 
     def _is_outlier(self, loss: float, norm: float, event: PassEnded) -> bool:
-        was_outlier, self._was_outlier = self._was_outlier, False
-        if was_outlier and self.outlier is not None and norm > 0.1 * self.outlier.norm:
-            if self._blame_updates(loss, event):
-                return True
-            if self.outlier.count == 1:
-                self.outlier = None  # The data has changed for good.
-            return False
         is_spike = norm > _SPIKE * self.usual_norm and norm > _RECORD * self.largest_norm
-        if not (is_spike and self.calm_passes >= _CALM_PASSES):
+        if not is_spike or self.calm_passes < _CALM_PASSES:
             return False
         if (known := self.outlier) and (self.count - known.index < WINDOW or self.has_harmed(known)):
             known.count += 1
@@ -237,20 +218,14 @@ class LossCurve:
             was_learning = level < 0.8 * older or self.count < 3 * WINDOW
             facts = loss, norm, self.usual_norm, level, was_learning, [*event.norms]
             self.outlier = Outlier(self._run.step, self.count, *facts)
-        self._was_outlier = True
+        self.calm_passes = 0
+        self._drop_anchor(event)
         return True
 
     def has_harmed(self, outlier: Outlier) -> bool:
-        """Whether the loss rose after it and is still higher, or stopped falling because the steps have shrunk."""
         if self.rise is not None and 0 < self.rise.index - outlier.index <= WINDOW:
             return True
-        if self.count - outlier.index < WINDOW:
-            return False
-        level, margin = self.level, abs(outlier.level)
-        if outlier.damping >= _FROZEN and outlier.was_learning and level > 0.01 * self.start:
-            return True
-        higher = min(level, outlier.worst_after) - outlier.level
-        return higher > (0.3 if outlier.damping >= _DAMPED else 2) * margin and higher > 0.002 * self.start
+        return self.count - outlier.index >= WINDOW and outlier.has_harmed(self.level, self.start)
 
 
 def _farthest(moved: dict[Weight, Shift]) -> Weight:

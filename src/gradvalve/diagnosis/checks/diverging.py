@@ -4,17 +4,16 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from gradvalve.diagnosis.capture import events, measure
 from gradvalve.diagnosis.capture.weights import Holder
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._displacement import Snapshot, sampled
-from gradvalve.diagnosis.checks._loss_curve import WINDOW, LossCurve, Outlier, Rise
+from gradvalve.diagnosis.checks._loss_curve import WINDOW, LossCurve, Rise
+from gradvalve.diagnosis.checks._outlier import DAMPED, Outlier
 from gradvalve.diagnosis.findings import Finding, Line
 
 _MOST_CURVES = 32
-_SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")  # Adam's, RMSprop's and Adagrad's.
 _RANGE_TEST = 1000  # The factor by which such a test raises the rate, by the same ratio at every step.
 
 
@@ -119,7 +118,7 @@ class Diverging(Check):
             if ratio > 2:
                 curve.calm_passes = 0  # What follows is the new rate's doing, and no batch's.
             if curve.outlier is not None and self.run.is_examining:
-                curve.outlier.damping = _damping(event, curve.outlier)
+                curve.outlier.measure_damping(event)
 
     def _blame(self, curve: LossCurve, rise: Rise) -> _Blame:
         if (holder := rise.culprit.holder) is None or (schedule := self._schedules.get(holder)) is None:
@@ -203,7 +202,7 @@ class Diverging(Check):
             f"{outlier.norm / (outlier.usual_norm or outlier.norm):,.0f} times the usual. The update of {{names}} has "
             f"done lasting harm: the loss was near {outlier.level:.3g} before it, and ends {end}."
         )
-        if outlier.damping >= 10:
+        if outlier.damping >= DAMPED:
             message += f" The optimizer's second moment still shrinks each step {outlier.damping:,.0f} times."
         limit = float(f"{outlier.usual_norm:.1g}") or 1.0
         fix = (
@@ -217,19 +216,6 @@ def _momentum(event: events.Stepped) -> float:
     """SGD's, by which later updates outgrow the first."""
     momentum = event.optimizer.param_groups[0].get("momentum")
     return min(momentum, 0.999) if isinstance(momentum, float) else 0.0
-
-
-def _damping(event: events.Stepped, outlier: Outlier) -> float:
-    """The root of the optimizer's second moment, over the usual norm of the gradients that it is given."""
-    total = 0.0
-    for tensor in event.tensors.values():
-        state: Any = event.optimizer.state.get(tensor)
-        moment = next(
-            (state[key] for key in _SECOND_MOMENTS if isinstance(state, dict) and key in state), None
-        )
-        if (values := measure.values(moment)) is not None:
-            total += values.float().sum().item()
-    return math.sqrt(total) / max(outlier.usual_norm, math.hypot(*event.gradient_norms.values()), 1e-30)
 
 
 def _round_down(value: float) -> float:
