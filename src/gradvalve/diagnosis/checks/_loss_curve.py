@@ -78,6 +78,7 @@ class LossCurve:
         self._anchor: Snapshot = {}
         self._anchor_gradients: Snapshot = {}
         self._anchor_norms, self._anchor_index = event.norms, 0
+        self._blamed_loss = 0.0
         self._suspect_since: int | None = None  # The step from which the updates account for the rise.
 
     @property
@@ -157,12 +158,19 @@ class LossCurve:
             self._anchor_gradients = {}
 
     def _blame_updates(self, loss: float, event: PassEnded) -> bool:
+        if self._suspect_since is not None and loss < 1.2 * self._blamed_loss:
+            return self.count - self._anchor_index < 8 * WINDOW  # The last test holds for a while.
         moved = self._moved(self._anchor)
         added = slopes(moved, self._gradients(self._anchor), event.norms)
         if not sum(added.values()) > _EXPLAINED * (loss - self.ceiling):
             return False
-        step = self._suspect_since = self._first_bad_update()
         change = relative_change(moved, event.norms)
+        if change < 1 and self.outlier is not None and self.count - self.outlier.index <= WINDOW:
+            return (
+                False  # The ceiling is still that of the data before the outlier, which may be here to stay.
+            )
+        step = self._suspect_since = self._first_bad_update()
+        self._blamed_loss = loss
         is_far = change >= _FAR and loss > _RISE * self.ceiling and not self.is_signed
         if is_far or (loss > _RUNAWAY * max(self.ceiling, self.start) and change >= _FAR / 3):
             culprit = max(added, key=added.__getitem__)
@@ -222,9 +230,17 @@ class LossCurve:
         self._drop_anchor(event)
         return True
 
+    def follows_outlier(self) -> bool:
+        """Whether the rise came right after an outlier, and so is not the rate's doing."""
+        return bool(self.rise and self.outlier and 0 < self.rise.index - self.outlier.index <= WINDOW)
+
     def has_harmed(self, outlier: Outlier) -> bool:
-        if self.rise is not None and 0 < self.rise.index - outlier.index <= WINDOW:
-            return True
+        if self.rise is not None and self.follows_outlier():
+            return (
+                self.has_overflowed
+                or max(self.level, self.recent[-1]) > outlier.level
+                or bool(self.dead(self.rise))
+            )
         return self.count - outlier.index >= WINDOW and outlier.has_harmed(self.level, self.start)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import deque
 from collections.abc import Iterator
 
 from gradvalve.diagnosis.capture import events, measure
@@ -41,7 +40,7 @@ class _Blame:
 class Diverging(Check):
     def __init__(self, run: events.Run) -> None:
         super().__init__(run)
-        self._curves: deque[LossCurve] = deque()
+        self._curves: list[LossCurve] = []
         self._blames: dict[LossCurve, _Blame] = {}
         self._schedules: dict[Holder | None, _Schedule] = {}
         self._unstepped: set[LossCurve] = set()  # Those whose gradients the coming steps will use.
@@ -112,7 +111,7 @@ class Diverging(Check):
         ratio = rate / schedule.rate if schedule.rate else 1.0
         schedule.growth = ratio * (schedule.growth if abs(ratio - schedule.ratio) < 1e-3 else 1.0)
         schedule.first_rate, schedule.rate, schedule.ratio = schedule.first_rate or rate, rate, ratio
-        for curve in self._unstepped:
+        for curve in tuple(self._unstepped):  # A copy, since several threads may train.
             if holder not in curve.holders:
                 curve.holders = {weight.holder for weight in curve.weights} & curve.holders | {holder, None}
             if ratio > 2:
@@ -133,7 +132,7 @@ class Diverging(Check):
             if outlier is not None and curve.has_harmed(outlier) and (harm or rise is None):
                 if outlier.count <= 1 + (curve.count - outlier.index) / 5:
                     found.setdefault(curve.stack[0], self._of_outlier(curve, outlier))
-            elif harm:
+            elif harm and not curve.follows_outlier():
                 blame = self._blames[curve]
                 if self._is_a_trial(curve, blame):
                     yield (
