@@ -68,7 +68,8 @@ class LossCurve:
         self.start = self.ceiling = abs(event.loss or 0.0)  # The ceiling is a maximum that decays.
         self.recent: deque[float] = deque(maxlen=4 * WINDOW)
         self.norms = event.norms
-        self.is_signed = self.has_overflowed = False
+        self.is_signed, self.is_finite = False, True
+        self.has_overflowed = False  # Whether a rise has ended in NaN or inf.
         self.usual_norm = self.largest_norm = 0.0
         # The fall that the first update promised, as a share of the loss. It is negative in gradient ascent.
         self.first_promise: float | None = None
@@ -92,7 +93,8 @@ class LossCurve:
         norm = math.hypot(*event.norms.values())
         if self._anchor_gradients and (self._run.is_examining or self.count - self._anchor_index == 1):
             self._judge_first_update()
-        if not math.isfinite(loss):
+        self.is_finite = math.isfinite(loss)
+        if not self.is_finite:
             self._after_overflow()
             return
         if math.isfinite(norm):
@@ -194,7 +196,8 @@ class LossCurve:
         """Whether the loss is no better than it was at the start, or than it was before the rise."""
         since = min(WINDOW, self.count - rise.index + 1)
         share = _WORSE if rise.is_slight else 0.5 if self.is_steep(rise) else 0.8
-        return statistics.median(list(self.recent)[-since:]) > share * max(self.start, rise.before)
+        lower_quartile = sorted(latest := list(self.recent)[-since:])[len(latest) // 4]
+        return lower_quartile > share * max(self.start, rise.before)
 
     def is_steep(self, rise: Rise) -> bool:
         return rise.peak > _STEEP * max(rise.before, self.start)
@@ -209,6 +212,8 @@ class LossCurve:
         """A loss that overflows at once shows no rise. Only the size of the move can tell of the rate."""
         if self.rise is not None and self.is_steep(self.rise):
             self.has_overflowed = True
+        elif self._run.weights_are_nonfinite:
+            return  # The step itself has made the NaN, as Adam's does in float16.
         elif (self.first_promise or 0) > 0 and self.count - self._anchor_index <= 3:
             moved = {weight: shift for weight, shift in self._moved(self._anchor).items() if shift.size}
             if (change := relative_change(moved, self._anchor_norms)) >= _LEAP:

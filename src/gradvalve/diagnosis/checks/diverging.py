@@ -116,7 +116,13 @@ class Diverging(Check):
                 curve.holders = {weight.holder for weight in curve.weights} & curve.holders | {holder, None}
             if ratio > 2:
                 curve.calm_passes = 0  # What follows is the new rate's doing, and no batch's.
-            if curve.outlier is not None and self.run.is_examining:
+            if (
+                curve.outlier is not None
+                and event.overflow is not None
+                and curve.count == curve.outlier.index
+            ):
+                curve.outlier = None  # The overflow is a finding of its own.
+            elif curve.outlier is not None and self.run.is_examining:
                 curve.outlier.measure_damping(event)
 
     def _blame(self, curve: LossCurve, rise: Rise) -> _Blame:
@@ -146,7 +152,7 @@ class Diverging(Check):
     def _harm(self, curve: LossCurve, rise: Rise) -> str:
         """What is left of the rise at the end, or nothing if the run has shrugged it off."""
         is_steep = curve.is_steep(rise)
-        if curve.has_overflowed or self.run.weights_are_nonfinite:
+        if not curve.is_finite or self.run.weights_are_nonfinite:
             return "It ends in NaN or inf." if is_steep else ""
         if curve.count - rise.index < WINDOW and not is_steep:
             return ""
@@ -174,14 +180,15 @@ class Diverging(Check):
         rise, schedule = blame.rise, blame.schedule
         # A sound first update promises to remove only a part of the loss.
         factor = 0.2 / (curve.first_promise or 1.0)
+        most = 0.03 if curve.is_steep(rise) else 0.1
         if schedule is None:
             rate, fix = (
                 "of this update",
-                f"Divide the learning rate by {_round_down(3 / min(0.1, factor)):,.0f}.",
+                f"Divide the learning rate by {_round_down(3 / min(most, factor)):,.0f}.",
             )
         else:
             advised = _round_down(
-                min(0.1 * schedule.rate, factor * schedule.first_rate * (1 - schedule.momentum))
+                min(most * schedule.rate, factor * schedule.first_rate * (1 - schedule.momentum))
             )
             rate, fix = f"of {schedule.rate:.3g}", f"Lower the learning rate to lr={advised:g}."
             if schedule.rate > 2 * schedule.first_rate:
