@@ -195,9 +195,10 @@ class LossCurve:
     def is_stuck(self, rise: Rise) -> bool:
         """Whether the loss is no better than it was at the start, or than it was before the rise."""
         since = min(WINDOW, self.count - rise.index + 1)
-        share = _WORSE if rise.is_slight else 0.5 if self.is_steep(rise) else 0.8
+        reference = max(self.start, rise.before)
+        share = _WORSE if rise.is_slight else 0.5 if rise.peak > 10 * reference else 0.8
         lower_quartile = sorted(latest := list(self.recent)[-since:])[len(latest) // 4]
-        return lower_quartile > share * max(self.start, rise.before)
+        return lower_quartile > share * reference
 
     def is_steep(self, rise: Rise) -> bool:
         return rise.peak > _STEEP * max(rise.before, self.start)
