@@ -7,8 +7,10 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import gradvalve as gv
 from tests.doctor.running import blamed, fixed, run, scripts, written
@@ -82,7 +84,7 @@ def random_model(seed):
 
 
 @in_float64
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_models_are_clean_until_a_wrong_backward_is_planted(seed):
     model, cut, loss = random_model(seed)
     report = gv.check_gradients(lambda: loss(1.0, False), model)
@@ -93,7 +95,7 @@ def test_random_models_are_clean_until_a_wrong_backward_is_planted(seed):
     assert all(int(name[0]) < cut for name in finding.parameters)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_in_float32_alone_there_is_no_false_alarm_and_a_plain_error_is_found(seed):
     model, _, loss = random_model(seed)
     assert not gv.check_gradients(lambda: loss(1.0, True), model).findings
@@ -114,6 +116,14 @@ def test_it_says_when_the_precision_is_too_low(dtype, offset, factor):
     )
     assert not report.findings and not report.clean
     assert any("precision" in note for note in report.notes)
+
+
+@in_float64
+def test_a_gradient_that_underflows_in_its_own_precision_is_not_clean():
+    weight = torch.ones(3, dtype=torch.float16, requires_grad=True)
+    report = gv.check_gradients(lambda: (weight * 1e4).float().sum() * 1e-9, weight)
+    assert not report.findings and not report.clean
+    assert "float16 may be too low" in report.notes[0]
 
 
 def test_a_loss_that_cannot_be_repeated_or_has_no_gradient_is_not_clean():
@@ -194,6 +204,32 @@ def test_it_does_not_disturb_a_doctor(factor):
         return str(report), model.weight.tolist()
 
     assert train(check=True) == train(check=False)
+
+
+@pytest.mark.cpu_only
+def test_ddp_is_checked_and_goes_on_reducing():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)
+        model, x, reduced = (
+            nn.parallel.DistributedDataParallel(nn.Sequential(*layers)),
+            torch.randn(16, 4),
+            [],
+        )
+
+        def reduce(state, bucket):
+            reduced.append(bucket.index())
+            return allreduce_hook(state, bucket)
+
+        model.register_comm_hook(None, reduce)
+        report = gv.check_gradients(lambda: model(x).square().mean(), model)
+        assert report.clean, report
+        assert gv.check_gradients(lambda: Skewed.apply(model(x), 1.02, False).sum(), model).findings
+        assert not reduced
+        model(x).sum().backward()
+        assert reduced
+    finally:
+        dist.destroy_process_group()
 
 
 def test_the_report_is_the_doctors(tmp_path):

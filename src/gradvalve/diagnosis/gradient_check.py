@@ -13,8 +13,7 @@ from gradvalve import trees
 from gradvalve._torch.tensors import are_plain, transforms_active
 from gradvalve.diagnosis.capture import suspended
 from gradvalve.diagnosis.capture.frames import UserFrames
-from gradvalve.diagnosis.differences import wording
-from gradvalve.diagnosis.differences.calls import norm
+from gradvalve.diagnosis.differences import precision, wording
 from gradvalve.diagnosis.differences.functions import Kind, Verdict, examine
 from gradvalve.diagnosis.differences.objective import Gradient, Objective
 from gradvalve.diagnosis.differences.parameters import named_parameters
@@ -25,13 +24,9 @@ from gradvalve.diagnosis.findings import Conclusions, Finding, Line, counted, so
 from gradvalve.diagnosis.report import Report
 from gradvalve.diagnosis.report.charts import Charts
 from gradvalve.diagnosis.session import Session
-from gradvalve.kernels.numerics import widest_dtype
 
 _NONFINITE_KINDS = ("nonfinite-loss", "masked-nan", "nonfinite-gradient")
 _OWN_FUNCTIONS = ("torch.", "gradvalve.")
-_LARGEST_ROUNDING = (
-    0.25  # The share of a gradient that its own precision may change before that is worth a note.
-)
 
 
 @dataclasses.dataclass
@@ -91,7 +86,7 @@ class _Check:
     def run(self) -> Conclusions:
         if self._names:
             native = self._objective.gradient()
-            if _is_finite(native):
+            if native.is_finite:
                 self._compare(native)
             else:
                 self._explain_nonfinite(native)
@@ -120,7 +115,7 @@ class _Check:
         if kinked := [i for i, outcome in outcomes.items() if outcome is Outcome.KINK]:
             for i, value in search.nudge(kinked).items():
                 objective.point[i] = value
-            if _is_finite(nearby := objective.gradient()):
+            if (nearby := objective.gradient()).is_finite:
                 objective.record()
                 (search := Search(objective, nearby)).run(kinked)
                 outcomes, faults = outcomes | search.outcomes, faults + search.faults
@@ -149,39 +144,17 @@ class _Check:
                     )
 
     def _in_best_precision(self, native: Gradient) -> Gradient:
-        objective = self._objective
-        real = min((widest_dtype(x.device) for x in objective.params), key=lambda dtype: dtype.itemsize)
-        if native.dtype is real and all(x.dtype.to_real() is real for x in objective.params):
+        if (wide := precision.widest_gradient(self._objective, native)) is None:
             return native
-        objective.compute_in(real)
-        try:
-            wide = objective.gradient()
-        except Exception:  # Some code, such as a compiled extension, takes only its own dtype.
-            wide = None
-        # A wider tensor gets other random numbers. Without those, another loss means that the code has misread one.
-        limit = 100 * native.noise + 1e-3 * abs(native.loss)
-        if (
-            wide is None
-            or not _is_finite(wide)
-            or not (native.is_random or abs(wide.loss - native.loss) <= limit)
-        ):
-            objective.compute_in(None)
-            return native
-        pairs = enumerate(zip(native.tensors, wide.tensors, strict=True))
-        errors = {i: (norm(a - b), norm(b)) for i, (a, b) in pairs if a is not None and b is not None}
-        least = torch.finfo(native.dtype).eps * max((size for _, size in errors.values()), default=0.0)
-        spoiled = [
-            i for i, (error, size) in errors.items() if error > _LARGEST_ROUNDING * size and size > least
-        ]
-        if spoiled and not native.is_random:
+        if spoiled := precision.spoiled_by_rounding(self._objective, native, wide):
             self._unchecked.append(
-                f"The gradient of {self._some(spoiled)} is far from what the same code gives in {_name(real)}, and "
-                f"only that one was checked. The precision of {_name(native.dtype)} may be too low for it."
+                f"The gradient of {self._some(spoiled)} is far from what the same code gives in {wide.dtype_name}, "
+                f"and only that one was checked. The precision of {native.dtype_name} may be too low for it."
             )
-        elif native.dtype.itemsize < 4:
+        elif native.dtype.itemsize < min(4, wide.dtype.itemsize):
             self._notes.append(
-                f"The precision of {_name(native.dtype)} is too low for finite differences, so the same code was "
-                f"checked in {_name(real)}."
+                f"The precision of {native.dtype_name} is too low for finite differences, so the same code was "
+                f"checked in {wide.dtype_name}."
             )
         return wide
 
@@ -220,7 +193,7 @@ class _Check:
         def having(outcome: Outcome) -> list[int]:
             return sorted(i for i, found in outcomes.items() if found is outcome)
 
-        dtype, right = _name(gradient.dtype), having(Outcome.AGREES)
+        dtype, right = gradient.dtype_name, having(Outcome.AGREES)
         if noisy := having(Outcome.NOISE):
             advice = (
                 ""
@@ -268,13 +241,3 @@ class _Check:
 
     def _some(self, params: list[int]) -> str:
         return some([self._names[i] for i in params])
-
-
-def _is_finite(gradient: Gradient) -> bool:
-    return math.isfinite(gradient.loss) and all(
-        x is None or bool(x.isfinite().all()) for x in gradient.tensors
-    )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

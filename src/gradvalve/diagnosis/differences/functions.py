@@ -1,8 +1,6 @@
 """Judges whether a custom Function's `backward` is the derivative of its `forward`, or is meant not to be."""
 
 import enum
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +10,15 @@ from gradvalve._torch.tensors import are_plain
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.measure import tensors_in
 from gradvalve.diagnosis.differences.calls import dot, norm
+from gradvalve.diagnosis.differences.fit import TOLERANCE, Fit
 from gradvalve.diagnosis.differences.jacobian import Column, Jacobian
 from gradvalve.diagnosis.differences.sandbox import Habits, IrreversibleCall, Sandbox
 from gradvalve.kernels.numerics import widest_dtype
 
-_TOLERANCE = 0.05  # Fast approximations of a derivative, such as GELU's, stay below this.
 _MOST_TESTED, _MOST_JUDGED = 16, 3  # Inputs. A test takes 2 runs of `forward`, and a judgement about 100.
 _ITERATIONS = 8  # A line that runs this often is in a solver's loop.
 _SMALL = 2.0**-20  # An arriving gradient that no clip acts on.
+_JUMPS = "its forward has jumps"
 
 
 class Kind(enum.IntEnum):
@@ -82,9 +81,8 @@ class _Examination:
         verdicts = []
         for position in doubtful:
             verdicts.append(self._judge(position, sent)._replace(position=position))
-            if (
-                verdicts[-1].kind is Kind.SURROGATE
-            ):  # The slopes for a quantiser's scale and bounds are made up too.
+            # With a step in one input, such as a quantised weight, the slopes for the others are made up too.
+            if verdicts[-1].kind is Kind.SURROGATE or verdicts[-1].reason == _JUMPS:
                 return verdicts[-1]
         return max(verdicts, key=lambda verdict: verdict.kind, default=Verdict(Kind.RIGHT))
 
@@ -99,26 +97,26 @@ class _Examination:
         if not bool(gradient.isfinite().all()):
             return Verdict(Kind.UNKNOWN, "its gradient is not finite")
         if self._is_identity(position):
-            is_reversed = any(
-                x.shape == value.shape and dot(x, gradient) < 0 for x in self._jacobian.arriving
-            )
+            alike = (x for x in self._jacobian.arriving if x.shape == value.shape)
+            is_reversed = any(dot(x, gradient) < -0.7 * norm(x) * norm(gradient) for x in alike)
             return Verdict(Kind.SURROGATE if is_reversed else Kind.DELIBERATE, "its forward is the identity")
         columns = self._jacobian.columns(position)
         if not columns:
             return self._judge_unmeasured(position)
-        if (fit := _Fit(columns, gradient)).error <= _TOLERANCE:
+        if (fit := Fit(columns, gradient)).error <= TOLERANCE:
             return Verdict(Kind.RIGHT)
+        is_flat = not any(column.steepness for column in columns)
+        if not is_flat and norm(gradient) and _are_close([self._backward(-1.0)[position]], [gradient], 1e-6):
+            return Verdict(Kind.WRONG, "it ignores the gradient that arrives", ignores_gradient=True)
         if self._jacobian.has_jump(position):
-            is_right_elsewhere = _Fit([x for x in columns if x.steepness], gradient).error <= _TOLERANCE
+            is_right_elsewhere = Fit([x for x in columns if x.steepness], gradient).error <= TOLERANCE
             if is_right_elsewhere or fit.is_mostly_made_up:
                 return Verdict(Kind.SURROGATE, "its forward is a step function")
-            return Verdict(Kind.DELIBERATE, "its forward has jumps")
-        if not any(column.steepness for column in columns):
+            return Verdict(Kind.DELIBERATE, _JUMPS)
+        if is_flat:
             return Verdict(Kind.SURROGATE, "its forward is flat")
         if not norm(gradient) and not self._is_leaf[position] and any(map(norm, sent.values())):
             return Verdict(Kind.DELIBERATE, "it treats one of its inputs as a constant")
-        if norm(gradient) and _are_close([self._backward(-1.0)[position]], [gradient], 1e-6):
-            return Verdict(Kind.WRONG, "it ignores the gradient that arrives", ignores_gradient=True)
         if reason := self._purpose(position, gradient, columns, fit):
             return Verdict(Kind.DELIBERATE, reason)
         return Verdict(Kind.WRONG, fit.describe())
@@ -136,18 +134,22 @@ class _Examination:
         others = {i: args[i] * 0.9 + (0.0 if norm(args[i]) else 0.1) for i in self._sandbox.live}
         return any(_are_close([x], [others[position]], 1e-12) for x in self._sandbox.forward(others))
 
-    def _purpose(self, position: int, gradient: Tensor, columns: list[Column], fit: "_Fit") -> str:
+    def _purpose(self, position: int, gradient: Tensor, columns: list[Column], fit: Fit) -> str:
         """The evidence that the difference is meant, if there is any."""
         offset = self._backward(0.0)[position].nan_to_num()
-        if norm(offset) and _Fit(columns, gradient - offset).error <= _TOLERANCE:
+        if norm(offset) and Fit(columns, gradient - offset).error <= TOLERANCE:
             return "it adds a term of its own to the true gradient"
         if not self._is_linear(position, gradient, offset):
-            small = _Fit(columns, (self._backward(_SMALL)[position] - offset) / _SMALL)
-            if small.error <= _TOLERANCE or fit.never_opposes or fit.cosine > 0.9:
+            small = Fit(columns, (self._backward(_SMALL)[position] - offset) / _SMALL)
+            if small.error <= TOLERANCE or fit.never_opposes or fit.cosine > 0.9:
                 return "it clips, normalises or thins out the gradient"
         if fit.leaks:
             return "it passes a gradient where its forward is flat"
-        if fit.is_capped:
+        if fit.cosine > 0.5 and _are_close([gradient], self._jacobian.arriving, 1e-6):
+            again = self._sandbox.forward({position: self._outputs[0]})
+            if _are_close(again, self._outputs, 1e-5):
+                return "it passes straight through a projection"
+        if fit.is_capped or fit.is_damped:
             return "it limits the slope where its forward is steepest"
         if self._has_own_setting(position, gradient):
             return "it depends on an argument that its forward does not use"
@@ -186,62 +188,6 @@ class _Examination:
                 if is_unused and not _are_close([self._backward(1.0, change)[position]], [gradient], 1e-6):
                     return True
         return False
-
-
-class _Fit:
-    """A gradient beside the true slopes, on the sampled elements."""
-
-    def __init__(self, columns: list[Column], gradient: Tensor) -> None:
-        self._pairs = pairs = [(dot(gradient, column.direction), column) for column in columns]
-        claimed, true = [c for c, _ in pairs], [column.slope for column in columns]
-        sizes = math.hypot(*claimed), math.hypot(*true)
-        product = sum(c * t for c, t in zip(claimed, true, strict=True))
-        self.error = math.dist(claimed, true) / (max(sizes) or 1.0)
-        self.cosine = product / (sizes[0] * sizes[1]) if all(sizes) else 0.0
-        self._factor = product / sizes[1] ** 2 if sizes[1] else 0.0
-        self.is_proportional = abs(self.cosine) > 0.9999 and sum(map(bool, true)) > 2
-        self.is_mostly_made_up = sizes[1] < 0.7 * sizes[0]
-        self._is_single = len(pairs) == 1
-
-    def _all(self, test: Callable[[float, Column], bool]) -> bool:
-        return all(test(claimed, column) for claimed, column in self._pairs)
-
-    @property
-    def never_opposes(self) -> bool:
-        return self._all(lambda claimed, column: claimed == 0 or claimed * column.slope > 0)
-
-    @property
-    def leaks(self) -> bool:
-        """Whether it is not zero where `forward` is flat, and has the right sign elsewhere."""
-        is_zero_where_flat = self._all(lambda claimed, column: bool(column.steepness) or not claimed)
-        return not is_zero_where_flat and self._all(
-            lambda c, column: not column.steepness or c * column.slope > 0
-        )
-
-    @property
-    def is_capped(self) -> bool:
-        """Whether it is right over a range of steepness, and stays near the ends of that range outside it."""
-        shares = [
-            (claimed / column.slope, column.steepness) for claimed, column in self._pairs if column.slope
-        ]
-        right = [steepness for share, steepness in shares if abs(share - 1) <= 0.01]
-        if len(right) < 2 or len({round(math.log(steepness), 2) for _, steepness in shares}) < 3:
-            return False
-        low, high = min(right), max(right)
-        return all(
-            0.9 * high < share * x < x if x > high else x < low and 0 < share * x < 1.1 * low
-            for share, x in shares
-            if abs(share - 1) > _TOLERANCE
-        ) and any(share < 1 - _TOLERANCE and x > high for share, x in shares)
-
-    def describe(self) -> str:
-        if self._all(lambda claimed, _: not claimed):
-            return "it gives no gradient to an input on which the result depends"
-        if (self.is_proportional or self._is_single) and abs(self._factor + 1) < 0.01:
-            return "its sign is wrong"
-        if self.is_proportional or self._is_single:
-            return f"it gives {self._factor:.3g} times the true gradient"
-        return f"it differs from finite differences by {self.error:.0%}"
 
 
 def _are_close(first: list[Tensor], second: list[Tensor], share: float) -> bool:

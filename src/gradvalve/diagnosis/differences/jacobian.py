@@ -10,7 +10,7 @@ from gradvalve.diagnosis.differences.calls import SEED, dot, norm, rms
 from gradvalve.diagnosis.differences.sandbox import Sandbox
 
 _ELEMENTS = 32  # Sampled from an input.
-_PIECES, _LEVELS = 8, 4  # Of the search for a jump.
+_PIECES, _LEVELS = 6, 6  # Of the search for a jump.
 
 
 class Column(NamedTuple):
@@ -56,9 +56,10 @@ class Jacobian:
             direction = direction * 1j if value.is_complex() and count % 2 else direction
             direction = direction + direction.mH if is_symmetric else direction
             step = (1e-4 if self.is_double else 3e-3) * max(abs(dot(value, direction)), typical / 10)
+            # Unequal steps, since two equal ones could each climb one stair of a rounded result, and agree.
             right, left = (
                 (self._at(position, value + signed * direction) - self._center) / signed
-                for signed in (step, -step)
+                for signed in (step, -0.71 * step)
             )
             slopes = (right + left) / 2
             rounding = self._eps * norm(self._center * (slopes != 0)) / step
@@ -70,6 +71,9 @@ class Jacobian:
         return found
 
     def has_jump(self, position: int) -> bool:
+        return any(self._finds_jump(position) for _ in range(2))
+
+    def _finds_jump(self, position: int) -> bool:
         """Zooms in on the most irregular piece of a long line through the input. Only a jump keeps its size."""
         value = self._sandbox.args[position]
         direction = self.random_like(value) * (rms(value) or 1.0)
@@ -84,7 +88,7 @@ class Jacobian:
             irregular = (changes - changes.median(0).values).abs().nan_to_num(0, 0, 0).amax(1)
             start += length * int(irregular.argmax())
             sizes.append(irregular.max().item())
-        is_steady = all(0.6 * a < b < 1.6 * a for a, b in itertools.pairwise(sizes[1:]))
+        is_steady = all(0.6 * a < b < 1.6 * a for a, b in itertools.pairwise(sizes[-3:]))
         return is_steady and sizes[-1] > max(100 * self._eps, 1e-5) * rms(self._center)
 
     def _at(self, position: int, value: Tensor) -> Tensor:

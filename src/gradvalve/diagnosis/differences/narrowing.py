@@ -6,10 +6,12 @@ is left over at each operation adds up to the error in the loss's slope, so the 
 """
 
 import collections
+import contextlib
 import functools
 import inspect
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
@@ -39,9 +41,11 @@ def narrow(objective: Objective, gradient: Gradient, found: Comparison) -> Culpr
     for signed in (step, -step):
         sides.append(Trace(objective.frames, is_detailed=True))
         objective.loss_at(objective.moved(direction, signed), sides[-1])
+        sides[-1].drop_graph()
     base = Trace(objective.frames, is_detailed=True)
     ledger = _Ledger(base, sides, step, [(objective.params[i], x) for i, x in direction.items()])
-    inlined = objective.gradient(base, ledger.open, is_inlined=lambda _: True)
+    with ledger.hooks:  # They refer to the ledger and it to their nodes, a cycle that Python cannot collect.
+        inlined = objective.gradient(base, ledger.open, is_inlined=lambda _: True)
 
     def shift_from(other: Gradient) -> float:
         pairs = [
@@ -71,6 +75,7 @@ class _Ledger:
     ) -> None:
         self._base, self._sides, self._step, self._leaves = base, sides, step, leaves
         self._changes: dict[Slot, Tensor] = {}
+        self.hooks = contextlib.ExitStack()
         self.owners: dict[Node, Call] = {}
         self.of_calls: dict[Call, float] = collections.defaultdict(float)
         # What a result receives beyond what was sent to it, which is the work of a hook.
@@ -84,14 +89,17 @@ class _Ledger:
             for node in nodes_behind(self.owners):
                 if nodes.kind_of(node) == nodes.LEAF and id(node.variable) in directions:
                     self._changes[node, 0] = directions[id(node.variable)]
-                    node.register_prehook(functools.partial(self._receive, node))
+                    self._hook(node.register_prehook, self._receive, node)
             for node in self.owners:
                 if nodes.kind_of(node) == nodes.CUSTOM:
-                    node.register_prehook(functools.partial(self._book_grad, node, 1))
-                    node.register_hook(functools.partial(self._book_grad, node, -1))
-                node.register_hook(functools.partial(self._after, node))
+                    self._hook(node.register_prehook, self._book_grad, node, 1)
+                    self._hook(node.register_hook, self._book_grad, node, -1)
+                self._hook(node.register_hook, self._after, node)
             if (change := self._changes.get(root := (loss.grad_fn, loss.output_nr))) is not None:
                 self.of_slots[root] -= change.sum().item()
+
+    def _hook(self, register: Callable[..., Any], method: Callable[..., None], *args: Any) -> None:
+        self.hooks.enter_context(register(functools.partial(method, *args)))
 
     def _add(self, call: Call) -> None:
         """A call owns the nodes of its results, and those behind them that no earlier call owns."""
@@ -100,6 +108,8 @@ class _Ledger:
             return
         for slot, right, left in zip(call.slots, *others, strict=True):
             self._changes.setdefault(slot, (right - left) / (2 * self._step))
+        for values in (call.values, *others):
+            values.clear()
         new = (node for node, _ in call.slots if node not in self.owners)
         for node in nodes_behind(new, lambda node: node in self.owners or nodes.kind_of(node) == nodes.LEAF):
             self.owners[node] = call

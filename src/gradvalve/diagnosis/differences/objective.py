@@ -36,6 +36,14 @@ class Gradient(NamedTuple):
     dtype: torch.dtype  # The least precise among the results that the gradient passes through.
     is_random: bool  # Whether PyTorch drew random numbers.
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and all(x is None or bool(x.isfinite().all()) for x in self.tensors)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
 
 class _CompiledMasks(Interceptor):
     """Does what our backend of torch.compile would have, had the code not been made to run eagerly."""
@@ -107,7 +115,10 @@ class Objective:
             before_backward(loss)
             tensors = [None if x is None else x.detach().to_dense() for x in self.backward(loss)]
         for tensor, value in zip(tensors, self.point, strict=True):
-            rounding.add(value, tensor)
+            if (
+                value.dtype.to_real() is rounding.dtype or self._real is None
+            ):  # Or else it is cast up, exactly.
+                rounding.add(value, tensor)
         return Gradient(rounding.loss, tensors, math.hypot(*rounding.terms), rounding.dtype, is_random)
 
     @contextlib.contextmanager

@@ -21,9 +21,9 @@ _ABSENT = object()
 
 
 class PythonState:
-    """Saves the random generators that `roots` lead to, and the attributes of the modules.
+    """Saves the random generators that `roots` lead to, the attributes of modules, and variables that hold tensors.
 
-    With `everything`, it also saves the globals, captured variables, classes and containers on the way.
+    With `everything`, it also saves the other globals, captured variables, classes and containers on the way.
     """
 
     def __init__(self, roots: Iterable[Any], frames: UserFrames, *, everything: bool) -> None:
@@ -78,6 +78,8 @@ class PythonState:
         if issubclass(kind, (dict, list, set, collections.deque, tuple)):
             if saves and not issubclass(kind, tuple) and len(value) <= _WIDEST_SAVED:
                 self._undo.append(functools.partial(_refill, value, _content(value)))
+            elif kind is dict and len(value) <= _WIDEST_SEARCHED:
+                self._save_names(value, list(value))
             return (
                 ()
                 if len(value) > _WIDEST_SEARCHED
@@ -112,7 +114,7 @@ class PythonState:
                 yield cell.cell_contents
             except ValueError:  # The variable has no value yet.
                 continue
-            if self._everything:
+            if self._everything or _holds_tensors(cell.cell_contents):
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
         if self._frames.own_file(function.__code__) is None:
             return
@@ -124,10 +126,13 @@ class PythonState:
             vars(x) for x in map(scopes[0].get, names) if type(x) is types.ModuleType and self._is_users(x)
         ]
         for scope in scopes:
-            before = {name: scope.get(name, _ABSENT) for name in names}
-            yield from before.values()
-            if self._everything:
-                self._undo.append(functools.partial(_reset_names, scope, before))
+            yield from map(scope.get, names)
+            self._save_names(scope, names)
+
+    def _save_names(self, scope: dict[Any, Any], names: Iterable[Any]) -> None:
+        wanted = (name for name in names if self._everything or _holds_tensors(scope.get(name)))
+        if before := {name: scope.get(name, _ABSENT) for name in wanted}:
+            self._undo.append(functools.partial(_reset_names, scope, before))
 
     def _is_users(self, owner: Any) -> bool:
         """For a class or a Python module."""
@@ -142,6 +147,11 @@ class PythonState:
         if not isinstance(file, str):
             return name == "__main__"
         return self._frames.own_file(compile("", file, "exec")) is not None
+
+
+def _holds_tensors(value: Any) -> bool:
+    """Whether it is a tensor, or a tuple of them such as an LSTM's state."""
+    return issubclass(type(value[0] if type(value) is tuple and value else value), torch.Tensor)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -121,16 +121,28 @@ class Search:
             self._check(group[start : start + size], direction, sizes)
 
     def _check_one(self, i: int, direction: Tensor, allowed: float) -> None:
-        if (fault := self._fault_over(i)) is not None:  # One step is enough to confirm what is expected.
-            first = slopes.difference(self._objective, self._gradient, {i: direction}, fault.difference.step)
-            if abs(first.error) > 5 * (allowed + first.resolution) + abs(first.gap):
-                fault.params.append(i)
-                self.outcomes[i] = Outcome.DIFFERS
-                return
-        found = self._compare({i: direction}, allowed, self.precision.steps)
-        outcome = self._blame(i, found) if found.outcome is Outcome.DIFFERS else found.outcome
+        fault = self._fault_over(i)
+        if fault is not None and self._is_plainly_wrong(i, fault.difference.step):
+            outcome = Outcome.DIFFERS
+        else:
+            found = self._compare({i: direction}, allowed, self.precision.steps)
+            outcome = found.outcome
+            if outcome is Outcome.DIFFERS and fault is None:
+                outcome = self._blame(i, found)
+        if outcome is Outcome.DIFFERS and fault is not None:
+            fault.params.append(i)
         if outcome in (Outcome.AGREES, Outcome.DIFFERS) or self.outcomes.get(i) in (None, Outcome.NOISE):
             self.outcomes[i] = outcome
+
+    def _is_plainly_wrong(self, i: int, step: float) -> bool:
+        """A single run, which is enough to confirm what a known fault leads one to expect."""
+        if self.precision is not slopes.DOUBLE:  # Its steps are so large that curvature would count.
+            return False
+        claimed, error = slopes.one_sided(self._objective, self._gradient, {i: self._uphill(i)}, step)
+        resolution = self._gradient.noise / step
+        return abs(claimed) > 100 * resolution and abs(error) > 5 * (
+            self.precision.tolerance * abs(claimed) + resolution
+        )
 
     def _check_stuck(self, params: list[int]) -> None:
         """Moves the elements whose gradient is exactly zero, by large steps.

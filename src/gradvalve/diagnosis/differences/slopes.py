@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradvalve.diagnosis.differences.calls import dot
+from gradvalve.diagnosis.differences.calls import dot, norm
 from gradvalve.diagnosis.differences.objective import Gradient, Objective, Shift
 
 
@@ -47,20 +47,26 @@ class Comparison(NamedTuple):
     difference: Difference
 
 
+def one_sided(objective: Objective, gradient: Gradient, direction: Shift, step: float) -> tuple[float, float]:
+    """The slope by the gradient, and the difference quotient minus that."""
+    values = objective.moved(direction, step)
+    # By the move that the weights have made after rounding.
+    moves = {i: value - objective.point[i] for i, value in values.items()}
+    change = sum(
+        dot(tensor, move) for i, move in moves.items() if (tensor := gradient.tensors[i]) is not None
+    )
+    if sum(map(norm, moves.values())) < abs(step) * sum(map(norm, direction.values())) / 2:
+        return change / step, math.nan
+    try:
+        loss = objective.loss_at(values)
+    except (RuntimeError, ValueError, AssertionError, IndexError):  # The move has left the loss's domain.
+        loss = math.nan
+    return change / step, (loss - gradient.loss - change) / step
+
+
 def difference(objective: Objective, gradient: Gradient, direction: Shift, step: float) -> Difference:
-    claimed, errors = 0.0, []
-    for signed in (step, -step):
-        values = objective.moved(direction, signed)
-        # By the move that the weights have made after rounding.
-        pairs = ((gradient.tensors[i], value - objective.point[i]) for i, value in values.items())
-        change = sum(dot(tensor, move) for tensor, move in pairs if tensor is not None)
-        try:
-            loss = objective.loss_at(values)
-        except (RuntimeError, ValueError, AssertionError, IndexError):  # The move has left the loss's domain.
-            loss = math.nan
-        claimed += change / signed / 2
-        errors.append((loss - gradient.loss - change) / signed)
-    return Difference(step, claimed, sum(errors) / 2, errors[0] - errors[1], gradient.noise / step)
+    (first, right), (second, left) = (one_sided(objective, gradient, direction, x) for x in (step, -step))
+    return Difference(step, (first + second) / 2, (right + left) / 2, right - left, gradient.noise / step)
 
 
 def compare(

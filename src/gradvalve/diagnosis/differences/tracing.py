@@ -27,6 +27,9 @@ class Call:
     key: Key
     values: list[Tensor]  # Its results that have a graph.
     slots: list[Slot]
+    results: list[
+        Tensor
+    ]  # The same, not copied. In torch 2.9 only a tensor keeps a custom Function's node alive.
     shapes: list[torch.Size]  # Of its inputs and results.
     # Digests of the arguments that have no graph: the boolean and integer tensors, and the real numbers.
     conditions: list[float]
@@ -86,7 +89,9 @@ class Trace(Interceptor):
         live = [x for x in outputs if node_of(x) is not None and is_plain(x)]
         if not (live or application or any(x.requires_grad for x in inputs)):
             return
-        call = Call(self._keys.next(name), [], [_slot(x) for x in live], [], [], [], [], None, application)
+        call = Call(
+            self._keys.next(name), [], [_slot(x) for x in live], live, [], [], [], [], None, application
+        )
         call.values = [x.detach().clone() if self._is_detailed else x.detach() for x in live]
         self.calls[call.key] = call
         if self._is_detailed:
@@ -97,6 +102,11 @@ class Trace(Interceptor):
             cut = (x for x in outputs if trees.is_differentiable(x) and not x.requires_grad and is_plain(x))
             call.escaped = _digests((*cut, *_numbers((result,))))
             call.checkpoint = self.checkpoint_call() if saving_hooks() else None
+
+    def drop_graph(self) -> None:
+        self.hooks.clear()
+        for call in self.calls.values():
+            call.slots, call.results, call.application = [], [], None
 
     def checkpoint_call(self) -> Line | None:
         is_outside = False
