@@ -193,7 +193,7 @@ DOCTOR = Feature(
     _C.DisableTorchFunction _C._len_torch_function_stack _C._get_function_stack_at overrides._push_mode
     Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
     _C._autograd._unsafe_set_version_counter _standard_gamma distributions.dirichlet._Dirichlet
-    nn.modules._functions:BackwardHookFunction
+    nn.modules._functions.BackwardHookFunction
     overrides._pop_mode overrides._pop_mode_temporarily overrides._get_current_function_mode
     Tensor._base optim.Optimizer.profile_hook_step utils.checkpoint:CheckpointFunction
     _C._is_fwd_grad_enabled Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
