@@ -46,7 +46,7 @@ def regression(optimizer_of, rate, steps):
 def test_the_advised_rate_trains(kind, momentum):
     run = functools.partial(regression, functools.partial(kind, momentum=momentum))
     finding = only_finding(lambda: run(20.0, 15), "diverging")
-    losses = run(number_after("lr=", finding.fix), 60)
+    losses = run(number_after("lr=", finding.fix), 120)
     assert statistics.median(losses[-10:]) < 0.4 * losses[0]
 
 

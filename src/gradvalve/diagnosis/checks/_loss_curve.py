@@ -79,7 +79,7 @@ class LossCurve:
         self._anchor: Snapshot = {}
         self._anchor_gradients: Snapshot = {}
         self._anchor_norms, self._anchor_index = event.norms, 0
-        self._blamed_loss = 0.0
+        self._blamed_loss, self._culprit = 0.0, next(iter(event.norms))
         self._suspect_since: int | None = None  # The step from which the updates account for the rise.
 
     @property
@@ -118,10 +118,12 @@ class LossCurve:
         self.is_signed |= loss < 0
         is_above = loss > self.ceiling and (self.first_promise or 0) > 0
         is_suspect = is_above and loss > _SUSPECT * self.ceiling
-        # An old anchor cannot tell what the last update did, and one that is like those before it makes no jump.
-        is_new_data = is_suspect and self.calm_passes >= _CALM_PASSES and self.count - self._anchor_index > 1
-        is_new_data = is_new_data and loss > _SUSPECT * self.recent[-1]
-        if is_suspect and not is_new_data and self._blame_updates(loss, event):
+        # An old anchor cannot tell what the last update did. An ordinary one makes no jump, so a jump is new data.
+        is_anchor_old = self.calm_passes >= _CALM_PASSES and self.count - self._anchor_index > 1
+        if is_suspect and is_anchor_old and loss <= _SUSPECT * self.recent[-1]:
+            self._drop_anchor(event)  # The next pass tests one update.
+            return
+        if is_suspect and not is_anchor_old and self._blame_updates(loss, event):
             self.calm_passes = 0
             return
         self.calm_passes += 1
@@ -140,7 +142,7 @@ class LossCurve:
     def _judge_start(self, loss: float, event: PassEnded) -> None:
         if self.count > _EARLY_PASSES or self.is_signed:
             self._origin = {}
-        elif loss > _WORSE * self.start and (self.first_promise or 0) > 0:
+        elif _WORSE * self.start < loss < 10 * self.start and (self.first_promise or 0) > 0:
             moved = {weight: shift for weight, shift in self._moved(self._origin).items() if shift.size}
             if (change := relative_change(moved, self._first_norms)) >= max(1, _VIOLENT * self.count):
                 added = sum(slopes(moved, self._gradients(self._origin), event.norms).values())
@@ -171,11 +173,13 @@ class LossCurve:
             return (
                 False  # The ceiling is still that of the data before the outlier, which may be here to stay.
             )
+        if self._suspect_since is None:  # Later, all weights are thrown about.
+            self._culprit = max(added, key=added.__getitem__)
         step = self._suspect_since = self._first_bad_update()
         self._blamed_loss = loss
         is_far = change >= _FAR and loss > _RISE * self.ceiling and not self.is_signed
         if is_far or (loss > _RUNAWAY * max(self.ceiling, self.start) and change >= _FAR / 3):
-            culprit = max(added, key=added.__getitem__)
+            culprit = self._culprit
             self.rise = Rise(
                 step, self.count, self.ceiling, loss, change, culprit, [*moved], self._anchor_norms
             )

@@ -154,7 +154,7 @@ def _fix(one: _Explosion) -> str:
     if one.is_stack:  # A clip would bound the gradient, and leave the forward pass chaotic.
         return "Start from smaller weights, as nn.init.xavier_normal_ gives."
     hook = f"write h = gv.hook({clip}, h) at every repeat"
-    span = max(2, round(one.repeats / math.log2(one.growth)))  # Over which the gradient doubles.
+    span = max(2, round(one.repeats / math.log(one.growth, 1.25)))  # Over which it grows by a quarter.
     return (
         f"Truncate the backward pass with h = h.detach() every {span:,} repeats, or {hook}. "
         "If the weights are learnt from a random start, make that smaller."
