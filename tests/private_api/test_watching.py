@@ -39,15 +39,15 @@ def test_backward_and_grad_go_through_one_engine_call():
 
 def test_a_function_is_seen():
     x = torch.ones((), requires_grad=True)
-    with watching.around_functions(lambda apply, name, args, kwargs: (name, apply(*args, **kwargs))):
-        name, y = Twice.apply(x)
-    assert (name, y.item(), nodes.function_of(y.grad_fn)) == ("Twice", 2, Twice)
+    with watching.around_functions(lambda apply, cls, args, kwargs: (cls, apply(*args, **kwargs))):
+        function, y = Twice.apply(x)
+    assert (function, y.item(), nodes.function_of(y.grad_fn)) == (Twice, 2, Twice)
 
 
 def test_modes_see_no_grad_and_can_be_hidden():
     mode, x = Listing(), torch.ones(1)
     without_it = torch.overrides.has_torch_function((x,))  # A default device is a mode too.
-    with watching.entered(mode), watching.hidden_from_fast_paths(mode):
+    with watching.RemovableMode().entered(mode), watching.hidden_from_fast_paths(mode):
         assert torch.overrides.has_torch_function((x,)) == without_it
         with watching.unwatched():
             x.sin()

@@ -196,7 +196,7 @@ DOCTOR = Feature(
     nn.modules._functions.BackwardHookFunction
     overrides._pop_mode overrides._pop_mode_temporarily overrides._get_current_function_mode
     Tensor._base optim.Optimizer.profile_hook_step utils.checkpoint:CheckpointFunction
-    _C._is_fwd_grad_enabled Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
+    _C._is_fwd_grad_enabled autograd._get_sequence_nr utils._python_dispatch:TorchDispatchMode
     """,
     needs=(_BACKWARD_PASSES,),
 )

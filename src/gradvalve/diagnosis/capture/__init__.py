@@ -52,11 +52,13 @@ def capturing(watch: Watch, steps: StepWatcher) -> Iterator[None]:
             yield
         except BaseException as error:
             watch.run.was_cut_short |= not isinstance(error, (SystemExit, GeneratorExit))
+            watch.guarded(watch.backlog.catch_up_on_all)
             if isinstance(error, Exception):
                 watch.guarded(watch.emit, ScriptRaised(error))
             raise
         finally:
             _close()
+            watch.backlog.clear()
 
 
 @contextlib.contextmanager

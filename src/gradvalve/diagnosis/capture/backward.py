@@ -73,6 +73,7 @@ class BackwardWatcher:
                 return self._run_unexamined(go, this, outline, loss, retain)
             return self._run_examined(go, this, outline, loss, retain, create_graph, inputs)
         except Exception as error:
+            watch.guarded(watch.backlog.catch_up_on_all)
             watch.guarded(watch.emit, BackwardRaised(list(roots), error, call.stack[0]))
             raise
         finally:
@@ -137,6 +138,7 @@ class BackwardWatcher:
         is_finite = True
         if watch.pace.is_surprising(outline, norms.values()):
             is_finite = self._examine_afterwards(this._replace(inputs=list(leaves.values())))
+        watch.backlog.settle()
         self._end(this, loss, norms, is_finite)
         for node in () if retain else outline.nodes:
             watching.free_saved_tensors(node)
@@ -156,6 +158,7 @@ class BackwardWatcher:
             graph.release()
 
     def _prepare(self, graph: Graph, this: Pass, create_graph: bool, inputs: Any = ()) -> list[Vertex]:
+        self._watch.backlog.catch_up_on_all()
         added = graph.add(this.roots, this.seeds, this.call, oldest_of(inputs))
         for vertex in () if create_graph else added:
             if vertex.info is not None:
@@ -203,7 +206,7 @@ class BackwardWatcher:
         if loss is None and any(weight.is_trained for weight in weights):
             bad = [v for v in bad if v.weight and (v.weight.is_trained or v.weight.was_reached)]
         for leaf in graph.leaves:
-            if leaf.weight and leaf.is_reached:
+            if leaf.weight and leaf.is_reached and not (graph.returns_gradients and leaf.weight.holder):
                 leaf.weight.was_reached = True
         cuts = watch.guarded(watch.lineages.after_pass, graph, roots) or []
         source = None if loss is None else watch.nan_sources.of(loss)
@@ -217,7 +220,7 @@ class BackwardWatcher:
         if run.scale:
             norms = {weight: norm / run.scale for weight, norm in norms.items()}
         for weight in norms:
-            weight.was_reached = True
+            weight.was_reached |= not (this.inputs and weight.holder)
         is_inside = self._steps.is_in_closure or run.step_calls != this.step_calls
         stack = this.call.stack
         watch.emit(PassEnded(stack, loss, norms, not this.inputs, is_finite, is_inside, watch.is_hooked))

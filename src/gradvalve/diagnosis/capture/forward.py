@@ -1,6 +1,7 @@
 """Sees every PyTorch call of the forward pass, and records its line on the autograd node that it makes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from gradvalve._torch.nodes import info_of
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import events
+from gradvalve.diagnosis.capture.backlog import Call
 from gradvalve.diagnosis.capture.clipping import ClipWatcher
 from gradvalve.diagnosis.capture.grad_uses import GradUses
 from gradvalve.diagnosis.capture.graph import ForwardCall, label
@@ -36,6 +38,7 @@ _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv",
 _FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
 _GRAD_ATTRIBUTE = {"grad", "grad="}
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook"}
+_URGENT = {*_WRITING, *_HOOKING, *FINITE_TESTS, "retain_grad", "grad"}  # These are never left for later.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,13 +52,10 @@ def _name_of(function: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
-def _is_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_in_place(function: Any) -> bool:
     name = getattr(function, "__name__", "")
-    if name.endswith("__"):
-        return name in _AUGMENTED
-    return (
-        (name.endswith("_") and name not in _FLAG_SETTERS) or bool(kwargs.get("inplace")) or "out" in kwargs
-    )
+    return name in _AUGMENTED if name.endswith("__") else name.endswith("_") and name not in _FLAG_SETTERS
 
 
 def _saturated_side(result: Tensor, min: Any = None, max: Any = None) -> str:
@@ -71,24 +71,27 @@ class ForwardWatcher(TorchFunctionMode):
         self.has_saving_hooks = False  # Whether tensors have been saved through hooks, as in a checkpoint.
         self.retained: WeakIdDict[bool] = WeakIdDict()  # The tensors on which `retain_grad` was called.
         self._conditions: WeakIdDict[bool] = WeakIdDict()  # Whether each boolean tensor depends on a weight.
+        self._backlog, watch.backlog.observe = watch.backlog, self._observe_late
         self._stops = StopWatcher(watch, self.retained)
         self._nan_sources, self._lineages, self._frames = watch.nan_sources, watch.lineages, watch.frames
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        watch = self._watch
-        if watch.is_paused or (watch.is_stepping and not torch.is_grad_enabled()):
+        watch, name = self._watch, _name_of(func)
+        if not name or watch.is_paused or (watch.is_stepping and not torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if func is watching.GRAD_MODE_SWITCH:
             if self._lineages.is_on and args[0] != torch.is_grad_enabled():
                 self._lineages.grad_off_at = () if args[0] else self._frames.user_stack()
             return func(*args, **kwargs)
-        name = _name_of(func)
-        if not name or watching.is_recording():
+        if watching.is_recording():
             return func(*args, **kwargs)
+        is_in_place = _is_in_place(func) or bool(kwargs and (kwargs.get("inplace") or "out" in kwargs))
+        if (is_in_place or name in _WRITING) and self._backlog.calls:
+            watch.guarded(self._backlog.catch_up)
         if name in _HOOKING and len(args) == 2:
             args, watch.is_hooked = (args[0], TensorHook(watch, args[1])), True
-        elif name == "backward":
+        elif name == "backward" and not (type(args[0]) is Tensor and args[0].requires_grad):
             watch.guarded(self._before_backward, list(tensors_in(args[:1])))
         try:
             result = func(*args, **kwargs)
@@ -96,13 +99,42 @@ class ForwardWatcher(TorchFunctionMode):
             if name != "backward":
                 watch.guarded(self._note_error, name, (*args, *kwargs.values()), error)
             raise
+        if name == "backward":
+            return result
         if name in _GRAD_ATTRIBUTE and func.__name__.startswith("__"):
             watch.guarded(self._grad_uses.note_attribute, args, result)
+        elif not (watch.run.is_examining or is_in_place or name in _URGENT) and self._can_wait():
+            self._defer(name, args, kwargs, result)
         elif (
             isinstance(result, (Tensor, tuple, list)) or name in ESCAPES or name in _WRITING or result is None
         ):
-            watch.guarded(self._observe, name, args, kwargs, result, _is_in_place(func, kwargs))
+            watch.guarded(self._observe, name, args, kwargs, result, is_in_place)
         return result
+
+    def _can_wait(self) -> bool:
+        is_special = self._lineages.is_on or self._lineages.inside_function or self._frames.saw_compiled
+        return not (is_special or self._watch.graph or self._grad_uses.is_following or saving_hooks())
+
+    def _defer(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        if type(result) is Tensor:
+            size = result.numel()
+        elif name in ESCAPES and not (isinstance(result, (int, float)) and math.isfinite(result)):
+            return self._watch.guarded(self._observe, name, args, kwargs, result, False)
+        elif not (size := sum(self._watch.guarded(Tensor.numel, x) or 1 for x in tensors_in((result,)))):
+            return None
+        if not self._backlog.add((self._frames.user_stack(), name, args, kwargs, result), size):
+            self._watch.guarded(self._backlog.catch_up)
+        return None
+
+    def _observe_late(self, call: Call, is_old: bool) -> None:
+        stack, name, args, kwargs, result = call
+        inputs, outputs = list(tensors_in((*args, *kwargs.values()))), list(tensors_in((result,)))
+        self._frames.pinned = stack
+        try:
+            source = self._follow_nans(name, args, kwargs, inputs, outputs, False)
+            self._label_call(name, inputs, outputs, source, False, is_old)
+        finally:
+            self._frames.pinned = ()
 
     def apply_function(self, apply: Callable[..., Any], function: type, args: Any, kwargs: Any) -> Any:
         """Runs a custom autograd.Function, of which a TorchFunctionMode sees only the calls inside."""
@@ -114,6 +146,7 @@ class ForwardWatcher(TorchFunctionMode):
             or watching.is_recording()
         ):
             return apply(*args, **kwargs)
+        watch.guarded(self._backlog.catch_up)
         stack = self._frames.user_stack()
         outer, lineages.inside_function = lineages.inside_function, stack
         try:
@@ -143,6 +176,7 @@ class ForwardWatcher(TorchFunctionMode):
 
     def _note_error(self, name: str, arguments: Any, error: Exception) -> None:
         inputs = list(tensors_in(arguments))
+        self._backlog.catch_up_on_all()
         self._watch.emit(events.CallRaised(name, inputs, error, self._frames.user_line()))
         self._stops.note_error(name, inputs, error)
 
@@ -161,6 +195,8 @@ class ForwardWatcher(TorchFunctionMode):
         if not outputs and name not in ESCAPES:
             return
         inputs, watch = list(tensors_in(arguments)), self._watch
+        if self._backlog.calls:
+            self._backlog.catch_up()
         self._grad_uses.follow(name, inputs, outputs)
         if outputs and inputs and (name in _WRITING or is_in_place):
             watch.emit(events.Overwrote(name, outputs[0], self._frames.user_line))
@@ -168,32 +204,49 @@ class ForwardWatcher(TorchFunctionMode):
             self._clips.clamped(name, inputs[0], result, arguments[1:])
             if result is inputs[0] and result.requires_grad and base_of(result) is not None:
                 name = _saturated_side(result, *args[1:], **kwargs) or name
-        nan_source = self._nan_sources.follow(
-            name, inputs, outputs, arguments, is_in_place or name in _WRITING
-        )
-        if nan_source is not None or name in FINITE_TESTS:
-            self._observe_bad(name, args, kwargs, inputs, outputs, nan_source)
+        nan_source = self._follow_nans(name, args, kwargs, inputs, outputs, is_in_place or name in _WRITING)
         has_condition, lineages = False, self._lineages
         if lineages.is_on and outputs:
             lineages.follow(name, inputs, outputs)
             has_condition = any(x.dtype is torch.bool and lineages.of(x).cuts for x in inputs)
         elif lineages.is_on and inputs:
             lineages.escape(name, inputs[0])
-        if nan_source is not None:
-            has_condition |= any(map(self._conditions.get, inputs))
-        if tracked := [output for output in outputs if output.requires_grad]:
-            self._stops.finite_calls += nan_source is None
+        if tracked := self._label_call(name, inputs, outputs, nan_source, has_condition):
             self.has_saving_hooks |= saving_hooks() is not None
-            _label(tracked, inputs, ForwardCall(self._frames.user_stack(), name, nan_source, has_condition))
-            if (
-                self._frames.respects_masks
-            ):  # The backend would have, had the code not been made to run eagerly.
-                for output in tracked:
-                    track_masks(output)
-        elif outputs and outputs[0].dtype is torch.bool:
-            self._conditions[outputs[0]] = any(x.requires_grad or self._conditions.get(x) for x in inputs)
+            # The backend would have tracked them, had the code not been made to run eagerly.
+            for output in tracked if self._frames.respects_masks else ():
+                track_masks(output)
         if watch.run.is_examining:
             watch.emit(events.Called(name, args, kwargs, inputs, outputs, self._frames.user_line))
+
+    def _follow_nans(
+        self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor], writes: bool
+    ) -> NanSource | None:
+        source = self._nan_sources.follow(name, inputs, outputs, (*args, *kwargs.values()), writes)
+        if source is not None or name in FINITE_TESTS:
+            self._observe_bad(name, args, kwargs, inputs, outputs, source)
+        return source
+
+    def _label_call(
+        self,
+        name: str,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        source: NanSource | None,
+        has_condition: bool,
+        is_old: bool = False,
+    ) -> list[Tensor]:
+        """Returns the results that require a gradient."""
+        if source is not None:
+            has_condition |= any(map(self._conditions.get, inputs))
+        if tracked := [output for output in outputs if output.requires_grad]:
+            self._stops.finite_calls += source is None and not is_old
+            _label(
+                tracked, inputs, ForwardCall(self._frames.user_stack(), name, source, has_condition), is_old
+            )
+        elif outputs and outputs[0].dtype is torch.bool:
+            self._conditions[outputs[0]] = any(x.requires_grad or self._conditions.get(x) for x in inputs)
+        return tracked
 
     def _observe_bad(
         self,
@@ -231,9 +284,9 @@ class ForwardWatcher(TorchFunctionMode):
             self._watch.emit(events.HookApplied(call.stack[0], hooked))
 
 
-def _label(outputs: list[Tensor], inputs: list[Tensor], call: ForwardCall) -> None:
+def _label(outputs: list[Tensor], inputs: list[Tensor], call: ForwardCall, is_old: bool = False) -> None:
     for output in outputs:
-        label(output, call)
+        label(output, call, is_old)
         # An in-place call on a view also gives its base a new node.
         if inputs and output is inputs[0] and (base := base_of(output)) is not None:
-            label(base, call)
+            label(base, call, is_old)

@@ -40,6 +40,7 @@ class UserFrames:
         self._packages: set[str] = set()  # The files of installed packages whose lines are worth naming.
         self._modules = ModuleNames()
         self._callers: dict[int, list[FrameType]] = {}  # The frames of each thread that is calling backward.
+        self.pinned: Stack = ()  # Stands in for the real stack while an earlier call is observed.
         self.saw_compiled = False
         self.respects_masks = False  # Whether the latest stack lies in a function compiled with our backend.
 
@@ -73,6 +74,8 @@ class UserFrames:
 
     def user_stack(self) -> Stack:
         """Its first line is a CallingLine if it has called a library's module or function, or is compiled."""
+        if self.pinned:
+            return self.pinned
         lines: list[Line] = []
         files, self.respects_masks, is_compiled = self._files, False, False
         module_call = forward = in_package = None  # The innermost such frames, inside the user's line.

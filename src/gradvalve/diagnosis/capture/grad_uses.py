@@ -29,6 +29,10 @@ class GradUses:
         self._derived: WeakIdDict[Weight] = WeakIdDict()
         self._updates: WeakIdDict[Weight] = WeakIdDict()  # The results of `weight - rate * gradient`.
 
+    @property
+    def is_following(self) -> bool:
+        return bool(self._derived.data or self._updates.data)
+
     @contextlib.contextmanager
     def watch_zero_grad(self) -> Iterator[None]:
         weights = self._watch.weights

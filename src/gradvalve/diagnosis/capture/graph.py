@@ -36,11 +36,12 @@ class ForwardCall(NamedTuple):
     has_variable_condition: bool = False
 
 
-def label(tensor: Tensor, call: ForwardCall) -> None:
+def label(tensor: Tensor, call: ForwardCall, is_old: bool = False) -> None:
+    """`is_old` if later calls may have been labelled already."""
     if (node := node_of(tensor)) is not None:
         metadata = node.metadata
         if _CALL not in metadata:
-            metadata[_CALL], metadata[_SERIAL] = call, next(_serials)
+            metadata[_CALL], metadata[_SERIAL] = call, 0 if is_old else next(_serials)
         hold_sources(node)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradvalve._torch.backward import running_node
 from gradvalve._torch.optimizers import in_nested_step, with_closure_wrapped
 from gradvalve._torch.patches import Patch
 from gradvalve._torch.tensors import node_of
@@ -227,7 +228,11 @@ class StepWatcher:
         gradients = [tensors[w].grad for w in affected if not measure.is_finite(tensors[w].grad)]
         source = self._watch.nan_sources.of(gradients[0]) if gradients else None
         key = next(iter(keys.values()), None)
-        return Overflow(affected, bool(bad), key, self._had_bad_pass, bool(gradients), source)
+        # A step from a hook comes before the end of the pass that has made its gradient.
+        is_from_pass = self._had_bad_pass or (
+            bool(gradients) and source is None and running_node() is not None
+        )
+        return Overflow(affected, bool(bad), key, is_from_pass, bool(gradients), source)
 
     def watch_new_optimizers(self) -> Patch:
         watch, original = self._watch, Optimizer.add_param_group

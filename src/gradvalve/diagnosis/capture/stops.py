@@ -67,10 +67,13 @@ class StopWatcher:
                 self._emit(source, tensor, name, True)
                 return
 
+    def _progress(self) -> int:
+        return self.finite_calls + self._watch.backlog.settled
+
     def _emit(self, source: NanSource, tensor: Tensor, name: str, has_raised: bool) -> None:
-        calls, line = self.finite_calls, self._watch.frames.user_line()
+        calls, line = self._progress(), self._watch.frames.user_line()
         met = BadValueMet(
-            source, line, name, has_raised, tensor.requires_grad, lambda: self.finite_calls > calls
+            source, line, name, has_raised, tensor.requires_grad, lambda: self._progress() > calls
         )
         self._watch.emit(met)
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node
 from gradvalve._torch.optimizers import step_depth
+from gradvalve.diagnosis.capture.backlog import Backlog
 from gradvalve.diagnosis.capture.events import Run
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.graph import Graph
@@ -41,7 +42,7 @@ class Watch:
         self.weights = WeightRegistry(self.frames)
         self.nan_sources, self.lineages = NanSources(self.frames), Lineages(self.frames, self.weights)
         self.run = Run(self.weights)
-        self.pace = Pace(self.run)
+        self.pace, self.backlog = Pace(self.run), Backlog()
         self.graph: Graph | None = None  # Of the backward pass that is running.
         self.is_open = self.was_stopped = False
         self.is_stepping = False  # Inside an optimizer's step, forward calls under no_grad are ignored.
