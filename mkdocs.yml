@@ -38,6 +38,7 @@ nav:
   - optimizers.md
   - masks.md
   - doctor.md
+  - findings.md
   - check-gradients.md
   - compatibility.md
   - distributed.md
