@@ -35,7 +35,7 @@ def check(is_wrong):
 
 
 def rows():
-    step, rounds = training_step(), {"min_rounds": 2, "warmup": 0}
+    step, rounds = training_step(), {"min_rounds": 2, "warmup": 1}
     step()
     yield compare("`check_gradients` on the transformer", check(False), "one step", step, **rounds)
     yield compare("The same with a wrong backward", check(True), "one step", step, **rounds)

@@ -1,11 +1,14 @@
 """The doctor.
 
 The transformer and its step are those of the masks suite. The doctor is switched on and off around each of
-its steps, so that both sides run interleaved, and the switching is counted against it. Memory is the
-process's resident size after a small model's 10,000th watched step, beside that after its 1,000th.
+its steps, so that both sides run interleaved, and the switching is counted against it. A first step, under a
+new doctor, is examined in full. Most later ones are not. Each MLP has ReLUs, Adam and batches of 64, and its 200
+steps are timed with the doctor's start and its report. Memory is the process's resident size after the smallest
+MLP's 10,000th watched step, beside that after its 1,000th.
 """
 
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -15,6 +18,8 @@ import gradvalve as gv
 from benchmarks.harness import compare, compare_bytes
 from benchmarks.transformer import StockTransformer, training_step
 from gradvalve.diagnosis.session import Session
+
+MLPS = (16, 32, 1), (64, 128, 128, 10), (784, 256, 10)
 
 
 def within(context, step):
@@ -30,9 +35,12 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def small_step():
-    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
-    optimizer, x, y = torch.optim.Adam(model.parameters()), torch.randn(64, 16), torch.randn(64, 1)
+def mlp_step(*widths):
+    torch.manual_seed(0)
+    layers = [x for a, b in itertools.pairwise(widths) for x in (torch.nn.Linear(a, b), torch.nn.ReLU())]
+    model = torch.nn.Sequential(*layers[:-1])
+    optimizer = torch.optim.Adam(model.parameters())
+    x, y = torch.randn(64, widths[0]), torch.randn(64, widths[-1])
 
     def step():
         optimizer.zero_grad()
@@ -42,18 +50,34 @@ def small_step():
     return step
 
 
+def mlp_row(widths):
+    def stock():
+        step = mlp_step(*widths)
+        for _ in range(200):
+            step()
+
+    def watched():
+        with gv.doctor() as report:
+            stock()
+        assert report.clean, report
+
+    work = f"200 steps of an MLP, {'-'.join(map(str, widths))}"
+    return compare(work, watched, "stock", stock, target=2, seconds=8)
+
+
 def rows():
     stock = training_step()
-    watched = within(Session().watching, training_step())
-    yield compare("Transformer step under the doctor", watched, "stock", stock, target=1.3, seconds=8)
+    first = within(lambda: Session().watching(), training_step())
+    yield compare("Transformer step under the doctor, first", first, "stock", stock, target=1.3, seconds=8)
+    later = within(Session().watching, training_step())
+    yield compare("The same, later", later, "stock", stock, target=1.3, seconds=8, warmup=8)
     anomaly = within(lambda: torch.autograd.set_detect_anomaly(True), training_step())
     yield compare("The same under PyTorch's `detect_anomaly`", anomaly, "stock", stock, seconds=3)
-    watched = within(Session().watching, training_step(model_class=StockTransformer))
+    first = within(lambda: Session().watching(), training_step(model_class=StockTransformer))
     stock = training_step(model_class=StockTransformer)
-    yield compare(
-        "The doctor on `nn.TransformerEncoderLayer`", watched, "stock", stock, target=1.3, seconds=4
-    )
-    sizes, step = {}, small_step()
+    yield compare("First step of `nn.TransformerEncoderLayer`", first, "stock", stock, target=1.3, seconds=8)
+    yield from map(mlp_row, MLPS)
+    sizes, step = {}, mlp_step(*MLPS[0])
     with gv.doctor():
         for count in range(1, 10_001):
             step()

@@ -20,10 +20,12 @@ from gradvalve._torch.checkpoints import is_reentrant
 from gradvalve._torch.features import find
 from gradvalve._torch.nodes import Node
 from gradvalve._torch.patches import Patch
-from gradvalve._torch.tensors import dispatch_mode_active, is_jit_tracing, transforms_active
+from gradvalve._torch.tensors import dispatch_mode_active
 
 GRAD_MODE_SWITCH = torch._C._set_grad_enabled
 unwatched = torch._C.DisableTorchFunction
+# Without their Python wrappers, since they are asked at each of the script's calls.
+_in_transform, _in_trace = torch._C._are_functorch_transforms_active, find("_C._is_tracing") or bool
 # What torch.compile, activation checkpointing and FSDP add to the names of parameters.
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _FREED = (
@@ -103,14 +105,15 @@ class RemovableMode:
         if torch._C._get_function_stack_at(depth - 1) is not self._mode:
             return False
         self._taken_by, self._depth = threading.get_ident(), depth - 1
-        torch.overrides._pop_mode()
+        torch._C._pop_torch_function_stack()
         return True
 
     def put_back(self) -> None:
         if self._taken_by == threading.get_ident():
             self._taken_by = None
-            for mode in (self._mode, *_pop_modes_above(self._depth)):
-                torch.overrides._push_mode(mode)
+            is_on_top = torch._C._len_torch_function_stack() == self._depth
+            for mode in (self._mode,) if is_on_top else (self._mode, *_pop_modes_above(self._depth)):
+                torch._C._push_on_torch_function_stack(mode)
 
 
 def _pop_modes_above(depth: int) -> list[TorchFunctionMode]:
@@ -124,7 +127,7 @@ def has_hooks(leaf: Tensor) -> bool:
 
 def is_recording() -> bool:
     """Whether a tracer or a torch.func transform is active, so that tensors have no values of their own to read."""
-    return transforms_active() or is_jit_tracing() or torch.compiler.is_compiling()
+    return _in_transform() or _in_trace() or torch.compiler._is_compiling_flag
 
 
 def undispatched(measure: Callable[[Tensor], Any], tensor: Tensor) -> Any:
@@ -181,6 +184,11 @@ def free_saved_tensors(node: Node) -> None:
             is_out_of_reach |= "already been set" in str(error)
     if is_out_of_reach:
         node.register_prehook(_refuse)
+
+
+def may_save(kind: type) -> bool:
+    """Whether `free_saved_tensors` has anything to do for nodes of this class."""
+    return bool(_saved_names(kind)) or kind.__name__ == "CopySlices"
 
 
 def has_refused(node: Node) -> bool:

@@ -140,7 +140,7 @@ class BackwardWatcher:
             is_finite = self._examine_afterwards(this._replace(inputs=list(leaves.values())))
         watch.backlog.settle()
         self._end(this, loss, norms, is_finite)
-        for node in () if retain else outline.nodes:
+        for node in () if retain else outline.saving:
             watching.free_saved_tensors(node)
 
     def _examine_afterwards(self, this: Pass) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import linecache
+import operator
 import os
 import site
 import sysconfig
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -24,8 +26,19 @@ from gradvalve.masks.compiled.backend import includes_ours
 _OURS = str(Path(__file__).parents[2])
 _TORCH = os.path.realpath(os.path.dirname(torch.__file__))
 
+_CODE, _INSTRUCTION = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
+_MOST_CACHED = 4096
+
 # The user's frames, innermost first. It is never empty.
 Stack = tuple[Line, ...]
+
+
+class _Place(NamedTuple):
+    """What a call stack was found to be when its frames last stood at the same instructions."""
+
+    codes: list[CodeType]  # Kept so that their ids stay theirs.
+    module_depth: int | None  # Of the frame that says which module is running.
+    stacks: dict[str, Stack]  # By that module's name.
 
 
 class UserFrames:
@@ -39,6 +52,7 @@ class UserFrames:
         self._files: dict[str, str | None] = {}
         self._packages: set[str] = set()  # The files of installed packages whose lines are worth naming.
         self._modules = ModuleNames()
+        self._places: dict[tuple[int, ...], _Place] = {}
         self._callers: dict[int, list[FrameType]] = {}  # The frames of each thread that is calling backward.
         self.pinned: Stack = ()  # Stands in for the real stack while an earlier call is observed.
         self.saw_compiled = False
@@ -48,6 +62,7 @@ class UserFrames:
         """Counts this file or folder as the user's, even if it is installed."""
         self._claimed += (os.path.realpath(path),)
         self._files.clear()
+        self._places.clear()
 
     def own_file(self, code: CodeType) -> str | None:
         if (name := code.co_filename) not in self._files:
@@ -76,10 +91,29 @@ class UserFrames:
         """Its first line is a CallingLine if it has called a library's module or function, or is compiled."""
         if self.pinned:
             return self.pinned
+        frames, self.respects_masks = list(self.whole_stack()), False
+        codes = list(map(_CODE, frames))
+        key = (*map(id, codes), *map(_INSTRUCTION, frames))
+        if (place := self._places.get(key)) is not None:
+            module = (
+                "" if place.module_depth is None else self._modules.of(frames[place.module_depth], frames)
+            )
+            if stack := place.stacks.get(module):
+                return stack
+        stack, module_call = self._read(frames)
+        if not (self.saw_compiled and any(map(is_compile_wrapper, codes))):  # Its backend is in its locals.
+            if len(self._places) >= _MOST_CACHED:
+                self._places.clear()
+            place = self._places.setdefault(key, _Place(codes, module_call and frames.index(module_call), {}))
+            place.stacks[getattr(stack[0], "module", "")] = stack
+        return stack
+
+    def _read(self, frames: list[FrameType]) -> tuple[Stack, FrameType | None]:
+        """The user's stack, and the frame of the module that its first line is running."""
         lines: list[Line] = []
-        files, self.respects_masks, is_compiled = self._files, False, False
+        files, is_compiled = self._files, False
         module_call = forward = in_package = None  # The innermost such frames, inside the user's line.
-        for frame in self.whole_stack():
+        for frame in frames:
             code = frame.f_code
             # The hottest loop, so a cached file skips the call.
             file = files[name] if (name := code.co_filename) in files else self.own_file(code)
@@ -100,15 +134,15 @@ class UserFrames:
                 # The backend "eager" leaves autograd's nodes as they are.
                 is_compiled |= not any(getattr(one, "__name__", "") == "eager" for one in backends)
         if not lines:
-            return (Line("<unknown>", 0),)
+            return (Line("<unknown>", 0),), None
         if module_call or in_package or is_compiled:
             first = lines[0] = tuple.__new__(CallingLine, lines[0])
             first.hides_masks = is_compiled and not self.respects_masks
             if module_call:
-                first.module = self._modules.of(module_call, self.whole_stack)
+                first.module = self._modules.of(module_call, frames)
             if inner := in_package or forward:
                 first.library = inner.f_code.co_filename, inner.f_lineno
-        return tuple(lines)
+        return tuple(lines), module_call
 
     def user_line(self) -> Line:
         return self.user_stack()[0]

@@ -2,7 +2,6 @@
 
 import re
 import weakref
-from collections.abc import Callable, Iterable
 from types import FrameType
 
 from torch.nn import DataParallel, Module
@@ -43,11 +42,11 @@ class ModuleNames:
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, weakref.ref[Module]]] = {}  # By id.
 
-    def of(self, call: FrameType, stack: Callable[[], Iterable[FrameType]]) -> str:
+    def of(self, call: FrameType, stack: list[FrameType]) -> str:
         """`call` is a frame of `Module.__call__` on the stack. The path starts from the outermost module there."""
         module = call.f_locals["self"]
         if id(module) not in self._names:
-            running = [frame.f_locals["self"] for frame in stack() if frame.f_code is MODULE_CALL]
+            running = [frame.f_locals["self"] for frame in stack if frame.f_code is MODULE_CALL]
             for model in reversed(running):
                 if id(module) not in self._names:
                     self._name_members(model)

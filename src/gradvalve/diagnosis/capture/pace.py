@@ -23,13 +23,15 @@ _PERIOD = 61  # A prime, so that no cycle of the script's own always escapes it.
 _SIGHTINGS = 3  # A structure counts as a change until it has been seen this often.
 _MOST_STRUCTURES = 256
 _JUMP = 30  # A norm this many times the recent ones is a surprise.
+_SHALLOW = 64  # So few nodes cannot overflow the stack when they are freed.
+_LEAF, _FUNCTION, _SAVING = "leaf", "function", "saving"
 
 
 class Outline(NamedTuple):
     """A backward pass that has not run yet."""
 
     structure: int  # A hash of the kinds of its nodes, and of which parameters they reach.
-    nodes: list[Node]
+    saving: list[Node]  # Its nodes that may hold saved tensors.
     leaves: dict[Node, Tensor]
     adding: list[Node]  # Those of the leaves that have a `.grad` already.
 
@@ -37,28 +39,36 @@ class Outline(NamedTuple):
 def outline_of(roots: Sequence[Tensor]) -> Outline | None:
     """None if running the pass a second time could run the script's own code, in a Function or a hook."""
     found = [node for root in roots if (node := node_of(root)) is not None]
-    seen, leaves, kinds = {None, *found}, {}, []
+    seen, leaves, saving = {None, *found}, {}, []
     for node in found:
-        kinds.append(kind := node.__class__)
-        if (role := _role_of(kind)) == nodes.LEAF:
-            if watching.has_hooks(leaf := node.variable):
-                return None
-            leaves[node] = leaf
+        if (role := _role_of(type(node))) is _LEAF:
+            leaves[node] = node.variable
             continue
-        if role in nodes.FUNCTIONS:
+        if role is _FUNCTION:
             return None
-        for source, _ in nodes.hold_sources(node):
+        if role is _SAVING:
+            saving.append(node)
+        for source, _ in node.next_functions if len(found) < _SHALLOW else nodes.hold_sources(node):
             if source not in seen:
                 seen.add(source)
                 found.append(source)
-    parameters = [id(leaf) for leaf in leaves.values() if type(leaf) is not Tensor]
-    adding = [node for node, leaf in leaves.items() if leaf.grad is not None]
-    return Outline(hash((*kinds, *parameters)), found, leaves, adding) if leaves else None
+    parameters, adding = [], []
+    for node, leaf in leaves.items():
+        if watching.has_hooks(leaf):
+            return None
+        if type(leaf) is not Tensor:
+            parameters.append(id(leaf))
+        if leaf.grad is not None:
+            adding.append(node)
+    return Outline(hash((*map(type, found), *parameters)), saving, leaves, adding) if leaves else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _role_of(node_type: Any) -> str:
-    return nodes.CUSTOM if issubclass(node_type, BackwardCFunction) else nodes.name_of_node(node_type)
+def _role_of(node_type: Any) -> str | None:
+    name = nodes.CUSTOM if issubclass(node_type, BackwardCFunction) else nodes.name_of_node(node_type)
+    if name == nodes.LEAF:
+        return _LEAF
+    return _FUNCTION if name in nodes.FUNCTIONS else _SAVING if watching.may_save(node_type) else None
 
 
 @dataclasses.dataclass

@@ -138,7 +138,7 @@ class StepWatcher:
             watch.stop_if_done()
         if run.is_examining or not stepper.calls:
             watch.guarded(self._begin, optimizer, stepper)
-        else:
+        if stepper.calls and not watch.lineages.is_on:
             watch.mode.take_out()
         watch.is_stepping = stepper.is_under_way = True
         watch.stepper = weakref.ref(optimizer)

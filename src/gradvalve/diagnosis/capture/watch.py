@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import traceback
-import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,7 +67,7 @@ class Watch:
     def subscribe(self, listener: object) -> None:
         """Each of its methods named `on_...` gets the events of the type that its `event` is annotated with."""
         for method in [getattr(listener, name) for name in dir(listener) if name.startswith("on_")]:
-            self._handlers.setdefault(typing.get_type_hints(method)["event"], []).append(method)
+            self._handlers.setdefault(method.__annotations__["event"], []).append(method)
 
     def emit(self, event: object) -> None:
         """Only call this inside `guarded`, or the handlers' own PyTorch calls are taken for the script's."""

@@ -1,7 +1,7 @@
 """Which way a noisy loss has gone."""
 
+import bisect
 import enum
-import itertools
 import math
 from statistics import median
 from typing import NamedTuple
@@ -83,6 +83,9 @@ def _noise(values: list[float]) -> float:
 
 def _rank_trend(values: list[float]) -> float:
     """The Mann-Kendall statistic, in standard deviations. It is positive if later values tend to be larger."""
-    count = len(values)
-    rises = sum((a < b) - (a > b) for a, b in itertools.combinations(values, 2))
+    count, rises = len(values), 0
+    earlier: list[float] = []  # Sorted.
+    for value in values:
+        rises += bisect.bisect_left(earlier, value) + bisect.bisect_right(earlier, value) - len(earlier)
+        bisect.insort(earlier, value)
     return rises / math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
