@@ -33,9 +33,9 @@ STYLE = """
             padding: 0 5px; font: bold 11px/15px system-ui, sans-serif; white-space: nowrap}
 .gv h3 .badge {vertical-align: 2px}
 .gv pre {font: 13px/1.5 ui-monospace, monospace; background: var(--tint); color: inherit; margin: 10px 0;
-         padding: 6px 0; overflow-x: auto; white-space: pre}
-.gv pre > span {display: block; width: max-content; min-width: 100%}
-.gv pre i {display: inline-block; width: 5ch; margin-right: 2ch; text-align: right; font-style: normal;
+         padding: 6px 0; white-space: pre-wrap; overflow-wrap: anywhere}
+.gv pre > span {display: block; padding-left: 7ch; text-indent: -7ch}
+.gv pre i {display: inline-block; text-indent: 0; width: 5ch; margin-right: 2ch; text-align: right; font-style: normal;
            color: var(--soft); user-select: none}
 .gv code {background: var(--tint); color: inherit; padding: 1px 4px; margin-right: 4px}
 .gv .blamed {background: var(--mark); font-weight: bold}
