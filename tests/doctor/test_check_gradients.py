@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -137,6 +138,62 @@ def test_a_loss_that_cannot_be_repeated_or_has_no_gradient_is_not_clean():
         assert word in " ".join(report.notes)
 
 
+@in_float64
+@pytest.mark.parametrize("length", [60, 120])
+def test_a_chaotic_rollout_is_not_blamed(length):
+    rate = torch.tensor(3.9, dtype=torch.float64, requires_grad=True)
+
+    def loss():
+        x = 0.3
+        for _ in range(length):
+            x = rate * (x * (1 - x))
+        return x
+
+    report = gv.check_gradients(loss, rate)
+    assert not report.findings and "chaotic" in report.unchecked[0], report
+
+
+@in_float64
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_detach_in_torchscript_is_not_blamed_on_the_next_call():
+    weight = torch.tensor([1.0, 2.0], requires_grad=True)
+    scaled = torch.jit.trace(lambda x: x / x.detach().sum(), torch.ones(2))
+    report = gv.check_gradients(lambda: scaled(weight).square().sum(), weight)
+    assert not report.findings and "TorchScript" in report.unchecked[0], report
+
+
+def test_it_says_what_it_held_fixed_and_counts_only_what_it_compared():
+    used, cut = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    report = gv.check_gradients(loss := lambda: (used * cut.detach()).sum(), [used, cut])
+    assert report.clean and "1 of 2 parameters" in report.verdict and "steps" not in str(report)
+    assert f"test_check_gradients.py:{loss.__code__.co_firstlineno}" in report.notes[-1]
+
+
+@pytest.mark.cpu_only
+def test_quasi_random_points_are_repeated():
+    weight = torch.ones(2, requires_grad=True)
+    engine, twin = (torch.quasirandom.SobolEngine(2) for _ in range(2))
+    assert gv.check_gradients(lambda: (weight * engine.draw(5)).sin().sum(), weight).clean
+    assert torch.equal(engine.draw(5), twin.draw(5))
+
+
+def test_ctrl_c_waits_for_the_end_of_one_run():
+    weight, calls = torch.ones(2, requires_grad=True), []
+
+    def loss():
+        signal.raise_signal(signal.SIGINT)
+        calls.append(None)
+        return weight.sum()
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gv.check_gradients(loss, weight)
+        assert len(calls) == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def snapshot(model, rule, generator):
     tensors = [*model.state_dict().values(), *(weight.grad for weight in model.parameters())]
     tensors += [
@@ -261,6 +318,7 @@ def test_bad_arguments():
         (weight.square, weight, ValueError, "scalar loss"),
         (lambda: weight.sum().item(), weight, TypeError, "real floating-point tensor"),
         (lambda: computed + 1, weight, ValueError, "whole forward pass"),
+        (lambda: computed, weight, ValueError, "whole forward pass"),
     ]:
         with pytest.raises(error, match=words):
             gv.check_gradients(loss, params)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gradvalve import trees
+from gradvalve import interrupts, trees
 from gradvalve._torch.tensors import are_plain, transforms_active
 from gradvalve.diagnosis.capture import suspended
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.differences import precision, wording
+from gradvalve.diagnosis.differences.calls import definition_of
 from gradvalve.diagnosis.differences.functions import Kind, Verdict, examine
 from gradvalve.diagnosis.differences.objective import Gradient, Objective
 from gradvalve.diagnosis.differences.parameters import named_parameters
@@ -27,6 +28,14 @@ from gradvalve.diagnosis.session import Session
 
 _NONFINITE_KINDS = ("nonfinite-loss", "masked-nan", "nonfinite-gradient")
 _OWN_FUNCTIONS = ("torch.", "gradvalve.")
+_MOST_LINES = 5
+
+
+class _Conclusions(Conclusions):
+    def summary(self) -> str:
+        if self.findings:
+            return f"{counted(len(self.findings), 'finding')}."
+        return "No findings." if self.is_complete else "No findings, but checking was incomplete."
 
 
 @dataclasses.dataclass
@@ -56,6 +65,15 @@ def check(loss_fn: Callable[[], Tensor], params: Any) -> Report:
         raise RuntimeError(
             "check_gradients cannot run inside a torch.func transform. Put the transform in loss_fn."
         )
+    deferral = interrupts.Deferral()  # Ctrl-C waits until the present run of `loss_fn` has been undone.
+    try:
+        deferral.start()
+        return _report_on(loss_fn, params)
+    finally:
+        deferral.end()
+
+
+def _report_on(loss_fn: Callable[[], Tensor], params: Any) -> Report:
     with (
         suspended(),
         torch.inference_mode(False),
@@ -81,7 +99,8 @@ class _Check:
             self._unchecked.append(f"Sparse, sharded and meta tensors cannot be moved: {some(foreign)}.")
         self._names = [name for name, x in named if are_plain([x])]
         self._objective = Objective(loss_fn, [x for _, x in named if are_plain([x])], modules, frames)
-        self._verdicts: dict[tuple[type, Line], tuple[Verdict, frozenset[int]]] = {}
+        # For each Function's definition and line: its class, the verdict on it, and the leaves behind it.
+        self._verdicts: dict[tuple[Any, Line], tuple[type, Verdict, frozenset[int]]] = {}
 
     def run(self) -> Conclusions:
         if self._names:
@@ -95,7 +114,7 @@ class _Check:
                 "Code under torch.compile ran eagerly, so the compiler's own gradient was not checked."
             )
         notes, is_complete = self._unchecked + self._notes, not self._unchecked
-        return Conclusions(
+        return _Conclusions(
             "check_gradients", 0, 1, self._findings, notes, self._verdict, self._unchecked, is_complete
         )
 
@@ -119,8 +138,9 @@ class _Check:
                 objective.record()
                 (search := Search(objective, nearby)).run(kinked)
                 outcomes, faults = outcomes | search.outcomes, faults + search.faults
+            if beside := [i for i in kinked if outcomes[i] is not Outcome.KINK]:
                 self._notes.append(
-                    f"The loss has a kink in {self._some(kinked)}, so the check was made just beside it."
+                    f"The loss has a kink in {self._some(beside)}, so the check was made just beside it."
                 )
         self._add_findings(faults)
         self._sum_up(outcomes, gradient)
@@ -133,11 +153,12 @@ class _Check:
             function, args, kwargs = call.application or (None, (), {})
             if function is None or function.backward.__module__.startswith(_OWN_FUNCTIONS) or not call.slots:
                 continue
-            if (function, call.line) not in self._verdicts and function not in objective.passed:
+            use = definition_of(function), call.line
+            if use not in self._verdicts and function not in objective.passed:
                 verdict = examine(function, args, kwargs, self._frames)
-                self._verdicts[function, call.line] = verdict, call.leaves
+                self._verdicts[use] = function, verdict, call.leaves
                 if verdict.kind is Kind.SURROGATE:
-                    objective.passed.add(function)
+                    objective.passed.update((function, use))
                     self._notes.append(
                         f"{function.__name__} ({call.line}) looks like a deliberate surrogate, since {verdict.reason}. "
                         "The check passed straight through it, and says nothing of its backward."
@@ -161,27 +182,34 @@ class _Check:
     def _add_findings(self, faults: list[Fault]) -> None:
         params, failed = self._objective.params, sorted({i for fault in faults for i in fault.params})
         for culprit, difference, affected in ((x.culprit, x.difference, x.params) for x in faults):
+            if culprit.cause == "unseen":
+                self._unchecked.append(
+                    f"The gradient of {self._some(sorted(affected))} differs from finite differences, but the loss "
+                    "runs TorchScript or C++, in which a detach cannot be told from a fault. Run that as plain Python."
+                )
+                continue
             if culprit.function is None:
                 message, fix = wording.of_culprit(culprit)
             else:
-                verdict, _ = self._verdicts.get((culprit.function, culprit.line), (None, None))
+                use = definition_of(culprit.function), culprit.line
+                verdict = self._verdicts[use][1] if use in self._verdicts else None
                 message, fix = wording.of_function(culprit.function, verdict, culprit.line, self._frames)
             message += (
                 f" Along one direction of {self._names[affected[0]]}, the gradient gives a slope of "
-                f"{difference.claimed:.5g} and finite differences give {difference.claimed + difference.error:.5g}."
+                f"{difference.claimed:.5g} and finite differences give {difference.measured:.5g}."
             )
             self._add("wrong-gradient", culprit.line, affected, message, fix)
         # A wrong Function behind another has no parameter of its own that would lead to it.
-        named = {fault.culprit.function for fault in faults}
-        for (function, line), (verdict, leaves) in self._verdicts.items():
+        named = {definition_of(fault.culprit.function) for fault in faults if fault.culprit.function}
+        for (definition, line), (function, verdict, leaves) in self._verdicts.items():
             affected = [i for i in failed if id(params[i]) in leaves]
             if (
                 verdict.kind is Kind.WRONG
                 and affected
-                and function not in named
+                and definition not in named
                 and not verdict.ignores_gradient
             ):
-                named.add(function)
+                named.add(definition)
                 self._add(
                     "wrong-gradient",
                     line,
@@ -205,17 +233,23 @@ class _Check:
             )
         if kinked := having(Outcome.KINK):
             self._unchecked.append(
-                f"The loss is too rough, or its precision ({dtype}) too low, to tell for {self._some(kinked)}."
+                f"The loss is too rough or chaotic, or its precision ({dtype}) too low, to tell for "
+                f"{self._some(kinked)}."
             )
         if unused := [i for i in right if gradient.tensors[i] is None]:
             is_all = len(unused) == len(outcomes)
             (self._unchecked if is_all else self._notes).append(
                 f"No gradient reaches {self._some(unused)}: unused, or used only through detach or no_grad."
             )
-            right = [] if is_all else right
+            right = [i for i in right if i not in unused]
         for line in self._objective.tape.edits if not self._findings else ():
             self._notes.append(
                 f"{line} writes to a tensor without autograd's knowledge. That was taken as meant."
+            )
+        if cuts := sorted(self._objective.tape.cuts - self._objective.tape.edits.keys()):
+            lines = ", ".join(map(str, cuts[:_MOST_LINES])) + " and more" * (len(cuts) > _MOST_LINES)
+            self._notes.append(
+                f"Values are taken without their graph at {lines}. That was taken as meant: no gradient passes there."
             )
         total = counted(len(outcomes), "parameter")
         self._verdict = f"The gradient agrees with finite differences in {dtype} for {len(right)} of {total}."

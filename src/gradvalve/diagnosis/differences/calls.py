@@ -1,6 +1,7 @@
 """What the interceptors need to know about a PyTorch call, and how to find the same call in another run."""
 
 import collections
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,6 +63,11 @@ def norm(tensor: Tensor) -> float:
 
 def rms(tensor: Tensor) -> float:
     return norm(tensor) / max(1, tensor.numel()) ** 0.5
+
+
+def definition_of(function: Any) -> tuple[str, Any]:
+    """Identifies a custom Function even if the script defines the class anew at each call."""
+    return function.__qualname__, getattr(inspect.unwrap(function.backward), "__code__", function)
 
 
 class Key(NamedTuple):

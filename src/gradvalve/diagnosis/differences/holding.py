@@ -24,11 +24,21 @@ from gradvalve._torch.intercepting import (
 from gradvalve._torch.tensors import storage_of, transform_levels, untransformed
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.measure import tensors_in
-from gradvalve.diagnosis.differences.calls import Key, Keys, mapped, name_of, writes_first_argument
+from gradvalve.diagnosis.differences.calls import (
+    Key,
+    Keys,
+    definition_of,
+    mapped,
+    name_of,
+    norm,
+    writes_first_argument,
+)
 from gradvalve.diagnosis.findings import Line
 
 # An edit behind autograd's back is taken for a straight-through step, such as `y.data.round_()`. Rescaling is not one.
 _SCALINGS = {"mul_", "div_", "neg_", "pow_", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
+# These read one triangle of a matrix, and their gradient is for changes that keep it symmetric.
+_SYMMETRIC = {"cholesky", "linalg_cholesky", "linalg_cholesky_ex", "linalg_eigh", "linalg_eigvalsh"}
 _ARRAYS_WATCHED = 4  # The latest NumPy views. Writes to them pass through no PyTorch call.
 
 
@@ -37,9 +47,9 @@ class Tape:
     """What the run at the present weights has recorded."""
 
     values: dict[Key, Tensor] = dataclasses.field(default_factory=dict)
-    edits: dict[Line, torch.Size] = dataclasses.field(
-        default_factory=dict
-    )  # Writes that autograd did not see.
+    # Writes that autograd did not see.
+    edits: dict[Line, torch.Size] = dataclasses.field(default_factory=dict)
+    cuts: set[Line] = dataclasses.field(default_factory=set)  # Where a value was taken without its graph.
 
 
 class _Link(NamedTuple):
@@ -53,12 +63,12 @@ class _Link(NamedTuple):
 class Holding(Interceptor):
     """For one run. Without a tape it holds nothing, as suits the run that takes the gradient.
 
-    `passed` are the user's surrogate Functions, which it replaces by straight-through ones. `is_inlined` tells by its
-    line whether to run a reentrant checkpoint as plain code.
+    `passed` are the user's surrogate Functions, which it replaces by straight-through ones: each as its class, and as
+    its definition with a line. `is_inlined` tells by its line whether to run a reentrant checkpoint as plain code.
     """
 
     def __init__(
-        self, frames: UserFrames, tape: Tape | None, passed: set[type], is_inlined: Callable[[Line], bool]
+        self, frames: UserFrames, tape: Tape | None, passed: set[Any], is_inlined: Callable[[Line], bool]
     ) -> None:
         super().__init__()
         self._frames, self._tape, self._passed, self._is_inlined = frames, tape, passed, is_inlined
@@ -96,7 +106,17 @@ class Holding(Interceptor):
             return torch.where(is_padding[..., None], self._held(result), result)
         if name in ("detach", "data", "detach_", "data=") and args and self._may_move(args[0]):
             return self._detach(name, func, args)
+        if name in _SYMMETRIC and args and _is_live(args[0]) and len(transform_levels(args[0])) == 1:
+            args = self._kept_symmetric(args[0]), *args[1:]
         return self._compute(name, func, args, kwargs)
+
+    def _kept_symmetric(self, matrix: Tensor) -> Tensor:
+        """Unless the code fills only one triangle, for which that gradient is indeed wrong."""
+        at = self._held(matrix)
+        change = matrix.detach() - at
+        if norm(at - at.mH) <= 1e-5 * norm(at) and change.triu(1).any() and change.tril(-1).any():
+            return matrix + (change.mH - change) / 2
+        return matrix
 
     def _may_move(self, value: Any) -> bool:
         """Whether it may depend on the parameters. A gradient that `loss_fn` takes does so without a graph."""
@@ -167,6 +187,8 @@ class Holding(Interceptor):
 
     def _alias(self, tensor: Tensor) -> Tensor:
         copy = self._held(tensor)
+        if self._tape is not None and self._is_recording:
+            self._tape.cuts.add(self._frames.user_line())
         if len(transform_levels(copy)) == 1 and (storage := storage_of(copy)) is not None:
             self._links[storage] = _Link(tensor, copy, copy.clone())
         return copy
@@ -191,7 +213,8 @@ class Holding(Interceptor):
             return apply(*args, **kwargs)
         if function is CheckpointFunction and self._is_inlined(self._frames.user_line()):
             return args[0](*args[2:]) if any(map(_is_live, tensors_in(args))) else apply(*args)
-        if function in self._passed or has_implicit_gradient(function):
+        use = definition_of(function), self._frames.user_line()
+        if not self._passed.isdisjoint((function, use)) or has_implicit_gradient(function):
             return self._straight_through(apply, args, kwargs)
         if function.backward is surrogates.Clamp.backward:
             x, low, high, slope, _ = args

@@ -27,7 +27,7 @@ from gradvalve.diagnosis.findings import Line
 
 
 class Culprit(NamedTuple):
-    cause: str  # "function", or one of those in wording.py.
+    cause: str  # "function", "unseen", or one of those in wording.py.
     line: Line
     name: str = ""  # Of the operation.
     seen_at: Line | None = None  # The line of the operation, if the cause lies on another.
@@ -46,6 +46,7 @@ def narrow(objective: Objective, gradient: Gradient, found: Comparison) -> Culpr
     ledger = _Ledger(base, sides, step, [(objective.params[i], x) for i, x in direction.items()])
     with ledger.hooks:  # They refer to the ledger and it to their nodes, a cycle that Python cannot collect.
         inlined = objective.gradient(base, ledger.open, is_inlined=lambda _: True)
+    ledger.close()
 
     def shift_from(other: Gradient) -> float:
         pairs = [
@@ -80,6 +81,10 @@ class _Ledger:
         self.of_calls: dict[Call, float] = collections.defaultdict(float)
         # What a result receives beyond what was sent to it, which is the work of a hook.
         self.of_slots: dict[Slot, float] = collections.defaultdict(float)
+        # A derivative's graph leads into the middle of earlier calls, where no change is known. Their remainders
+        # mean something only in sum. Each call here is joined to a later one.
+        self._joined: dict[Call, Call] = {}
+        self.has_unseen_code = False
 
     def open(self, loss: Tensor) -> None:
         with watching.unwatched():
@@ -90,7 +95,11 @@ class _Ledger:
                 if nodes.kind_of(node) == nodes.LEAF and id(node.variable) in directions:
                     self._changes[node, 0] = directions[id(node.variable)]
                     self._hook(node.register_prehook, self._receive, node)
-            for node in self.owners:
+            # Only a pass of the script's own, as inside a hook, runs the others.
+            reached = nodes_behind([] if loss.grad_fn is None else [loss.grad_fn])
+            built_in = (node for node in reached if nodes.kind_of(node) != nodes.CUSTOM)
+            self.has_unseen_code = not self._base.unseen.isdisjoint(map(nodes.number_of, built_in))
+            for node in filter(self.owners.__contains__, reached):
                 if nodes.kind_of(node) == nodes.CUSTOM:
                     self._hook(node.register_prehook, self._book_grad, node, 1)
                     self._hook(node.register_hook, self._book_grad, node, -1)
@@ -122,6 +131,21 @@ class _Ledger:
         self._receive(node, arrived)
         for slot, gradient in zip(node.next_functions, sent, strict=False):
             self._book(slot, gradient, node, -1)
+            if gradient is not None and slot not in self._changes and slot[0] in self.owners:
+                self._join(self.owners[slot[0]], self.owners[node])
+
+    def _join(self, earlier: Call, later: Call) -> None:
+        if (earlier := self._group_of(earlier)) is not (later := self._group_of(later)):
+            self._joined[earlier] = later
+
+    def _group_of(self, call: Call) -> Call:
+        while call in self._joined:
+            call = self._joined[call]
+        return call
+
+    def close(self) -> None:
+        for call in self._joined:
+            self.of_calls[self._group_of(call)] += self.of_calls.pop(call, 0.0)
 
     def _book(self, slot: Slot, gradient: Tensor | None, node: Node, sign: int) -> None:
         if gradient is not None and (change := self._changes.get(slot)) is not None:
@@ -163,8 +187,9 @@ def _explained(ledger: _Ledger, base: Trace, sides: list[Trace], objective: Obje
         if cuts[-1].application and cuts[-1].application[0] is CheckpointFunction:
             return Culprit("reentrant", cuts[-1].line)
         return Culprit("cut", cuts[-1].line, _plain(cuts[-1].key), None if call is None else call.line)
+    otherwise = "unseen" if ledger.has_unseen_code else "operation"
     if call is None:  # The loss has no graph.
-        return Culprit("operation", calls[-1].line if calls else objective.frames.user_line(), "the loss")
+        return Culprit(otherwise, calls[-1].line if calls else objective.frames.user_line(), "the loss")
     if moves(call, "conditions"):
         return Culprit("branch", call.line, _plain(call.key))
     for line, shape in objective.tape.edits.items():
@@ -172,7 +197,7 @@ def _explained(ledger: _Ledger, base: Trace, sides: list[Trace], objective: Obje
             return Culprit("edit", line, _plain(call.key), call.line, leaves=call.leaves)
     if call.checkpoint is not None:
         return Culprit("checkpoint", call.checkpoint, _plain(call.key), call.line, leaves=call.leaves)
-    return Culprit("operation", call.line, _plain(call.key), leaves=call.leaves)
+    return Culprit(otherwise, call.line, _plain(call.key), leaves=call.leaves)
 
 
 def _hook_line(slot: Slot, ledger: _Ledger, base: Trace, objective: Objective) -> Line | None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradvalve import trees
+from gradvalve import interrupts, trees
 from gradvalve._torch import nodes, watching
 from gradvalve._torch.intercepting import Interceptor
 from gradvalve._torch.nodes import Gradients, Node
@@ -67,13 +67,13 @@ class Objective:
     ) -> None:
         self.loss_fn, self.params, self.frames = loss_fn, params, frames
         self.point = [param.detach() for param in params]  # Where the gradient is taken.
-        self.passed: set[type] = set()  # The user's surrogate Functions.
+        self.passed: set[Any] = set()  # The user's surrogate Functions, as `Holding` takes them.
         self.tape = Tape()
         self._python = PythonState([*owners, loss_fn], frames, everything=False)
         self._state = TensorState(self._python)
         self._real: torch.dtype | None = None
         self._wide_copies: dict[int, Tensor] = {}
-        self._is_first = True
+        self._is_first = self._is_holding = True
         # DDP and FSDP keep hooks on a leaf's node. They must not run, and a change of dtype would lose them.
         self._has_ranks = dist.is_available() and dist.is_initialized()
 
@@ -92,8 +92,17 @@ class Objective:
         return self.loss_at({}, trace)
 
     def loss_at(self, values: Shift, trace: Trace | None = None) -> float:
-        with self._running(values, Holding(self.frames, self.tape, self.passed, lambda _: True), trace):
+        tape = self.tape if self._is_holding else None
+        with self._running(values, Holding(self.frames, tape, self.passed, lambda _: True), trace):
             return _number(self._loss())
+
+    @contextlib.contextmanager
+    def nothing_held(self) -> Iterator[None]:
+        self._is_holding = False
+        try:
+            yield
+        finally:
+            self._is_holding = True
 
     def gradient(
         self,
@@ -108,6 +117,7 @@ class Objective:
             is_random = not all(map(torch.equal, draws, self._generator_states()))
             graph = nodes_behind([] if loss.grad_fn is None else [loss.grad_fn])
             if self._is_first:
+                self._state.add(loss)
                 self._refuse_old_graph(graph, first_node)
             for leaf in (node.variable for node in graph if nodes.kind_of(node) == nodes.LEAF):
                 self._state.add(leaf)
@@ -133,6 +143,8 @@ class Objective:
 
     @contextlib.contextmanager
     def _running(self, values: Shift, holding: Holding, trace: Trace | None) -> Iterator[None]:
+        interrupts.set_holding(False)  # Nothing is patched or changed now, so a Ctrl-C may come through.
+        interrupts.set_holding(True)
         layers = [
             self._state if self._is_first else None,
             _CompiledMasks(self.frames) if self._is_first or self.frames.saw_compiled else None,
@@ -192,7 +204,9 @@ class Objective:
         return states + [generator.get_state() for generator in self._python.generators]
 
     def _refuse_old_graph(self, graph: list[Node], first_node: int) -> None:
-        old = (x for x in graph if nodes.kind_of(x) != nodes.LEAF and nodes.number_of(x) < first_node)
+        # A low number alone proves nothing: on a device, a derivative's graph is numbered by another thread.
+        numbers = {number for number in self._state.given_nodes if number < first_node}
+        old = (node for node in graph if nodes.number_of(node) in numbers)
         if not leaves_behind(old).isdisjoint(map(id, self.params)):
             raise ValueError(
                 "loss_fn uses a tensor that was computed from the parameters before the call, so it does not follow "

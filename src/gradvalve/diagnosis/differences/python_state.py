@@ -60,6 +60,8 @@ class PythonState:
         kind, numpy = type(value), self._numpy
         if issubclass(kind, torch.Generator):
             self.add_generator(value)
+        elif issubclass(kind, torch.quasirandom.SobolEngine):  # Its tensors are saved like any others.
+            self._undo.append(functools.partial(_refill, vars(value), _content(vars(value))))
         elif kind is random.Random:
             self._undo.append(functools.partial(value.setstate, value.getstate()))
         elif numpy is not None and kind is numpy.random.RandomState:

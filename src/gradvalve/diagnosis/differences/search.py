@@ -128,7 +128,7 @@ class Search:
             found = self._compare({i: direction}, allowed, self.precision.steps)
             outcome = found.outcome
             if outcome is Outcome.DIFFERS and fault is None:
-                outcome = self._blame(i, found)
+                outcome = self._blame(i, found, allowed)
         if outcome is Outcome.DIFFERS and fault is not None:
             fault.params.append(i)
         if outcome in (Outcome.AGREES, Outcome.DIFFERS) or self.outcomes.get(i) in (None, Outcome.NOISE):
@@ -138,9 +138,9 @@ class Search:
         """A single run, which is enough to confirm what a known fault leads one to expect."""
         if self.precision is not slopes.DOUBLE:  # Its steps are so large that curvature would count.
             return False
-        claimed, error = slopes.one_sided(self._objective, self._gradient, {i: self._uphill(i)}, step)
+        claimed, measured = slopes.one_sided(self._objective, self._gradient, {i: self._uphill(i)}, step)
         resolution = self._gradient.noise / step
-        return abs(claimed) > 100 * resolution and abs(error) > 5 * (
+        return abs(claimed) > 100 * resolution and abs(measured - claimed) > 5 * (
             self.precision.tolerance * abs(claimed) + resolution
         )
 
@@ -153,8 +153,9 @@ class Search:
         stuck = [i for i in params if (g := tensors[i]) is None or (g == 0).any()]
         for i in sorted(stuck, key=lambda i: self._objective.point[i].numel())[:_MOST_STUCK]:
             direction = self._signs(i) if (g := tensors[i]) is None else self._signs(i) * (g == 0)
-            found = self._compare({i: direction}, 10 * self._gradient.noise / _LARGE_STEPS[0], _LARGE_STEPS)
-            if found.outcome is Outcome.DIFFERS and self._blame(i, found) is Outcome.DIFFERS:
+            allowed = 10 * self._gradient.noise / _LARGE_STEPS[0]
+            found = self._compare({i: direction}, allowed, _LARGE_STEPS)
+            if found.outcome is Outcome.DIFFERS and self._blame(i, found, allowed) is Outcome.DIFFERS:
                 self.outcomes[i] = Outcome.DIFFERS
 
     def _compare(self, direction: Shift, allowed: float, steps: tuple[float, ...]) -> Comparison:
@@ -164,7 +165,12 @@ class Search:
         """A known fault that this parameter's gradient passes through."""
         return next((x for x in self.faults if id(self._objective.params[i]) in x.culprit.leaves), None)
 
-    def _blame(self, i: int, found: Comparison) -> Outcome:
+    def _blame(self, i: int, found: Comparison, allowed: float) -> Outcome:
+        if self._objective.tape.cuts:
+            # A hook may supply the gradient of what was cut, as for a fixed point that is found under `no_grad`.
+            with self._objective.nothing_held():
+                if self._compare(found.direction, allowed, self.precision.steps).outcome is Outcome.AGREES:
+                    return Outcome.AGREES
         culprit = narrow(self._objective, self._gradient, found)
         if culprit.cause == "operation" and self.precision is slopes.SINGLE:
             return (

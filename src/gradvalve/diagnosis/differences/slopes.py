@@ -24,6 +24,7 @@ class Precision(NamedTuple):
 DOUBLE = Precision((1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-3, 1e-2, 1e-9), 1e-3, 0.05, 1e-3, 1e-3, 1e-12, 1e-4)
 SINGLE = Precision((3e-3, 1e-3, 1e-2, 3e-4, 3e-2, 1e-4, 1e-1), 1e-2, 0.25, 0.25, 3e-2, 1e-5, 0.1)
 _COARSE_STEP = 1e-2
+_DROWNING = 1e3
 
 
 class Outcome(enum.Enum):
@@ -36,9 +37,13 @@ class Outcome(enum.Enum):
 class Difference(NamedTuple):
     step: float
     claimed: float  # The slope by the gradient.
-    error: float  # The central difference minus that.
+    measured: float  # The central difference.
     gap: float  # The slope to the right minus the slope to the left.
     resolution: float  # What rounding can add to these.
+
+    @property
+    def error(self) -> float:
+        return self.measured - self.claimed
 
 
 class Comparison(NamedTuple):
@@ -48,7 +53,7 @@ class Comparison(NamedTuple):
 
 
 def one_sided(objective: Objective, gradient: Gradient, direction: Shift, step: float) -> tuple[float, float]:
-    """The slope by the gradient, and the difference quotient minus that."""
+    """The slope by the gradient, and the difference quotient."""
     values = objective.moved(direction, step)
     # By the move that the weights have made after rounding.
     moves = {i: value - objective.point[i] for i, value in values.items()}
@@ -61,12 +66,14 @@ def one_sided(objective: Objective, gradient: Gradient, direction: Shift, step: 
         loss = objective.loss_at(values)
     except (RuntimeError, ValueError, AssertionError, IndexError):  # The move has left the loss's domain.
         loss = math.nan
-    return change / step, (loss - gradient.loss - change) / step
+    return change / step, (loss - gradient.loss) / step
 
 
 def difference(objective: Objective, gradient: Gradient, direction: Shift, step: float) -> Difference:
     (first, right), (second, left) = (one_sided(objective, gradient, direction, x) for x in (step, -step))
-    return Difference(step, (first + second) / 2, (right + left) / 2, right - left, gradient.noise / step)
+    # Rounding makes the two moves unequal. That is allowed for by the gradient, unless it would drown the slopes.
+    gap = right - left - (first - second if abs(first) < _DROWNING * max(abs(right), abs(left)) else 0.0)
+    return Difference(step, (first + second) / 2, (right + left) / 2, gap, gradient.noise / step)
 
 
 def compare(
@@ -93,7 +100,10 @@ def compare(
             error = abs(fine.error)
             # Curvature opens the gap in proportion to the step. What is left of it at a step of 0 is a kink.
             kink = abs(fine.gap * coarse.step - coarse.gap * fine.step) / (coarse.step - fine.step)
-            if not kink <= max(8 * fine.resolution, precision.kink * error):
+            # Chaos, or a step far larger than the weights, makes the loss jump. The claimed slope and the estimate of
+            # rounding may both dwarf that jump, so it is measured against the loss and its own slope too.
+            rounding = min(8 * fine.resolution, precision.tolerance * abs(gradient.loss) / fine.step)
+            if not kink <= max(rounding, precision.kink * min(error, abs(fine.measured))):
                 has_kink = True
                 continue
             is_confirmed = abs(fine.error - coarse.error) + fine.resolution < precision.spread * error

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvalve._torch import watching
+from gradvalve._torch import nodes, watching
+from gradvalve._torch.backward import running_node
 from gradvalve._torch.intercepting import Interceptor, accumulation_hooks, gradient_hooks, set_version
-from gradvalve._torch.tensors import are_plain, transform_levels, untransformed, version
+from gradvalve._torch.tensors import are_plain, node_of, transform_levels, untransformed, version
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.measure import tensors_in
 from gradvalve.diagnosis.differences.python_state import PythonState
@@ -66,6 +67,7 @@ class TensorState(Interceptor):
         self._python = python
         self._saved: WeakIdDict[_Saved] = WeakIdDict()
         self._made: WeakIdDict[bool] = WeakIdDict()
+        self.given_nodes: set[int] = set()  # The numbers of the nodes of such tensors, in the forward pass.
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
@@ -86,6 +88,8 @@ class TensorState(Interceptor):
             with watching.unwatched(), untransformed(), torch.inference_mode(False):
                 saved = self._saved[tensor] = _Saved(tensor)
                 saved.prepare(tensor)
+                if running_node() is None and (node := node_of(tensor)) is not None:
+                    self.given_nodes.add(nodes.number_of(node))
 
     def replaceable(self) -> Iterator[tuple[Tensor, bool]]:
         """The tensors whose `.data` may be replaced for a run, and whether the function writes to each."""

@@ -11,7 +11,7 @@ from gradvalve import trees
 from gradvalve._torch import watching
 from gradvalve._torch.backward import running_node, saving_hooks
 from gradvalve._torch.intercepting import Interceptor, is_inside_function
-from gradvalve._torch.nodes import LEAF, Node, hold_sources, kind_of
+from gradvalve._torch.nodes import LEAF, Node, hold_sources, kind_of, next_node_number
 from gradvalve._torch.patches import call_stack
 from gradvalve._torch.tensors import base_of, is_plain, node_of, transforms_active
 from gradvalve.diagnosis.capture.frames import UserFrames
@@ -57,6 +57,8 @@ class Trace(Interceptor):
         self.hooks: dict[
             Slot | int, Line
         ] = {}  # Where hooks were registered: by slot, or by the id of a leaf.
+        self.unseen: set[int] = set()  # The numbers of the nodes made between calls, as by TorchScript.
+        self._next_node = next_node_number()
 
     def backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return engine(*args, **kwargs)
@@ -73,13 +75,18 @@ class Trace(Interceptor):
         return self._traced(function.__name__, apply, args, kwargs, (function, args, kwargs))
 
     def _traced(self, name: str, func: Any, args: Any, kwargs: Any, application: Any) -> Any:
+        is_forward = running_node() is None
+        if is_forward and not is_inside_function():
+            self.unseen.update(range(self._next_node, next_node_number()))
         result = func(*args, **kwargs)
-        is_hidden = is_inside_function() or transforms_active() or running_node() is not None
+        is_hidden = is_inside_function() or transforms_active() or not is_forward
         if name and name != "data=" and torch.is_grad_enabled() and not is_hidden:
             with watching.unwatched():
                 self._add(
                     name, (*args, *kwargs.values()), result, writes_first_argument(name, kwargs), application
                 )
+        if is_forward:
+            self._next_node = next_node_number()
         return result
 
     def _add(self, name: str, arguments: Any, result: Any, is_write: bool, application: Any) -> None:

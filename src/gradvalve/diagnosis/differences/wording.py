@@ -43,6 +43,11 @@ _TEXTS = {
         "the values that the loss was computed from.",
         "Make a new tensor with an ordinary operation, as in y = y * 2, in place of writing through .data or numpy().",
     ),
+    "derivative": (
+        "The derivative that is taken here is differentiated again, and that second derivative is wrong.",
+        "In a custom backward on the way, compute from the inputs in ctx.saved_tensors with ordinary operations. "
+        "A value that forward has computed and kept on ctx has no graph.",
+    ),
     "operation": (
         "The backward pass of {name} is not the derivative of its forward pass at these values.",
         "Write it with other operations that are smooth here. For a custom operator, correct its backward formula.",
@@ -77,7 +82,8 @@ def of_function(function: Any, verdict: Verdict | None, line: Line, frames: User
 
 
 def of_culprit(culprit: Culprit) -> tuple[str, str]:
-    message, fix = _TEXTS[culprit.cause]
+    is_derivative = (culprit.cause, culprit.name) == ("operation", "autograd.grad")
+    message, fix = _TEXTS["derivative" if is_derivative else culprit.cause]
     is_elsewhere = culprit.seen_at not in (None, culprit.line)
     where = f" at {culprit.seen_at.seen_from(culprit.line)}" if culprit.seen_at and is_elsewhere else ""
     return message.format(name=culprit.name, where=where), fix
