@@ -1,6 +1,8 @@
 """A run that repeats itself is examined only now and then, and what happens once in it is still found."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -85,6 +87,37 @@ def test_a_pass_that_is_not_examined_still_frees_its_graph():
         loss = [step() for _ in range(20)][-1]
         with pytest.raises(RuntimeError, match="a second time"):
             loss.backward()
+
+
+@pytest.mark.parametrize("prune", [lambda x, new: setattr(x, "data", new), torch.Tensor.set_])
+def test_a_weight_can_change_its_shape_between_examinations(prune):
+    weight = torch.nn.Parameter(torch.randn(8))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    with gv.doctor() as report:
+        for step in range(30):
+            weight.t().square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 20:
+                with torch.no_grad():
+                    prune(weight, weight[:4].clone())
+    assert report.clean, report
+
+
+def test_a_large_model_is_freed_when_the_script_drops_it():
+    def fit():
+        weight = torch.nn.Parameter(torch.ones(2**21))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(12):
+            optimizer.zero_grad()
+            weight[:4].square().sum().backward()
+            optimizer.step()
+        return weakref.ref(weight)
+
+    with gv.doctor():
+        weight = fit()
+        gc.collect()
+        assert weight() is None
 
 
 def test_a_hook_runs_once_in_a_surprising_pass():

@@ -59,6 +59,13 @@ VERDICTS = {
 }
 
 
+def test_the_way_down_from_a_blow_up_is_no_progress():
+    series = Series()
+    for step, value in enumerate([1.0, *(6 + 1e12 * 0.5**index for index in range(80))]):
+        series.add(step, value)
+    assert trend_of(series).direction is not Direction.FELL
+
+
 @pytest.mark.parametrize("name", VERDICTS)
 def test_the_verdict(name, tmp_path):
     source, heading, words = VERDICTS[name]

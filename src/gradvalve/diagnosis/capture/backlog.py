@@ -1,8 +1,10 @@
 """Keeps the forward calls of a step that is not examined, to look at them only if something goes wrong."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from torch import Tensor
 
 from gradvalve.diagnosis.capture.frames import Stack
 
@@ -19,13 +21,21 @@ class Backlog:
         self.calls: list[Call] = []  # Since the last backward pass.
         self.settled = 0  # How many were followed by a finite pass.
         self._old: deque[list[Call]] = deque(maxlen=_PASSES)
-        self._size = 0
+        self._size = self._largest_model = 0
+        self.is_affordable = (
+            False  # Whether the model is so small that keeping it alive a while does no harm.
+        )
 
     def add(self, call: Call, size: int) -> bool:
         """Returns whether there is room for more."""
         self.calls.append(call)
         self._size += size + _LEAST
         return self._size < _BUDGET
+
+    def note_leaves(self, leaves: Iterable[Tensor]) -> None:
+        """After an examined pass. A kept call keeps its graph alive, and with that the leaves."""
+        self._largest_model = max(self._largest_model, sum(map(Tensor.numel, leaves)))
+        self.is_affordable = self._largest_model < _BUDGET
 
     def settle(self) -> None:
         """After a backward pass that showed nothing new."""

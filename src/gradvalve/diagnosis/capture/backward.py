@@ -103,6 +103,7 @@ class BackwardWatcher:
             norms = _norms_at(graph.leaves)
             if outline is not None:
                 watch.pace.is_surprising(outline, norms.values())
+                watch.guarded(watch.backlog.note_leaves, outline.leaves.values())
             watch.guarded(self._end, this, loss, norms, is_finite)
             if not retain:
                 watch.guarded(graph.free_saved_tensors)

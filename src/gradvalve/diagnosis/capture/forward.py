@@ -34,6 +34,8 @@ _COMPUTING_PROPERTIES = {"data", "grad", "T", "mT", "H", "mH", "real", "imag"}
 _OPERATORS = {"truediv": "div", "rtruediv": "div", "itruediv": "div", "rdiv": "div", "getitem": "indexing"}
 _OPERATORS |= {side + name: name for side in "ri" for name in ("add", "sub", "mul", "pow", "matmul")}
 _WRITING = {"setitem", "data="}
+# While an old graph lives, autograd expects its leaves to keep their shapes. These calls can change them.
+_RESHAPING = {"data=", "set", "resize", "resize_as"}
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod")}
 _FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
 _GRAD_ATTRIBUTE = {"grad", "grad="}
@@ -87,7 +89,9 @@ class ForwardWatcher(TorchFunctionMode):
         if watching.is_recording():
             return func(*args, **kwargs)
         is_in_place = _is_in_place(func) or bool(kwargs and (kwargs.get("inplace") or "out" in kwargs))
-        if (is_in_place or name in _WRITING) and self._backlog.calls:
+        if name in _RESHAPING:
+            watch.guarded(self._backlog.catch_up_on_all)
+        elif (is_in_place or name in _WRITING) and self._backlog.calls:
             watch.guarded(self._backlog.catch_up)
         if name in _HOOKING and len(args) == 2:
             args, watch.is_hooked = (args[0], TensorHook(watch, args[1])), True
@@ -113,6 +117,7 @@ class ForwardWatcher(TorchFunctionMode):
 
     def _can_wait(self) -> bool:
         is_special = self._lineages.is_on or self._lineages.inside_function or self._frames.saw_compiled
+        is_special = is_special or not self._backlog.is_affordable
         return not (is_special or self._watch.graph or self._grad_uses.is_following or saving_hooks())
 
     def _defer(self, name: str, args: Any, kwargs: Any, result: Any) -> None:

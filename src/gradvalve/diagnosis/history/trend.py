@@ -11,6 +11,7 @@ from gradvalve.diagnosis.history.curves import Series
 FEWEST_VALUES = 8
 _SIGNIFICANT = 2.8  # Standard deviations of a rank statistic. Noise alone exceeds it once in 200 runs.
 _STEADY = 6  # This many values that all go one way are not noise, and need no median.
+_BLOW_UP = 100  # An early level that many times the first value is no start to measure progress from.
 _SMALLEST_CHANGE, _HIDDEN_CHANGE = 0.01, 0.15  # Of the loss at the start.
 
 
@@ -61,7 +62,7 @@ def trend_of(series: Series) -> Trend:
 
 def _start(series: Series, early: float, noise_of_points: float) -> float:
     """The early level, unless the very first values stand out from it: a loss may do all its falling in those."""
-    if _is_monotonic(series.first[:_STEADY]):
+    if _is_monotonic(series.first[:_STEADY]) or 0 < _BLOW_UP * series.first[0] < early:
         return series.first[0]
     noise = max(_noise(series.first), noise_of_points * math.sqrt(series.width))
     for count in (1, 4, 16):
