@@ -46,6 +46,11 @@ def fixed_point(x):
     return z
 
 
+def decayed_sums(x):
+    state = 0
+    return torch.stack([state := row.add(state, alpha=0.5) for row in x])
+
+
 def four_bits(x):
     return (x * 2).round().clamp(-8, 7).to(torch.int8).to(x) / 2
 
@@ -96,6 +101,12 @@ DELIBERATE = {
         lambda x, w: (x, w.abs().mean()),
     ),
     "clamp": (lambda x: x.clamp(-0.5, 0.5), lambda g, y, x: g, one),
+    "smoothed abs": (torch.abs, lambda g, y, x: g * x.tanh(), one),
+    "some weights only": (
+        lambda x, w, keep: x @ w,
+        lambda g, y, x, w, keep: (g @ w.T, x.T @ g * keep, None),
+        lambda x, w: (x, w, torch.rand(6, 6) > 0.5),
+    ),
     "smoothed relu": (torch.relu, lambda g, y, x: g * x.sigmoid(), one),
     "guided relu": (torch.relu, lambda g, y, x: g.relu() * (x > 0), one),
     "reversal": (torch.clone, lambda g, y, x: -g, one),
@@ -133,6 +144,8 @@ WRONG = {
     "input for output": (torch.sigmoid, lambda g, y, x: g * x * (1 - x), one),
     "gradient for input": (torch.relu, lambda g, y, x: g * (g > 0), one),
     "inverted mask": (torch.relu, lambda g, y, x: g * (x < 0), one),
+    "no mask": (torch.relu, lambda g, y, x: g, one),
+    "scan without its carry": (decayed_sums, lambda g, y, x: g, one),
     "no leak": (lambda x: F.leaky_relu(x, 0.2), lambda g, y, x: g * (x > 0), one),
     "missing factor": (torch.square, lambda g, y, x: g * x, one),
     "mean for sum": (lambda x: x.square().mean(), lambda g, y, x: 2 * g * x, one),

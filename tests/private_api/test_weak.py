@@ -35,3 +35,12 @@ def test_values_go_with_the_table_without_the_garbage_collector(options, make):
         assert value() is None
     finally:
         gc.enable()
+
+
+def test_a_key_that_only_another_entry_holds_dies_quietly_with_the_dictionary(monkeypatch):
+    raised = []
+    monkeypatch.setattr(sys, "unraisablehook", raised.append)
+    table, first, second = WeakIdDict(), torch.ones(1), torch.ones(1)
+    table[first], table[second] = second, None
+    del second, table
+    assert not raised

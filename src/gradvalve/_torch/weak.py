@@ -37,6 +37,10 @@ class WeakIdDict(WeakIdKeyDictionary, Generic[Value]):
         super().__init__(ref_type=ref_type)
         self.data = _Entries()
         self._remove = functools.partial(operator.delitem, weakref.proxy(self.data))
+        self._disarm = functools.partial(self._remove.__setstate__, (id, (), None, None))  # type: ignore[attr-defined]
+
+    # A key may die while the entries are being freed, or later. Its callback then does nothing. This too stays in C.
+    __del__ = property(operator.attrgetter("_disarm"))
 
     def __bool__(self) -> bool:
         return bool(self.data)

@@ -21,6 +21,7 @@ from gradvalve.diagnosis.capture.weights import Weight
 WeightsOf = Callable[[int], list[Weight]]
 
 
+_SUMS = ("Add", "Sub", "Rsub")
 _SELECTING = nodes.FILLS | {"Where", "IndexPut", "Index"}
 _SIGNALS = {Role.DATA: Signal.ACTIVATIONS, Role.WEIGHTING: Signal.WEIGHTED, Role.TARGET: Signal.TARGET}
 
@@ -56,8 +57,11 @@ def read(graph: Graph, summands: int, escapes: dict[Stack, Use], weights_of: Wei
         if not escape.summands & summands
         for value in _idle_values(escape, effective)
     ]
-    sums = {vertex.call.stack for vertex in linear if vertex.kind in ("Add", "Sub", "Rsub")}
+    sums = {vertex.call.stack for vertex in linear if vertex.kind in _SUMS}
     sums -= {vertex.call.stack for vertex, _ in terms}
+    # A line that also shifts the loss inside a function, as flooding does, gives its number an effect.
+    shifts = (v for v in graph.ran if v.kind in _SUMS and v.is_scalar and v not in linear)
+    sums -= {v.call.stack for v in shifts if any(x.kind in ("Abs", "Relu") for x, _ in v.consumers)}
     # A comparison that only selects is a guard, as around a division.
     used = {x for v, use in uses if use.role is Role.OPERAND and v.kind not in _SELECTING for x in use.values}
     slices = [(v.node, x.values[0].cut) for v, x in uses if x.role is Role.SLICED and x.values[0] in used]

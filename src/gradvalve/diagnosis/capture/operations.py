@@ -24,6 +24,7 @@ LINEAR = SUMS | JOINS | DETACHING | FIRST_ONLY
 LINEAR |= _names("neg sum mean clone float double cpu view reshape flatten squeeze unsqueeze contiguous")
 SELECTIONS = _names("indexing select narrow split chunk unbind t T transpose permute")
 COMPARISONS = SUMS | _names("mse_loss l1_loss smooth_l1_loss huber_loss addcmul")
+SQUARES = _names("pow square var std mse_loss smooth_l1_loss huber_loss")
 MATRIX_PRODUCTS = _names("matmul mm bmm mv dot einsum tensordot")
 SCALINGS = _names("mul div")
 PRODUCTS = MATRIX_PRODUCTS | {"mul"}

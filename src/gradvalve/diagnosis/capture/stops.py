@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardRaised, BadLossTested
-from gradvalve.diagnosis.capture.graph import ForwardCall, Graph
+from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, call_of
 from gradvalve.diagnosis.capture.nan_sources import NanSource
 from gradvalve.diagnosis.capture.replay import Pass, has_other_ranks, replay
 from gradvalve.diagnosis.capture.watch import Watch
@@ -49,6 +50,7 @@ class StopWatcher:
     def __init__(self, watch: Watch, retained: WeakIdDict[bool]) -> None:
         self._watch, self._retained = watch, retained
         self.finite_calls = 0  # Differentiable calls that met no NaN or inf.
+        self._loss_lines: set[Line] = set()
         watch.subscribe(self)
 
     def note_test(self, name: str, tested: Tensor) -> None:
@@ -57,8 +59,17 @@ class StopWatcher:
             return
         if not source.is_mask or tested.numel() == 1:
             self._emit(source, tested, name, False)
-        if tested.requires_grad and tested.numel() == 1 and name in (*FINITE_TESTS, "item", "float", "ne"):
+        is_read = name in ("item", "float") and not self._is_metric(tested)
+        if tested.requires_grad and tested.numel() == 1 and (is_read or name in (*FINITE_TESTS, "ne")):
             self._watch.emit(BadLossTested(source))
+
+    def on_backward(self, event: BackwardEnded) -> None:
+        self._loss_lines.update(vertex.line for vertex in event.graph.vertices)
+
+    def _is_metric(self, tensor: Tensor) -> bool:
+        """Whether it comes from a line that has had no part in any loss so far."""
+        call = None if (node := node_of(tensor)) is None else call_of(node)
+        return call is not None and bool(self._loss_lines) and call.stack[0] not in self._loss_lines
 
     def note_error(self, name: str, inputs: list[Tensor], error: Exception) -> None:
         for tensor in () if has_other_cause(error) else inputs:

@@ -41,6 +41,8 @@ def record_all(
             is_zero = is_sum and one is not output and ops.is_uniform(one, 0)
             record(node, use._replace(is_subtracted=name == "sub" and position == 1, is_zero=is_zero))
         for value, route in trace.routes.items():
+            # A log-probability that is fitted to what the layers make of its sample, as in a log-variance loss.
+            value.is_scored |= name in ops.SQUARES and Route.SCORED in route and Route.ENTERED in route
             if value not in routes or route & Route.SCORED:
                 continue
             how, is_detached = value.cut.how, route & Route.DETACHED

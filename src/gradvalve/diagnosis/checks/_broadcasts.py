@@ -9,13 +9,22 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradvalve._torch import nodes
 from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.events import Called
 from gradvalve.diagnosis.capture.graph import Vertex, toward_loss
-from gradvalve.diagnosis.checks._operands import are_equal, has_new_dimension, is_misaligned, may_be_samples
+from gradvalve.diagnosis.checks._operands import (
+    are_equal,
+    are_scored_alike,
+    has_new_dimension,
+    is_misaligned,
+    is_table,
+    is_unsqueezed,
+    may_be_samples,
+)
 from gradvalve.diagnosis.checks._suspicion import Suspicion
 from gradvalve.diagnosis.findings import Line
 
@@ -31,10 +40,11 @@ _CHOICES = _names("where min max minimum maximum")
 _PAIRING = _LOSSES | _LOG_PROBS | _SUMS | _PRODUCTS | _CHOICES
 _KEEPING = _names("neg to float double half bfloat16 type type_as cpu cuda detach data clone contiguous")
 _KEEPING |= _names("view reshape flatten squeeze unsqueeze")
-_ERRORS, _REDUCTIONS = _names("pow square abs"), _names("mean sum nanmean")
+_ERRORS, _REDUCTIONS = _names("pow square abs cosh"), _names("mean sum nanmean")
 _NORMS = _names("norm linalg_norm linalg_vector_norm")
 _HINGES = _names("relu clamp clip clamp_min softplus log_sigmoid")
 _FEWEST_SAMPLES = 3
+_SMALLEST_MARGIN = 0.01  # A smaller constant is an epsilon.
 _MOST_LINES = 256
 _PAIRWISE = "gradvalve.pairwise"  # Marks, in its metadata, a node that pairs samples on purpose.
 _FIX = "Give both the same shape first, with squeeze({dim}) on the {column} one or unsqueeze({dim}) on the other."
@@ -100,18 +110,14 @@ class Broadcasts:
                 continue
             trained = [x for x in (column, row) if x.requires_grad]
             is_explicit, is_alike = has_new_dimension(column), column.numel() == row.numel()
-            if is_alike and (
-                are_equal(column, row) or (is_explicit and len(trained) == 2 and name not in _LOSSES)
-            ):
+            if is_alike and _is_pairwise(name, column, row):
                 if (node := node_of(result)) is not None:
                     node.metadata[_PAIRWISE] = True
             elif (
                 row.ndim == 1 and not is_alike and column.shape[1:] == (1,) and len(self.unlike) < _MOST_LINES
             ):
                 self.unlike.add((event.line(), len(row)))
-            elif is_misaligned(column, row) and (
-                name in _LOSSES or may_be_samples(name in _SUMS, column, row)
-            ):
+            elif _is_mistaken(name, column, row, result):
                 line = event.line()
                 shapes = tuple(column.shape), tuple(row.shape)
                 is_explicit &= name not in _LOSSES
@@ -133,6 +139,29 @@ class Broadcasts:
         return _Pairs(event.line(), ((size, 1), (size,)), next(self._order), False, is_product=True)
 
 
+def _is_pairwise(name: str, column: Tensor, row: Tensor) -> bool:
+    """For operands of one size: whether they are paired on purpose."""
+    if are_equal(column, row):
+        return True
+    if name in _LOSSES or not column.requires_grad:
+        return False
+    if row.requires_grad and has_new_dimension(column):
+        return True
+    return name in _SUMS and (is_unsqueezed(column) or (row.requires_grad and are_scored_alike(column, row)))
+
+
+def _is_mistaken(name: str, column: Tensor, row: Tensor, result: Tensor) -> bool:
+    """Whether they hold values for the same samples, along different dimensions."""
+    # (B, T, 1) against (B, T) broadcasts when B == T.
+    is_shifted = name in _LOSSES and result.numel() == 1 and column.shape == (*row.shape, 1)
+    if not (is_shifted or is_misaligned(column, row)):
+        return False
+    prediction, other = (column, row) if column.requires_grad else (row, column)
+    if prediction.requires_grad and not other.requires_grad and is_table(other, prediction):
+        return False
+    return name in _LOSSES or may_be_samples(name in _SUMS, column, row)
+
+
 def _after(event: Called, known: list[_Pairs | None]) -> _Pairs | None:
     """What the call makes of the pairs among its inputs. None if no per-sample loss would make that call."""
     name, result = event.name, event.outputs[0]
@@ -148,7 +177,16 @@ def _after(event: Called, known: list[_Pairs | None]) -> _Pairs | None:
     if len(all_pairs) > 1 and state["is_error"] and state["is_weighted"] and name not in _PRODUCTS:
         return None  # Each side of zero has weights of its own, as in a quantile or expectile loss.
     state["is_compared"] |= meets_prediction and (name in _SUMS or name in _LOSSES)
-    if name in _LOSSES or name in _ERRORS or (name in _NORMS and result.numel() == 1):
+    if name == "mul" and len(event.inputs) == 2 and event.inputs[0] is event.inputs[1]:
+        name = "square"
+    if name in _SUMS and result.requires_grad and not (state["is_error"] or state["is_product"]):
+        if any(isinstance(x, (int, float)) and abs(x) >= _SMALLEST_MARGIN for x in event.args):
+            return None  # A margin between two scores.
+    elif name in ("div", "divide") and state["is_error"] and known[0] is None:
+        return None  # A kernel.
+    elif name in ("sqrt", "log") and state["is_error"] and not first.is_explicit:
+        pass  # A robust loss.
+    elif name in _LOSSES or name in _ERRORS or (name in _NORMS and result.numel() == 1):
         # Without a comparison, a product is a model of its own, such as a line for each candidate slope.
         if (state["is_product"] and not state["is_compared"]) or (name == "abs" and first.is_explicit):
             return None

@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from gradvalve._torch import nodes
+from gradvalve._torch.nodes import Node
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.watching import undispatched
 from gradvalve.diagnosis.capture import measure
 
 _LONGEST_WALK = 64
+_RESCALING = nodes.MOVES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div"}
+_SCORING = {"Addmm", "Mm", "Mv", "Linear", "Sum", "Sigmoid", "Tanh"}
 
 
 def is_misaligned(column: Tensor, row: Tensor) -> bool:
@@ -23,6 +26,44 @@ def has_new_dimension(tensor: Tensor) -> bool:
     if node is not None and (kind := nodes.kind_of(node)) not in nodes.VIEWS:
         return kind == "Unsqueeze"
     return base is not None and base.ndim < tensor.ndim
+
+
+def is_unsqueezed(tensor: Tensor) -> bool:
+    """Whether a trained vector has been made a column by hand, as in `1 - x[:, None]`."""
+    return any(nodes.kind_of(node) == "Unsqueeze" for node in _last_nodes(tensor))
+
+
+def are_scored_alike(one: Tensor, other: Tensor) -> bool:
+    """Whether both come straight from a layer of one kind, as the scores of two sets of samples do."""
+    first, second = (nodes.kind_of(_last_nodes(x)[-1]) for x in (one, other))
+    return first == second and first in _SCORING
+
+
+def _last_nodes(tensor: Tensor) -> list[Node]:
+    """Its node and those before it, back to the first that does more than select or rescale."""
+    found = [node_of(tensor)]
+    while found[-1] is not None and nodes.kind_of(found[-1]) in _RESCALING and len(found) < _LONGEST_WALK:
+        sources = [source for source, _ in nodes.hold_sources(found[-1]) if source is not None]
+        if len(sources) != 1:
+            break
+        found += sources
+    return found
+
+
+def is_table(constants: Tensor, prediction: Tensor) -> bool:
+    """Whether they cannot be the samples' own targets: all equal, or a grid that the samples do not lie along."""
+    ours, theirs = measure.values(constants), measure.values(prediction)
+    if ours is None or theirs is None or ours.is_complex() or theirs.is_complex():
+        return False
+
+    def test(ours: Tensor) -> bool:
+        steps, predicted = ours.flatten().float().diff(), theirs.flatten().float()
+        if not steps.any():
+            return True
+        is_grid = (steps - steps[0]).abs().amax() < 0.01 * steps[0].abs()
+        return bool(is_grid and predicted.diff().square().mean() > predicted.var())
+
+    return undispatched(test, ours)
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:

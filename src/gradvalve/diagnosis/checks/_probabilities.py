@@ -63,7 +63,7 @@ def _given_as_logits(event: Called, source: _Source, data: Tensor) -> Suspicion 
     # A softmax of sigmoids, or the reverse, is a way to build a gate.
     if first is None or (name in ("softmax", "sigmoid", "log_sigmoid") and first != second):
         return None
-    tests = {"softmax": _feeds_a_log, "sigmoid": _feeds_a_log, "logsumexp": _normalises}
+    tests = {"softmax": _feeds_a_log, "sigmoid": _meets_labels, "logsumexp": _normalises}
     who = "This call" if name == "logsumexp" else name
     message = (
         f"{who} takes logits and applies a {second}, but it is given the probabilities from "
@@ -213,6 +213,14 @@ def _feeds_a_log(vertex: Vertex) -> bool:
         )
 
     return any(use.kind in _LOG_LOSSES for use in _first_uses(vertex, passes))
+
+
+def _meets_labels(vertex: Vertex) -> bool:
+    """In a log-likelihood, or in a sum of products with them, as for a Dice loss."""
+    products = (x for x in _first_uses(vertex, lambda one: one.kind in MOVES) if x.kind == "Mul")
+    overlaps = (x for x in products if _variables(x) == 1 and all(y.kind == "Sum" for y, _ in x.consumers))
+    is_summed = any(x.kind == "Sum" for x in _first_uses(vertex, lambda one: one.kind in MOVES))
+    return _feeds_a_log(vertex) or (is_summed and any(overlaps))
 
 
 def _normalises(vertex: Vertex) -> bool:

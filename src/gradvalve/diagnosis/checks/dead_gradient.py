@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from gradvalve._torch import nodes
 from gradvalve._torch.nodes import Gradients
 from gradvalve._torch.weak import WeakIdDict
-from gradvalve.diagnosis.capture.events import BackwardEnded, Called, NodeRan, Overwrote, Run
+from gradvalve.diagnosis.capture.events import BackwardEnded, Called, FunctionApplied, NodeRan, Overwrote, Run
 from gradvalve.diagnosis.capture.graph import Graph, Vertex, origins
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check, _flat, _zero_start
@@ -18,6 +19,8 @@ from gradvalve.diagnosis.findings import Finding, Line
 
 # A gradient that was once nonzero must stay zero for this many steps, up to the end of the run.
 _PATIENCE = 5
+_NOISE = 0.5  # At a bound that the loss presses against, less than this share of the gradient points back.
+_MEMORY = 0.9  # What is left of the earlier passes' pull after each pass.
 _STEPS_TO_START = 2  # Zeros that wait for others to move have had this many steps since any did.
 
 
@@ -42,6 +45,8 @@ class DeadGradient(Check):
         self._alive: WeakIdDict[bool] = WeakIdDict(weakref.ref)
         self._last_awakening = 0  # The last step in which a weight that was held by zeros got a gradient.
         self._zeroings = _zero_start.Zeroings(run.weights)
+        # For each clamp that has been flat, a sum that is positive if more than noise pulls its result back into range.
+        self._pulls: defaultdict[Line, float] = defaultdict(float)
         # In this pass: for each vertex that sends a zero gradient, the flat function to blame.
         self._flat: dict[Vertex, Vertex] = {}
         self._saddles: set[Vertex] = set()
@@ -51,6 +56,12 @@ class DeadGradient(Check):
 
     def on_call(self, event: Called) -> None:
         self._zeroings.note_call(event)
+        if event.name in ("where", "masked_fill", "setitem") and event.outputs:
+            _flat.note_result(event.outputs[0])
+
+    def on_function(self, event: FunctionApplied) -> None:
+        if isinstance(event.result, Tensor):
+            _flat.note_result(event.result)
 
     def on_write(self, event: Overwrote) -> None:
         if (
@@ -67,7 +78,7 @@ class DeadGradient(Check):
             if has_died and len(vertex.consumers) == 1:
                 self._blame_consumer(vertex, gradient, grad_inputs)
             return
-        if not gradient.is_nested and _flat.is_over_one_element(vertex, gradient.shape):
+        if not gradient.is_nested and _flat.is_over_one_element(vertex, gradient.shape, grad_inputs):
             if vertex.received > 0:
                 self._over_one.add(vertex)
             return
@@ -78,6 +89,9 @@ class DeadGradient(Check):
             return
         stuck = _flat.stuck_elements(vertex, gradient)
         if has_died:
+            if _flat.kind_of(vertex) in _flat.BOUNDS:
+                pull = _flat.inward_share(stuck, gradient) - _NOISE
+                self._pulls[vertex.line] = _MEMORY * self._pulls[vertex.line] + pull
             if stuck.any() if isinstance(stuck, Tensor) else stuck:
                 self._flat[vertex] = vertex
         elif isinstance(stuck, Tensor) and type(x := grad_inputs[0]) is Tensor and x.shape == stuck.shape:
@@ -131,6 +145,8 @@ class DeadGradient(Check):
         by_line: dict[Line, list[Weight]] = {}
         for weight, death in self._deaths.items():
             is_lasting = not death.was_alive or death.last_step - death.first_step + 1 >= _PATIENCE
+            if death.was_alive and death.kind in _flat.BOUNDS:
+                is_lasting &= self._pulls[death.line] >= 0
             if death.zeros:
                 is_lasting &= death.last_step - max(self._last_awakening, death.first_step) >= _STEPS_TO_START
             if is_lasting and (weight.is_optimized or not self.run.has_stepped):
@@ -162,8 +178,7 @@ def _ignored_weights(graph: Graph, over_one: set[Vertex]) -> dict[Weight, Vertex
             if consumer not in live:
                 if consumer in blocked:
                     blocked.setdefault(vertex, blocked[consumer])
-            # The later inputs of a norm layer are its gain and bias. That of `normalize` is its divisor.
-            elif consumer in over_one and (slot == 0 or consumer.kind == "Div"):
+            elif consumer in over_one and _flat.ignores(consumer, slot):
                 blocked.setdefault(vertex, consumer)
             elif any(consumer.sent[slot : slot + 1]):
                 live.add(vertex)

@@ -5,6 +5,7 @@ presses to leave, a product of zeros, or a cut whose value the loss uses.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ from gradvalve.diagnosis.findings import Finding, Line
 
 _LAYERS = {"Addmm", "Mm", "Linear", "Convolution"}
 _PASSED = nodes.REARRANGEMENTS | nodes.SLICINGS | {"ToCopy"}
+_ATTENDING = nodes.SOFTMAXES | nodes.ATTENTIONS
+_ROUNDING = 1e-5  # What fused attention over one key leaves in the gradient of its queries and keys.
+_LONGEST_WALK = 64
 _STEPS_FROM_THE_START, _STEPS_LATER = 5, 20  # For how long the rows must have been dead when the run ends.
 
 
@@ -32,6 +36,7 @@ class _Cause(NamedTuple):
     why: str
     fix: str
     is_partial: bool = False  # Whether the call is applied to the live rows too.
+    rounding: float = 0.0  # A row's gradient counts as zero up to this share of the largest.
 
 
 @dataclasses.dataclass
@@ -54,13 +59,18 @@ class DeadSlice(Check):
     def on_node(self, event: NodeRan) -> None:
         vertex, grad_inputs, grad_outputs = event
         is_clamp = vertex.kind in ("Clamp", "Hardtanh")
-        if not (is_clamp or 0 in vertex.sent) or (gradient := next(iter(grad_outputs), None)) is None:
+        may_be_flat = is_clamp or 0 in vertex.sent or vertex.kind in nodes.ATTENTIONS
+        if not may_be_flat or (gradient := next(iter(grad_outputs), None)) is None:
             return
         if not vertex.received > 0 or gradient.is_nested or gradient.is_complex():
             return
         name, kind = vertex.call.name, _flat.kind_of(vertex)
-        if 0 not in vertex.sent:
-            if _blocks_columns(vertex, grad_inputs[0], gradient):
+        if vertex.kind in _ATTENDING and _flat.is_over_one_element(vertex, gradient.shape, grad_inputs):
+            why, fix = f"{_flat.why(_flat.OF_ONE, name)}.", _flat.fix(_flat.OF_ONE, name)
+            for layer in _layers_behind(vertex):
+                self._suspect(layer, _Cause("dead-gradient", vertex.line, why, fix, True, _ROUNDING))
+        elif 0 not in vertex.sent:
+            if is_clamp and _blocks_columns(vertex, grad_inputs[0], gradient):
                 why = f"{name} is flat at every input on the way there."
                 cause = _Cause("dead-gradient", vertex.line, why, _flat.fix(kind, name), True)
                 self._suspect(vertex.producers[0], cause)
@@ -95,9 +105,7 @@ class DeadSlice(Check):
             if (gradient := measure.values(event.tensors[weight].grad)) is None or not gradient.ndim:
                 continue
             size = dead.size = gradient.shape[dead.dim % gradient.ndim]
-            used = undispatched(
-                lambda x: x.reshape(len(x), -1).any(1).tolist(), gradient.movedim(dead.dim, 0)
-            )
+            used = undispatched(functools.partial(_used_rows, dead), gradient)
             dead.rows = {row for row in (range(size) if dead.rows is None else dead.rows) if not used[row]}
             dead.steps += 1
             if not dead.rows:
@@ -113,8 +121,17 @@ class DeadSlice(Check):
             since = "in every step" if dead.is_from_start else f"from step {dead.first_step} on"
             rows = sorted(dead.rows or ())
             part = f"{len(rows)} of the {dead.size} outputs of {{names}} (from index {rows[0]})"
-            message = f"The gradient for {part} is exactly zero {since}: {dead.cause.why}"
+            zero = "zero" if dead.cause.rounding else "exactly zero"
+            message = f"The gradient for {part} is {zero} {since}: {dead.cause.why}"
             yield self.finding(dead.cause.kind, line, dead.first_step, weights, message, dead.cause.fix)
+
+
+def _used_rows(dead: _Slice, gradient: Tensor) -> list[bool]:
+    rows = gradient.movedim(dead.dim, 0).reshape(dead.size, -1)
+    if not dead.cause.rounding:
+        return rows.any(1).tolist()
+    sizes = rows.abs().amax(1)
+    return (~(sizes <= dead.cause.rounding * sizes.amax())).tolist()
 
 
 def _is_convincing(dead: _Slice, rows: set[int]) -> bool:
@@ -126,10 +143,7 @@ def _is_convincing(dead: _Slice, rows: set[int]) -> bool:
 
 
 def _pushes_inward(stuck: Tensor | bool, gradient: Tensor) -> bool:
-    """Whether most of the gradient asks to leave the flat region. Against a bound, only its noise does."""
-    return (
-        stuck if isinstance(stuck, bool) else bool(2 * (gradient * stuck).abs().sum() > gradient.abs().sum())
-    )
+    return _flat.inward_share(stuck, gradient) > 0.5
 
 
 def _blocks_columns(clamp: Vertex, sent: Tensor | None, gradient: Tensor) -> bool:
@@ -151,6 +165,15 @@ def _lower_bound(clamp: Vertex) -> object:
         return saved(clamp.node, "min")
     except RuntimeError:  # A non-reentrant checkpoint unpacks each saved tensor only once.
         return 0
+
+
+def _layers_behind(vertex: Vertex) -> list[Vertex]:
+    """The nearest ones, such as the fused projection of queries, keys and values."""
+    found = [vertex]
+    for one in found:
+        if one.kind not in _LAYERS and len(found) < _LONGEST_WALK:
+            found += [x for x in dict.fromkeys(one.producers) if x is not None and x not in found]
+    return [x for x in found if x.kind in _LAYERS]
 
 
 def _slicings_behind(vertex: Vertex) -> list[Vertex]:

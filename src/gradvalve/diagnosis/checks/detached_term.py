@@ -14,12 +14,13 @@ from torch import Tensor
 from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.cuts import DISCRETE, FLAT, SAMPLE, Cut, Lead, LossTerms, Role, Signal
-from gradvalve.diagnosis.capture.events import BackwardEnded, Called, GradCleared, Run, Stepped
+from gradvalve.diagnosis.capture.events import BackwardEnded, Called, GradCleared, NodeRan, Run, Stepped
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import call_of
 from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._clustering import Clusterings
 from gradvalve.diagnosis.checks._cut_advice import explained
 from gradvalve.diagnosis.findings import Finding, some
 
@@ -43,11 +44,16 @@ class DetachedTerm(Check):
         super().__init__(run)
         self._suspects: dict[tuple[Cut, Role], _Suspect] = {}
         self._signals: dict[Weight, Signal] = {}  # The richest that each has had.
+        self._clusterings = Clusterings()
         # The first plain number that each call has combined with the graph, and the calls whose number has changed.
         self._numbers: dict[tuple[Stack, bool], float] = {}
         self._varying: set[tuple[Stack, bool]] = set()
 
+    def on_node(self, event: NodeRan) -> None:
+        self._clusterings.note_node(event)
+
     def on_call(self, event: Called) -> None:
+        self._clusterings.note_call(event)
         if event.name not in _ARITHMETIC or len(self._numbers) >= _MOST_NUMBERS or not event.outputs:
             return
         constants = [x for x in event.args[:2] if not (isinstance(x, Tensor) and x.requires_grad)]
@@ -131,7 +137,7 @@ class DetachedTerm(Check):
         if lead.cut.how == SAMPLE and not starved:
             return weights, True  # It may be a negative sample.
         if lead.cut.how in (SAMPLE, *DISCRETE):
-            return starved, False
+            return starved, lead.cut.line in self._clusterings.lines
         # Layers on detached features may be a probe of an encoder that learns without targets.
         penalised = [weight for weight in weights if self._signals[weight] <= Signal.PENALTY]
         return penalised or starved, not penalised

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import torch.distributed as dist
+from torch import Tensor
 
 from gradvalve._torch.nodes import function_of
 from gradvalve.diagnosis.capture.events import FunctionApplied, NodeRan, Run
@@ -30,6 +31,8 @@ class _Use:
     texts: tuple[str, str] = ("", "")
     examinations: int = 0
     due: int = 0  # The step of the next examination.
+    # The arguments that have required grad in an examination. A recurrence's first state does not.
+    examined: set[int] = dataclasses.field(default_factory=set)
     has_run: bool = False  # Whether its backward has.
     harm: tuple[int, list[Weight]] | None = (
         None  # The first step in which a wrong gradient left it, and whose it was.
@@ -55,10 +58,14 @@ class WrongBackward(Check):
         if (written, line) not in self._uses and len(self._uses) >= _MOST_USES:
             return
         use = self._uses.setdefault((written, line), _Use(event.function.__name__, Verdict(Kind.RIGHT)))
-        if use.verdict.kind > Kind.UNKNOWN or use.examinations > len(_PAUSES) or self.run.step < use.due:
+        live = {i for i, x in enumerate(event.args) if isinstance(x, Tensor) and x.requires_grad}
+        is_due = use.examinations <= len(_PAUSES) and self.run.step >= use.due
+        if use.verdict.kind > Kind.UNKNOWN or (live <= use.examined and not is_due):
             return
-        use.due = self.run.step + _PAUSES[use.examinations % len(_PAUSES)]
-        use.examinations += 1
+        use.examined |= live
+        if is_due:
+            use.due = self.run.step + _PAUSES[use.examinations % len(_PAUSES)]
+            use.examinations += 1
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             verdict = Verdict(Kind.UNKNOWN, "running it again might make this rank wait for the others")
         else:

@@ -43,6 +43,15 @@ class Fit:
         )
 
     @property
+    def rounds_a_kink(self) -> bool:
+        """Whether `forward` is as steep everywhere, as `abs` is, and the gradient levels off at its slope."""
+        shares = [claimed / column.slope for claimed, column in self._pairs if column.slope]
+        steepness = [column.steepness for _, column in self._pairs]
+        if len(shares) < 4 or max(steepness) > 1.01 * min(steepness):
+            return False
+        return all(0 < share < 1.01 for share in shares) and len({round(x, 2) for x in shares}) > 3
+
+    @property
     def is_capped(self) -> bool:
         """Whether it is right over a range of steepness, and stays near the ends of that range outside it."""
         shares = [

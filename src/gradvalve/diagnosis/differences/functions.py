@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import are_plain
+from gradvalve._torch.nodes import function_of
+from gradvalve._torch.tensors import are_plain, node_of
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.measure import tensors_in
 from gradvalve.diagnosis.differences.calls import dot, norm
@@ -15,7 +16,7 @@ from gradvalve.diagnosis.differences.jacobian import Column, Jacobian
 from gradvalve.diagnosis.differences.sandbox import Habits, IrreversibleCall, Sandbox
 from gradvalve.kernels.numerics import widest_dtype
 
-_MOST_TESTED, _MOST_JUDGED = 16, 3  # Inputs. A test takes 2 runs of `forward`, and a judgement about 100.
+_MOST_TESTED, _MOST_JUDGED = 16, 3  # Inputs. A test takes 4 runs of `forward`, and a judgement about 100.
 _ITERATIONS = 8  # A line that runs this often is in a solver's loop.
 _SMALL = 2.0**-20  # An arriving gradient that no clip acts on.
 _JUMPS = "its forward has jumps"
@@ -42,10 +43,13 @@ def examine(function: type, args: tuple[Any, ...], kwargs: dict[str, Any], frame
     """Runs the Function again near these arguments, with no effect on the script."""
     if not are_plain(list(tensors_in(args))):
         return Verdict(Kind.UNKNOWN, "it takes a sparse, nested or distributed tensor")
-    is_leaf = [isinstance(x, Tensor) and x.is_leaf for x in args]
+    # An input that is the result of an earlier call is the state of a recurrence, and not a target.
+    may_be_constant = [
+        isinstance(x, Tensor) and not x.is_leaf and function_of(node_of(x)) is not function for x in args
+    ]
     sandbox = Sandbox(function, args, kwargs, frames)
     try:
-        return sandbox.within(lambda: _Examination(sandbox, is_leaf).verdict())
+        return sandbox.within(lambda: _Examination(sandbox, may_be_constant).verdict())
     except IrreversibleCall as call:
         return Verdict(Kind.UNKNOWN, f"it calls `{call}`, whose effect could not be undone")
     except Exception as error:
@@ -53,8 +57,8 @@ def examine(function: type, args: tuple[Any, ...], kwargs: dict[str, Any], frame
 
 
 class _Examination:
-    def __init__(self, sandbox: Sandbox, is_leaf: list[bool]) -> None:
-        self._sandbox, self._is_leaf = sandbox, is_leaf
+    def __init__(self, sandbox: Sandbox, may_be_constant: list[bool]) -> None:
+        self._sandbox, self._may_be_constant = sandbox, may_be_constant
         self._outputs = sandbox.forward()
         sandbox.backward(self._outputs)  # So that any cache of its own is filled in its own precision.
         sandbox.compute_in(widest_dtype(sandbox.args[sandbox.live[0]].device))
@@ -115,8 +119,13 @@ class _Examination:
             return Verdict(Kind.DELIBERATE, _JUMPS)
         if is_flat:
             return Verdict(Kind.SURROGATE, "its forward is flat")
-        if not norm(gradient) and not self._is_leaf[position] and any(map(norm, sent.values())):
+        if not norm(gradient) and self._may_be_constant[position] and any(map(norm, sent.values())):
             return Verdict(Kind.DELIBERATE, "it treats one of its inputs as a constant")
+        if fit.leaks and self._forgets_mask(position, gradient):
+            return Verdict(
+                Kind.WRONG,
+                "it ignores its saved tensors and passes a gradient where its forward is flat",
+            )
         if reason := self._purpose(position, gradient, columns, fit):
             return Verdict(Kind.DELIBERATE, reason)
         return Verdict(Kind.WRONG, fit.describe())
@@ -133,6 +142,18 @@ class _Examination:
             return False
         others = {i: args[i] * 0.9 + (0.0 if norm(args[i]) else 0.1) for i in self._sandbox.live}
         return any(_are_close([x], [others[position]], 1e-12) for x in self._sandbox.forward(others))
+
+    def _forgets_mask(self, position: int, gradient: Tensor) -> bool:
+        """A straight-through estimator has no need to save a tensor. A bound other than zero is no activation's."""
+        if not _are_close([gradient], self._jacobian.arriving, 1e-6):
+            return False
+        doubled = self._sandbox.forward({position: 2 * self._sandbox.args[position]})
+        return _are_close(doubled, [2 * x for x in self._outputs], 1e-6) and self._habits().saves
+
+    def _habits(self) -> Habits:
+        habits = Habits(self._sandbox.frames)
+        self._backward(1.0, None, habits)
+        return habits
 
     def _purpose(self, position: int, gradient: Tensor, columns: list[Column], fit: Fit) -> str:
         """The evidence that the difference is meant, if there is any."""
@@ -153,11 +174,15 @@ class _Examination:
             return "it limits the slope where its forward is steepest"
         if self._has_own_setting(position, gradient):
             return "it depends on an argument that its forward does not use"
-        habits = Habits(self._sandbox.frames)
-        self._backward(1.0, None, habits)
+        if fit.rounds_a_kink and self._is_even(position):
+            return "it rounds off a kink"
+        habits = self._habits()
         if habits.draws_in == {True}:
             return "it is a random estimate"
-        is_solver = habits.runs_autograd or max(habits.calls.values(), default=0) >= _ITERATIONS
+        turns = max(habits.calls.values(), default=0)
+        # A loop over an input's timesteps has an exact derivative.
+        is_scan = turns in self._sandbox.args[position].shape and turns in self._outputs[0].shape
+        is_solver = habits.runs_autograd or (turns >= _ITERATIONS and not is_scan)
         compresses = habits.makes_bytes or any(
             name in ("round", "round_", "topk") for _, name in habits.calls
         )
@@ -169,6 +194,11 @@ class _Examination:
             )
         return ""
 
+    def _is_even(self, position: int) -> bool:
+        return _are_close(
+            self._sandbox.forward({position: -self._sandbox.args[position]}), self._outputs, 1e-6
+        )
+
     def _is_linear(self, position: int, gradient: Tensor, offset: Tensor) -> bool:
         """In the arriving gradient, as any derivative is. `offset` is what it sends when zeros arrive."""
         other = [self._jacobian.random_like(x) for x in self._outputs]
@@ -179,11 +209,12 @@ class _Examination:
         )
 
     def _has_own_setting(self, position: int, gradient: Tensor) -> bool:
-        """Such as a surrogate's width, or the fixed matrix of feedback alignment."""
+        """Such as a surrogate's width, the fixed matrix of feedback alignment, or a mask of the weights to train."""
         for i, value in enumerate(self._sandbox.args):
             is_real = type(value) is float or (isinstance(value, Tensor) and value.is_floating_point())
-            if is_real and i not in self._sandbox.live:
-                change = {i: value * 0.9 + 0.01}
+            is_mask = isinstance(value, Tensor) and value.dtype is torch.bool
+            if (is_real or is_mask) and i not in self._sandbox.live:
+                change = {i: ~value if is_mask else value * 0.9 + 0.01}
                 is_unused = _are_close(self._sandbox.forward(change), self._outputs, 0.0)
                 if is_unused and not _are_close([self._backward(1.0, change)[position]], [gradient], 1e-6):
                     return True

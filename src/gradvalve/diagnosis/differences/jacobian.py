@@ -36,7 +36,10 @@ class Jacobian:
         self._weights = _joined(self.arriving)
 
     def confirms(self, position: int, gradient: Tensor) -> bool:
-        """A quick test, along one random direction."""
+        """A quick test. Along one random direction, a wrong gradient passes it once in a hundred times or so."""
+        return all(self._agrees(position, gradient) for _ in range(2))
+
+    def _agrees(self, position: int, gradient: Tensor) -> bool:
         value, step = self._sandbox.args[position], 1e-6 if self.is_double else 3e-3
         direction = self.random_like(value) * (rms(value) or 1.0)
         right, left = (self._at(position, value + signed * direction) for signed in (step, -step))

@@ -63,7 +63,7 @@ class Habits(Interceptor):
         super().__init__()
         self._frames = frames
         self.calls: collections.Counter[tuple[Line, str]] = collections.Counter()
-        self.runs_autograd = self.makes_bytes = self.is_in_backward = False
+        self.runs_autograd = self.makes_bytes = self.is_in_backward = self.saves = False
         self.draws_in: set[bool] = set()  # The values of `is_in_backward` at which it drew random numbers.
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ class Sandbox:
             ]
             with torch.no_grad():
                 if habits is not None:
-                    habits.is_in_backward = True
+                    habits.is_in_backward, habits.saves = True, bool(node.saved_tensors)
                 sent = node.apply(*gradients)
             sent = sent if isinstance(sent, (tuple, list)) else (sent,)
             return {i: _like(sent[i], self.args[i]) for i in self.live}
