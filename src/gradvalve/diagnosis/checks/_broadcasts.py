@@ -70,6 +70,7 @@ class _Pairs:
 class Broadcasts:
     def __init__(self) -> None:
         self._followed: WeakIdDict[_Pairs] = WeakIdDict()
+        self._conditions: WeakIdDict[bool] = WeakIdDict()  # Comparisons of what is followed.
         self._order = itertools.count()
         # The lines that have paired a vector of this length with a column of another: equal ones are a coincidence.
         self.unlike: set[tuple[Line, int]] = set()
@@ -79,6 +80,11 @@ class Broadcasts:
         if not (self._followed or event.name in _PAIRING) or not event.outputs:
             return None
         result, known = event.outputs[0], [self._followed.get(x) for x in event.inputs if self._followed]
+        if any(known) and result.dtype is torch.bool:
+            self._conditions[result] = True
+            return None
+        if any(known) and event.name == "where" and self._selects_pairs(event):
+            return None
         if any(known):
             pairs = _after(event, known)
             self._followed.pop(result, None)
@@ -95,6 +101,11 @@ class Broadcasts:
         elif pairs.is_error or pairs.is_product:  # The mean of plain differences is right as it is.
             return _described(pairs, event.line())
         return None
+
+    def _selects_pairs(self, event: Called) -> bool:
+        """Whether `where` goes by a true matrix, and not by the errors themselves as a Huber loss does."""
+        masks = (x for x in event.inputs if x.dtype is torch.bool and x not in self._conditions)
+        return any(x.numel() == event.outputs[0].numel() for x in masks)
 
     def _start(self, event: Called) -> _Pairs | None:
         name, result = event.name, event.outputs[0]
@@ -184,8 +195,10 @@ def _after(event: Called, known: list[_Pairs | None]) -> _Pairs | None:
             return None  # A margin between two scores.
     elif name in ("div", "divide") and state["is_error"] and known[0] is None:
         return None  # A kernel.
-    elif name in ("sqrt", "log") and state["is_error"] and not first.is_explicit:
-        pass  # A robust loss.
+    elif name == "sqrt" and state["is_error"] and not first.is_explicit:
+        pass  # A smooth absolute error.
+    elif name == "log" and nodes.kind_of(node_of(event.inputs[0])) == "Cosh":
+        pass
     elif name in _LOSSES or name in _ERRORS or (name in _NORMS and result.numel() == 1):
         # Without a comparison, a product is a model of its own, such as a line for each candidate slope.
         if (state["is_product"] and not state["is_compared"]) or (name == "abs" and first.is_explicit):
