@@ -81,6 +81,15 @@ def test_few_steps_are_examined_until_the_structure_changes():
     assert report.clean, report
 
 
+def test_a_graph_whose_length_varies_counts_as_repeating():
+    _, step = small_run()
+    with gv.doctor() as report:
+        for length in range(2, 60):
+            step(lambda loss, length=length: sum([loss] * length) / length)
+    assert report._session.watch.run.examined_passes < 30
+    assert report.clean, report
+
+
 def test_a_pass_that_is_not_examined_still_frees_its_graph():
     _, step = small_run()
     with gv.doctor():

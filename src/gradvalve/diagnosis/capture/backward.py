@@ -200,7 +200,8 @@ class BackwardWatcher:
         """Emits what an examined pass has shown. Returns False if the loss or a trained gradient is not finite."""
         watch, roots = self._watch, list(this.roots)
         weights = [leaf.weight for leaf in graph.leaves if leaf.weight is not None]
-        watch.weights.look_up(w for w in weights if w.is_trained or watch.run.passes < _PASSES_THAT_NAME_ALL)
+        names_all = watch.run.passes < _PASSES_THAT_NAME_ALL
+        watch.weights.look_up(w for w in weights if names_all or w.is_trained or w.holder)
         loss = next((x for x in roots if x.numel() == 1 and not measure.is_finite(x)), None)
         bad = graph.bad_leaves()
         is_finite = loss is None and not bad

@@ -1,15 +1,18 @@
 """Says which module, and which line of a library, a line of the user's was running."""
 
+import os
 import re
 import weakref
 from types import FrameType
 
+from torch import distributions
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from gradvalve._torch.watching import WRAPPER_NAMES
 from gradvalve.diagnosis.findings import Line
 
+_DISTRIBUTIONS = os.path.dirname(distributions.__file__)
 MODULE_CALL = Module.__call__.__code__
 _INSTALL_FOLDER = re.compile(r".*-packages[/\\]|.*[/\\](?=(torch|gradvalve)[/\\])")
 
@@ -24,6 +27,15 @@ class CallingLine(Line):
 
 def hides_masks(line: Line) -> bool:
     return isinstance(line, CallingLine) and line.hides_masks
+
+
+def is_in_distributions(line: Line) -> bool:
+    """Whether the call is made by `torch.distributions`."""
+    return (
+        isinstance(line, CallingLine)
+        and line.library is not None
+        and line.library[0].startswith(_DISTRIBUTIONS)
+    )
 
 
 def describe_callee(line: Line) -> str:

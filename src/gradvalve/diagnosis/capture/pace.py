@@ -22,6 +22,7 @@ _STEPS_IN_A_ROW = 8  # Examined at the start, and after a change.
 _PERIOD = 61  # A prime, so that no cycle of the script's own always escapes it.
 _SIGHTINGS = 3  # A structure counts as a change until it has been seen this often.
 _MOST_STRUCTURES = 256
+_MOST_VARIANTS = 6  # Further structures from the same parts count as repeats of the last.
 _JUMP = 30  # A norm this many times the recent ones is a surprise.
 _SHALLOW = 64  # So few nodes cannot overflow the stack when they are freed.
 _LEAF, _FUNCTION, _SAVING = "leaf", "function", "saving"
@@ -30,7 +31,8 @@ _LEAF, _FUNCTION, _SAVING = "leaf", "function", "saving"
 class Outline(NamedTuple):
     """A backward pass that has not run yet."""
 
-    structure: int  # A hash of the kinds of its nodes, and of which parameters they reach.
+    structure: int  # A hash of the parts.
+    parts: tuple[object, ...]  # The kinds of its nodes, and the ids of the parameters that they reach.
     saving: list[Node]  # Its nodes that may hold saved tensors.
     leaves: dict[Node, Tensor]
     adding: list[Node]  # Those of the leaves that have a `.grad` already.
@@ -41,7 +43,7 @@ def outline_of(roots: Sequence[Tensor]) -> Outline | None:
     found = [node for root in roots if (node := node_of(root)) is not None]
     seen, leaves, saving = {None, *found}, {}, []
     for node in found:
-        if (role := _role_of(type(node))) is _LEAF:
+        if (role := _role_of(node.__class__)) is _LEAF:
             leaves[node] = node.variable
             continue
         if role is _FUNCTION:
@@ -60,7 +62,8 @@ def outline_of(roots: Sequence[Tensor]) -> Outline | None:
             parameters.append(id(leaf))
         if leaf.grad is not None:
             adding.append(node)
-    return Outline(hash((*map(type, found), *parameters)), saving, leaves, adding) if leaves else None
+    parts = (*map(type, found), *parameters)
+    return Outline(hash(parts), parts, saving, leaves, adding) if leaves else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,6 +87,7 @@ class Pace:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._habits: dict[int, _Habit] = {}
+        self._families: dict[int, list[_Habit]] = {}  # By the set of their parts.
         self._examine_until = _STEPS_IN_A_ROW
 
     def may_skip(self, outline: Outline) -> bool:
@@ -91,11 +95,20 @@ class Pace:
         if (habit := self._habits.get(outline.structure)) is None:
             if len(self._habits) >= _MOST_STRUCTURES:
                 self._habits.clear()
-            habit = self._habits[outline.structure] = _Habit()
+            habit = self._habits[outline.structure] = self._new_habit(outline)
         habit.sightings += 1
         if habit.sightings <= _SIGHTINGS and self._run.step >= _SIGHTINGS:
             self.note_change()
         return not self._run.is_examining
+
+    def _new_habit(self, outline: Outline) -> _Habit:
+        """Sequences of varying length, or an adaptive solver, make ever new structures from the same parts."""
+        if len(self._families) >= _MOST_STRUCTURES:
+            self._families.clear()
+        family = self._families.setdefault(hash(frozenset(outline.parts)), [])
+        if len(family) < _MOST_VARIANTS:
+            family.append(_Habit())
+        return family[-1]
 
     def is_surprising(self, outline: Outline, norms: Collection[float]) -> bool:
         """Whether the norms at the leaves are not finite, have jumped, or are zero in other places than before."""

@@ -107,6 +107,8 @@ class Traces:
         for output in outputs:
             if node_of(output) is not None:
                 self._traces[output] = Trace(linked, has_data=True, has_node=True)
+        if outputs and all(map(ops.is_discrete, outputs)):
+            self.follow("a custom Function", inputs, outputs)
 
     def escape(self, name: str, tensor: Tensor, stack: Callable[[], Stack]) -> None:
         if not (tensor.requires_grad or tensor in self._traces):

@@ -20,6 +20,7 @@ from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.dependence import elements_behind
 from gradvalve.diagnosis.capture.events import Called, LossHasNoGraph, NodeRan, PassEnded, Run
+from gradvalve.diagnosis.capture.library_lines import is_in_distributions
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.findings import Finding, Line, counted
@@ -79,6 +80,8 @@ class SingularBranch(Check):
         if getattr(threshold, "requires_grad", False):
             operand, threshold = threshold, operand
         if not (isinstance(operand, Tensor) and operand.requires_grad and _is_at(operand, threshold)):
+            return
+        if is_in_distributions(event.line()):  # It is validating its arguments.
             return
         behind = ((self.run.weights.of(leaf), leaf, mask) for leaf, mask in elements_behind(operand))
         elements = {

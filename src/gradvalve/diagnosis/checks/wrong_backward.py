@@ -18,7 +18,7 @@ from gradvalve.diagnosis.differences.functions import Kind, Verdict, examine
 from gradvalve.diagnosis.findings import Finding, Line, Unchecked
 
 # Steps to wait after each examination. A later one sees inputs that have moved away from a special start, such as 0.
-_PAUSES = (3, 40)
+_PAUSES = (3, 40, 400)
 _MOST_USES = 32
 
 
