@@ -111,6 +111,9 @@ def test_our_layer_is_seen_to_explode_however_it_is_run(kind, way):
         ("diverging 7 a, stale-gradient 0 a", "stale-gradient"),
         ("diverging 7 a, nonfinite-gradient 3 a", "nonfinite-gradient diverging"),
         ("bad-update 0 a, dead-gradient 0 a, vanishing-gradient 0 a", "vanishing-gradient"),
+        ("detached 0 a, dead-gradient 0 a, masked-nan 1 a, wrong-gradient 0 a", "wrong-gradient"),
+        ("nonfinite-gradient 2 a, detached 0 b, wrong-gradient 0 a", "wrong-gradient detached"),
+        ("detached 0 b, not-optimized 0 a", "not-optimized detached"),
     ],
 )
 def test_an_effect_is_hidden_only_by_its_own_cause(found, reported):

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from gradvalve._torch.patches import call_stack
 from gradvalve.diagnosis.capture import measure
-from gradvalve.diagnosis.capture.events import GradClipped
+from gradvalve.diagnosis.capture.events import GradClipped, GradRead
 from gradvalve.diagnosis.capture.tensor_hooks import note_clip_of_weights, watch_function_rules
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.capture.weights import Weight
@@ -64,12 +64,15 @@ class ClipWatcher:
         return watched
 
     def _emit(self, call: str, tensors: list[Tensor], limit: Any, slack: float = 0.0) -> None:
+        trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        weights = list(map(self._run.weights.of, trainable))
         if (limit := float(limit)) < _NO_LIMIT * (self._run.scale or 1):
-            trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
             size = _size([x.grad for x in trainable], by_norm="norm" in call)
-            weights, line = list(map(self._run.weights.of, trainable)), self._watch.frames.user_line()
-            acts = size > limit * (1 - slack)
+            line, acts = self._watch.frames.user_line(), size > limit * (1 - slack)
             self._watch.emit(GradClipped(call, line, limit, tensors, weights, size, acts))
+        elif "norm" in call:
+            for weight in weights:
+                self._watch.emit(GradRead(weight))
 
     def clamped(self, name: str, tensor: Tensor, result: Tensor, bounds: Any) -> None:
         """After any clamp. It is a clip if its operand is a parameter's gradient."""
@@ -106,6 +109,6 @@ def _address(tensor: Tensor | None) -> int:
 
 def _size(gradients: list[Tensor | None], by_norm: bool) -> float:
     if by_norm:
-        return math.hypot(*filter(None, map(measure.norm, gradients)))
+        return math.hypot(*filter(None, measure.norms([x for x in gradients if x is not None])))
     readable = (data for data in map(measure.values, gradients) if data is not None)
     return max((data.abs().amax().item() for data in readable), default=0.0)

@@ -47,6 +47,7 @@ class Weight:
         # The number of submodules of the outermost module found to hold it.
         self.module_size = 0
         self.layer: Callable[[], Module | None] = lambda: None  # The module whose attribute it is.
+        self.is_attribute = False  # Whether it is a plain tensor that a module keeps.
         self.is_unregistered = False  # Whether a module keeps it, or its layer, in a plain list or dict.
         self.made_at: Stack = ()  # For a Parameter that was made under watch.
         self.holder: Holder | None = None  # The latest optimizer that it was given to.
@@ -193,6 +194,7 @@ class WeightRegistry:
         """Names the weights that a module has as attributes and that its `parameters()` leaves out."""
         if type(value) is Tensor and (weight := self._known.get(value)) and weight.layer() is None:
             weight.path, weight.is_named, weight.layer = path, True, weakref.ref(layer)
+            weight.is_attribute = True
         for suffix, member in _members(value) if type(value) in (list, tuple, dict) else ():
             if issubclass(type(member), Module) and is_initialised(member):
                 parts = [(f".{name}", x, member) for name, x in Module.named_parameters(member)]

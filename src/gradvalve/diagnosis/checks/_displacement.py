@@ -62,11 +62,27 @@ def slopes(
     return found
 
 
+def downhill_shares(moved: dict[Weight, Shift], gradients: Snapshot) -> dict[Weight, float]:
+    """For each weight, 1 if every element has moved against its gradient, -1 if along it, and near 0 for noise."""
+    found = {}
+    for weight, shift in moved.items():
+        if (gradient := gradients.get(weight)) is not None and _are_alike(gradient, shift.direction):
+            products = gradient * shift.direction
+            if 0 < (total := products.abs().sum().item()) < math.inf:
+                found[weight] = -products.sum().item() / total
+    return found
+
+
 def relative_change(moved: dict[Weight, Shift], norms: Mapping[Weight, float]) -> float:
     """The displacement over the weights' own size, each weight counted by the norm of its gradient."""
     distance = sum(norms.get(weight, 0.0) * shift.distance for weight, shift in moved.items())
     size = sum(norms.get(weight, 0.0) * shift.size for weight, shift in moved.items())
     return distance / size if size else math.inf if distance else 0.0
+
+
+def farthest(moved: dict[Weight, Shift]) -> Weight:
+    """The weight that has moved most for its size."""
+    return max(moved, key=lambda weight: moved[weight].distance / (moved[weight].size or math.inf))
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:

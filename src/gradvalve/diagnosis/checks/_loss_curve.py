@@ -4,7 +4,6 @@ The test is the gradient times the displacement since the loss was last calm. Bo
 a harder batch, a moving target or an opponent's step does not pass it. A rise that fails it becomes the new normal.
 """
 
-import dataclasses
 import math
 import statistics
 from collections import deque
@@ -15,20 +14,20 @@ from gradvalve.diagnosis.capture.weights import Holder, Weight
 from gradvalve.diagnosis.checks._displacement import (
     Shift,
     Snapshot,
+    downhill_shares,
+    farthest,
     relative_change,
     shifts,
     slopes,
     snapshot,
 )
 from gradvalve.diagnosis.checks._outlier import Outlier
+from gradvalve.diagnosis.checks._rise import Rise, SlowRise
 
 WINDOW = 12  # The level of the loss is the median of this many passes.
 _DECAY = 0.97  # Of the ceiling, in each pass.
-_SUSPECT, _RISE, _RUNAWAY = (
-    2,
-    3,
-    1000,
-)  # Multiples of the ceiling. The last is for a loss that may be negative.
+# Multiples of the ceiling. The last is for a loss that may be negative.
+_SUSPECT, _RISE, _RUNAWAY = 2, 3, 1000
 _STEEP = 30  # A rise by this factor counts even if the run ends before it could recover.
 _EXPLAINED = 0.5  # The share of the loss that the displacement must account for.
 _FAR = 0.3  # A move by this share of the weights' own size is no small correction.
@@ -36,46 +35,42 @@ _LEAP = 10  # Nor does a run that is otherwise sound move by this multiple of it
 # An outlier's gradient is this many times the recent ones, and this many times the largest so far.
 _SPIKE, _RECORD = 30, 8
 _CALM_PASSES = 4
+_DEAD_PASSES = 4  # One batch may leave a branch or a hinge without a gradient.
+_FROM_ZERO = 10  # Any move is far for weights that start at zero, so their loss must stay this much higher.
 # A bounded loss cannot rise far. This multiple of the first one counts, if it comes in the first passes, and each
 # update has moved the weights by this share of their size.
 _WORSE, _EARLY_PASSES, _VIOLENT = 1.3, 16, 0.15
-
-
-@dataclasses.dataclass
-class Rise:
-    """The updates have driven the loss up, and it has not come back."""
-
-    step: int
-    index: int  # Of its first pass among those of the curve.
-    before: float  # The ceiling until then.
-    peak: float
-    change: float  # The `relative_change` of the weights.
-    culprit: Weight  # The one whose move added most to the loss.
-    weights: list[Weight]
-    alive: dict[Weight, float]  # The gradient norms until then.
-    is_slight: bool = False  # Then a single good loss is enough to take it back.
+# A first update with smaller `downhill_shares` is a sampler's. An optimizer may also precondition or decay.
+_DOWNHILL, _DOWNHILL_BY_HAND = 0.5, 0.95
 
 
 class LossCurve:
-    def __init__(self, run: Run, event: PassEnded, gradients: Callable[[Snapshot], Snapshot]) -> None:
+    def __init__(
+        self, run: Run, event: PassEnded, turn: int, gradients: Callable[[Snapshot], Snapshot]
+    ) -> None:
         self._run, self._gradients = run, gradients
         self.stack, self.weights = event.stack, event.norms.keys()
-        self.holders: set[Holder | None] = {
-            None
-        }  # The optimizers that step on this loss, and None for a hand.
+        self.turn = turn  # Its place among the passes that this call makes for one update.
+        # The optimizers that step on this loss, and None for a hand.
+        self.holders: set[Holder | None] = {None}
+        self.is_partial = False  # Whether other passes add to the gradient that its updates use.
+        self._ascending: set[Weight] = set()  # Those that are trained to raise it, as a multiplier is.
         self.count = self.calm_passes = 0
         self.first_pass = self.last_pass = run.passes
-        self.start = self.ceiling = abs(event.loss or 0.0)  # The ceiling is a maximum that decays.
+        self.first_loss = event.loss or 0.0
+        self.start = self.ceiling = abs(self.first_loss)  # The ceiling is a maximum that decays.
         self.recent: deque[float] = deque(maxlen=4 * WINDOW)
-        self.norms = event.norms
+        self._norms = deque([event.norms], maxlen=_DEAD_PASSES)  # Of the latest finite passes.
         self.is_signed, self.is_finite = False, True
         self.has_overflowed = False  # Whether a rise has ended in NaN or inf.
         self.usual_norm = self.largest_norm = 0.0
-        # The fall that the first update promised, as a share of the loss. It is negative in gradient ascent.
+        # The fall that the first update promised, as a share of the loss. It is 0 or less if that was no descent.
         self.first_promise: float | None = None
         self.rise: Rise | None = None
+        self.slow = SlowRise(run, self.start, self._moved, gradients)
         self.outlier: Outlier | None = None
         self._origin, self._first_norms = snapshot(event.norms), event.norms
+        self._zero_at_first = {weight for weight, values in self._origin.items() if not values.any()}
         self._anchor: Snapshot = {}
         self._anchor_gradients: Snapshot = {}
         self._anchor_norms, self._anchor_index = event.norms, 0
@@ -102,13 +97,23 @@ class LossCurve:
                 self.rise = None
             if self.rise is not None and not self.rise.is_slight:
                 self._follow(self.rise, loss)
-            elif not self._is_outlier(loss, norm, event):
+            elif not (norm > _SPIKE * self.usual_norm and self._is_outlier(loss, norm, event)):
                 self._judge(loss, norm, event)
                 if self._origin and self.rise is None:
                     self._judge_start(loss, event)
-            self.norms = event.norms
+            if loss > (slow := self.slow).alarm or slow.probe or slow.rise:
+                self._judge_slow_rise(loss, event)
+            self._norms.append(event.norms)
+        elif self.rise is not None:
+            self.rise.peak = max(self.rise.peak, loss)
         self.recent.append(loss)
-        if (outlier := self.outlier) is not None and 0 < (age := self.count - outlier.index) <= 3 * WINDOW:
+        if self.outlier is not None:
+            self._follow_outlier(self.outlier, norm)
+
+    def _follow_outlier(self, outlier: Outlier, norm: float) -> None:
+        if (age := self.count - outlier.index) > 3 * WINDOW:
+            outlier.largest_later = max(outlier.largest_later, self.usual_norm if self.calm_passes else 0.0)
+        elif age > 0:
             if age <= WINDOW:
                 outlier.norms_after.append(norm)
             if age % WINDOW == 0:
@@ -127,12 +132,14 @@ class LossCurve:
             self.calm_passes = 0
             return
         self.calm_passes += 1
-        self.usual_norm, self.largest_norm = max(norm, 0.9 * self.usual_norm), max(norm, self.largest_norm)
+        self.usual_norm *= 0.9
+        if norm > self.usual_norm:
+            self.usual_norm, self.largest_norm = norm, max(norm, self.largest_norm)
         if is_above and not is_suspect:
             return  # The ceiling stays, so that a slow rise is tested too.
         self._suspect_since, self.ceiling = None, max(abs(loss), _DECAY * self.ceiling)
-        is_due = self.count <= 2 * _CALM_PASSES or self.count - self._anchor_index >= WINDOW
-        if is_suspect or (is_due and self._run.is_examining):
+        is_due = self._run.is_examining and self.count - self._anchor_index >= WINDOW
+        if is_suspect or is_due or self.count <= 2 * _CALM_PASSES:
             self._drop_anchor(event)
 
     def _drop_anchor(self, event: PassEnded) -> None:
@@ -148,18 +155,40 @@ class LossCurve:
                 added = sum(slopes(moved, self._gradients(self._origin), event.norms).values())
                 # A saturated output has no slope, so there the size of the move must do.
                 if added > loss - self.start or change >= self.count:
-                    facts = self.start, loss, change, _farthest(moved), [*moved], self._first_norms
+                    facts = self.start, loss, change, farthest(moved), [*moved], self._first_norms
                     self.rise = Rise(
                         max(0, self._run.step - self.count + 1), self.count, *facts, is_slight=True
                     )
 
+    def _judge_slow_rise(self, loss: float, event: PassEnded) -> None:
+        if (rise := (slow := self.slow).rise) is not None:
+            rise.peak = max(rise.peak, loss)
+            if (self.count - rise.index) % (2 * WINDOW) == 0 and self.level < 0.5 * self.start:
+                slow.take_back()
+        if slow.probe is not None:
+            slow.measure(slow.probe, loss, event.norms)
+        elif loss > slow.alarm and not self.is_signed and (self.first_promise or 0) > 0:
+            slow.start_probe(loss, list(self.recent)[-WINDOW:], self.count, self._norms[-1])
+
     def _moved(self, since: Snapshot) -> dict[Weight, Shift]:
-        return shifts(since, snapshot(weight for weight in since if weight.holder in self.holders))
+        return shifts(
+            since, snapshot(w for w in since if w.holder in self.holders and w not in self._ascending)
+        )
 
     def _judge_first_update(self) -> None:
-        if found := slopes(self._moved(self._anchor), self._anchor_gradients, self._anchor_norms):
-            self.first_promise = -sum(found.values()) / (self.ceiling or math.inf)
+        moved, gradients, norms = self._moved(self._anchor), self._anchor_gradients, self._anchor_norms
+        if found := slopes(moved, gradients, norms):
+            shares = downhill_shares(moved, gradients)
+            self._ascending = set() if self.is_partial else {w for w in shares if shares[w] < -0.99}
+            promise = -sum(slope for weight, slope in found.items() if weight not in self._ascending)
+            main = min(found, key=found.__getitem__)
+            is_descent = self.is_partial or shares.get(main, 0) > (
+                _DOWNHILL if main.holder else _DOWNHILL_BY_HAND
+            )
+            self.first_promise = is_descent * promise / (self.ceiling or math.inf)
             self._anchor_gradients = {}
+        elif moved and not any(norms.values()):
+            self.first_promise, self._anchor_gradients = 0.0, {}  # They have moved without a gradient.
 
     def _blame_updates(self, loss: float, event: PassEnded) -> bool:
         if self._suspect_since is not None and loss < 1.2 * self._blamed_loss:
@@ -193,7 +222,7 @@ class LossCurve:
     def _follow(self, rise: Rise, loss: float) -> None:
         rise.peak = max(rise.peak, loss)
         if (self.count - rise.index) % WINDOW == 0 and not (self.is_stuck(rise) or self.dead(rise)):
-            self.rise, self._suspect_since, self._anchor = None, None, snapshot(self.norms)
+            self.rise, self._suspect_since, self._anchor = None, None, snapshot(self._norms[-1])
             self.ceiling = max(map(abs, (loss, *list(self.recent)[-WINDOW:])))
 
     def is_stuck(self, rise: Rise) -> bool:
@@ -201,6 +230,8 @@ class LossCurve:
         since = min(WINDOW, self.count - rise.index + 1)
         reference = max(self.start, rise.before)
         share = _WORSE if rise.is_slight else 0.5 if rise.peak > 10 * reference else 0.8
+        if self._zero_at_first.issuperset(rise.weights):
+            share = _FROM_ZERO
         lower_quartile = sorted(latest := list(self.recent)[-since:])[len(latest) // 4]
         return lower_quartile > share * reference
 
@@ -209,8 +240,10 @@ class LossCurve:
 
     def dead(self, rise: Rise) -> list[Weight]:
         """The weights that have lost their gradient, while the loss is still large and others have kept theirs."""
-        floor = 1e-6 * max(self.norms.values())
-        dead = [w for w in rise.weights if rise.alive.get(w) and self.norms.get(w, math.inf) <= floor]
+        dead = [weight for weight in rise.weights if rise.alive.get(weight)]
+        for norms in self._norms:
+            floor = 1e-6 * max(norms.values())
+            dead = [weight for weight in dead if norms.get(weight, math.inf) <= floor]
         return dead if 3 * len(dead) >= len(rise.weights) and self.level > 0.01 * self.start else []
 
     def _after_overflow(self) -> None:
@@ -222,12 +255,11 @@ class LossCurve:
         elif (self.first_promise or 0) > 0 and self.count - self._anchor_index <= 3:
             moved = {weight: shift for weight, shift in self._moved(self._anchor).items() if shift.size}
             if (change := relative_change(moved, self._anchor_norms)) >= _LEAP:
-                facts = self.ceiling, math.inf, change, _farthest(moved), [*moved]
+                facts = self.ceiling, math.inf, change, farthest(moved), [*moved]
                 self.rise, self.has_overflowed = Rise(self._first_bad_update(), self.count, *facts, {}), True
 
     def _is_outlier(self, loss: float, norm: float, event: PassEnded) -> bool:
-        is_spike = norm > _SPIKE * self.usual_norm and norm > _RECORD * self.largest_norm
-        if not is_spike or self.calm_passes < _CALM_PASSES:
+        if norm <= _RECORD * self.largest_norm or self.calm_passes < _CALM_PASSES:
             return False
         if (known := self.outlier) and (self.count - known.index < WINDOW or self.has_harmed(known)):
             known.count += 1
@@ -252,7 +284,3 @@ class LossCurve:
                 or bool(self.dead(self.rise))
             )
         return self.count - outlier.index >= WINDOW and outlier.has_harmed(self.level, self.start)
-
-
-def _farthest(moved: dict[Weight, Shift]) -> Weight:
-    return max(moved, key=lambda weight: moved[weight].distance / moved[weight].size)

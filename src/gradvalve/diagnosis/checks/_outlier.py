@@ -11,6 +11,9 @@ from gradvalve.diagnosis.capture.weights import Weight
 DAMPED, _FROZEN = 10, 50  # Factors by which it has shrunk an adaptive optimizer's steps.
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")  # Adam's, RMSprop's and Adagrad's.
 _ISOLATED = 20  # If the gradients after it are not this much smaller, the data has changed for good.
+_FORETASTE = (
+    4  # If ordinary ones later come this close, it was only the first of its kind, as a first reward is.
+)
 
 
 @dataclasses.dataclass
@@ -27,6 +30,7 @@ class Outlier:
     weights: list[Weight]
     count: int = 1
     worst_after: float = 0.0  # The highest level in the passes that follow it closely.
+    largest_later: float = 0.0  # Of the ordinary gradients once those have passed.
     damping: float = 0.0  # By how much the optimizer's second moment still shrinks the steps.
     norms_after: list[float] = dataclasses.field(default_factory=list)  # In the next few passes.
 
@@ -41,6 +45,8 @@ class Outlier:
     def has_harmed(self, level: float, start: float) -> bool:
         """Whether the loss rose after it and is still higher, or the steps froze while there was more to learn."""
         if _ISOLATED * statistics.median(self.norms_after or [math.inf]) > self.norm:
+            return False
+        if _FORETASTE * self.largest_later > self.norm:
             return False
         if self.damping >= _FROZEN and self.was_learning and level > 0.01 * start:
             return True

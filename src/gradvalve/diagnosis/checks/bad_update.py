@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -83,15 +84,20 @@ class BadUpdate(Check):
         self._by_optimizer: WeakIdDict[_OptimizerLog] = WeakIdDict()
         # The latest for each line of `step()`. It outlives its optimizer, which may be new in each step.
         self._by_line: dict[Line, _OptimizerLog] = {}
+        self._sound: set[Line] = set()  # The lines whose optimizer is known to change all of its weights.
+        self._optimizers_at: Counter[Line] = Counter()
         self._faults: dict[Line, tuple[int, list[Weight], str, str]] = {}
 
     def on_step(self, event: Stepped) -> None:
+        if event.line in self._sound and event.overflow is None and not event.changes:
+            return
         if (log := self._by_optimizer.get(event.optimizer)) is None:
             options = event.optimizer.param_groups[0]
             is_adaptive, momentum = "eps" in options or "betas" in options, options.get("momentum")
             momentum = momentum if isinstance(momentum, float) and momentum < 1 else 0.0
             log = _OptimizerLog(event.line, self.run.step, is_adaptive, momentum)
             self._by_optimizer[event.optimizer] = log
+            self._optimizers_at[event.line] += 1
         self._by_line[log.line] = log
         log.steps += 1
         if (overflow := event.overflow) is not None:
@@ -104,6 +110,10 @@ class BadUpdate(Check):
         for weight, (old, now, _) in event.changes.items():
             if weight not in log.moving and event.rates[weight]:
                 _follow_motion(log, weight, event.tensors[weight], old, now, event.rates[weight])
+        if event.changes:
+            self._sound.discard(event.line)
+            if log.moving.issuperset(event.tensors) and self._optimizers_at[event.line] == 1:
+                self._sound.add(event.line)
         # The examined steps may all lie in a warm-up, so look again 1, 2, 4... steps after it.
         if not event.changes and log.last_rise and (log.steps - log.last_rise).bit_count() == 1:
             for weight in log.motions.keys() - log.moving:

@@ -2,30 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gradvalve.diagnosis.capture import events, measure
-from gradvalve.diagnosis.capture.weights import Holder
+from gradvalve.diagnosis.capture.weights import Holder, Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._displacement import Snapshot, sampled
-from gradvalve.diagnosis.checks._loss_curve import WINDOW, LossCurve, Rise
+from gradvalve.diagnosis.checks._loss_curve import WINDOW, LossCurve
 from gradvalve.diagnosis.checks._outlier import DAMPED, Outlier
+from gradvalve.diagnosis.checks._rise import Rise
+from gradvalve.diagnosis.checks._schedule import Schedule, lower_rate, momentum_of
 from gradvalve.diagnosis.findings import Finding, Line
 
 _MOST_CURVES = 32
-_RANGE_TEST = 1000  # The factor by which such a test raises the rate, by the same ratio at every step.
-
-
-@dataclasses.dataclass
-class _Schedule:
-    """The learning rates of one optimizer."""
-
-    line: Line  # Of its `step()`.
-    momentum: float
-    first_rate: float = 0.0  # The first that is not zero.
-    rate: float = 0.0
-    ratio: float = 1.0  # Of the last two rates.
-    growth: float = 1.0  # Over the steps for which that ratio has held.
+_MOST_TURNS = 4  # The later passes that one call makes for an update share the curve of the last of these.
+# The factor by which such a test raises the rate, by the same ratio at every step. The second is enough if the
+# script then trains well.
+_RANGE_TEST, _SHORT_RANGE_TEST = 1000, 30
 
 
 @dataclasses.dataclass
@@ -34,7 +27,7 @@ class _Blame:
 
     rise: Rise
     line: Line
-    schedule: _Schedule | None  # None for an update by hand.
+    schedule: Schedule | None  # None for an update by hand.
 
 
 class Diverging(Check):
@@ -42,9 +35,10 @@ class Diverging(Check):
         super().__init__(run)
         self._curves: list[LossCurve] = []
         self._blames: dict[LossCurve, _Blame] = {}
-        self._schedules: dict[Holder | None, _Schedule] = {}
-        self._unstepped: set[LossCurve] = set()  # Those whose gradients the coming steps will use.
-        self._has_stepped = False
+        self._slow_blames: dict[LossCurve, _Blame] = {}
+        self._schedules: dict[Holder | None, Schedule] = {}
+        self._unstepped: list[LossCurve] = []  # Those whose gradients the coming updates will use.
+        self._has_updated = False
         self._hand_lines: dict[LossCurve, Line] = {}
         self._awaits_hand: LossCurve | None = None  # A new curve whose weights no optimizer holds.
         self._accumulates = False
@@ -68,30 +62,44 @@ class Diverging(Check):
         return {weight: sample for weight, sample in samples if sample is not None}
 
     def on_pass(self, event: events.PassEnded) -> None:
-        if self._has_stepped:
-            self._unstepped, self._has_stepped = set(), False
+        if self._has_updated or event.is_inside_step:
+            self._unstepped, self._has_updated = [], False
         if event.loss is not None and event.norms and (curve := self._curve_of(event)) is not None:
             curve.add(event.loss, event)
-            self._unstepped.add(curve)
+            if curve not in self._unstepped:
+                self._unstepped.append(curve)
+            if (slow := curve.slow.rise) and getattr(self._slow_blames.get(curve), "rise", None) is not slow:
+                self._slow_blames[curve] = self._blame(curve, slow)
             if curve.rise is not None and getattr(self._blames.get(curve), "rise", None) is not curve.rise:
                 self._blames[curve] = self._blame(curve, curve.rise)
             is_new = curve.count <= WINDOW and curve not in self._hand_lines
             self._awaits_hand = curve if is_new and not all(w.holder for w in event.norms) else None
-        self._accumulates, self._returned = False, {}
+        self._accumulates = False
+        if self._returned:
+            self._returned = {}
 
     def _curve_of(self, event: events.PassEnded) -> LossCurve | None:
-        """One for each call of backward and each model."""
+        """One for each call of backward and each model, and for each loss that the call is given in turn."""
+        turn = 0
+        for earlier in self._unstepped:
+            if earlier.stack == event.stack and not earlier.weights.isdisjoint(event.norms):
+                turn = min(earlier.turn + 1, _MOST_TURNS - 1)
         for curve in reversed(self._curves):
-            if curve.stack == event.stack and not curve.weights.isdisjoint(event.norms):
+            if (
+                curve.turn == turn
+                and curve.stack == event.stack
+                and not curve.weights.isdisjoint(event.norms)
+            ):
                 return curve
         if not event.is_finite:
             return None
         if len(self._curves) >= _MOST_CURVES:
             self._curves.remove(old := min(self._curves, key=lambda x: (x.count > 1, x.last_pass)))
-            self._unstepped.discard(old)
+            self._unstepped = [curve for curve in self._unstepped if curve is not old]
+            self._slow_blames.pop(old, None)
             self._blames.pop(old, None)
             self._hand_lines.pop(old, None)
-        self._curves.append(LossCurve(self.run, event, self._gradients))
+        self._curves.append(LossCurve(self.run, event, turn, self._gradients))
         return self._curves[-1]
 
     def on_write(self, event: events.Overwrote) -> None:
@@ -100,21 +108,37 @@ class Diverging(Check):
             if any(x is not None and x.data_ptr() == written.data_ptr() for x in tensors):
                 self._hand_lines[curve], self._awaits_hand = event.line(), None
 
+    def on_skipped_step(self, event: events.StepSkipped) -> None:
+        self._has_updated = True
+
+    def on_hand_update(self, event: events.MovedByHand) -> None:
+        self._has_updated = True
+        if len(self._unstepped) > 1:
+            self._note_partial(event.weights)
+
+    def _note_partial(self, updated: Collection[Weight]) -> None:
+        if len(parts := [x for x in self._unstepped if not x.weights.isdisjoint(updated)]) > 1:
+            for curve in parts:
+                curve.is_partial = True
+
     def on_step(self, event: events.Stepped) -> None:
-        if (holder := next((weight.holder for weight in event.rates), None)) is None:
+        if not event.rates or (holder := next(iter(event.rates)).holder) is None:
             return
         if (schedule := self._schedules.get(holder)) is None:
             if len(self._schedules) >= _MOST_CURVES * 8:
                 del self._schedules[next(iter(self._schedules))]
-            schedule = self._schedules[holder] = _Schedule(event.line, _momentum(event))
-        rate, self._has_stepped = max(event.rates.values()), True
-        ratio = rate / schedule.rate if schedule.rate else 1.0
-        schedule.growth = ratio * (schedule.growth if abs(ratio - schedule.ratio) < 1e-3 else 1.0)
-        schedule.first_rate, schedule.rate, schedule.ratio = schedule.first_rate or rate, rate, ratio
-        for curve in tuple(self._unstepped):  # A copy, since several threads may train.
+            schedule = self._schedules[holder] = Schedule(event.line, momentum_of(event))
+        rate, self._has_updated = max(event.rates.values()), True
+        if rate != schedule.rate or schedule.ratio != 1:
+            schedule.note(rate)
+        if len(self._unstepped) > 1 and self.run.is_examining:
+            self._note_partial(event.rates)
+        for curve in self._unstepped:
             if holder not in curve.holders:
                 curve.holders = {weight.holder for weight in curve.weights} & curve.holders | {holder, None}
-            if ratio > 2:
+            if rate > 3 * schedule.first_rate:
+                curve.slow.has_rising_rate = True
+            if schedule.ratio > 2:
                 curve.calm_passes = 0  # What follows is the new rate's doing, and no batch's.
             if (
                 curve.outlier is not None
@@ -134,12 +158,11 @@ class Diverging(Check):
         found: dict[Line, Finding] = {}
         for curve in self._curves:
             rise, outlier = curve.rise, curve.outlier
-            harm = "" if rise is None else self._harm(curve, rise)
+            blame, harm = self._lasting_harm(curve)
             if outlier is not None and curve.has_harmed(outlier) and (harm or rise is None):
                 if outlier.count <= 1 + (curve.count - outlier.index) / 5:
                     found.setdefault(curve.stack[0], self._of_outlier(curve, outlier))
-            elif harm and not curve.follows_outlier():
-                blame = self._blames[curve]
+            elif blame is not None and harm and self._is_the_rates_doing(curve, blame.rise):
                 if self._is_a_trial(curve, blame):
                     yield (
                         f"The updates of {blame.line} drove the loss up from step {blame.rise.step}. That looks "
@@ -148,6 +171,30 @@ class Diverging(Check):
                 else:
                     found.setdefault(blame.line, self._of_rate(curve, blame, harm))
         yield from found.values()
+
+    def _lasting_harm(self, curve: LossCurve) -> tuple[_Blame | None, str]:
+        """The earliest rise that has left any, and what it has left."""
+        blames = [self._blames[curve]] if curve.rise else []
+        if (slow := curve.slow.rise) and (curve.slow.is_sure or curve.dead(slow)):
+            blames.append(self._slow_blames[curve])
+        outcomes = (
+            (blame, self._harm(curve, blame.rise)) for blame in sorted(blames, key=lambda x: x.rise.step)
+        )
+        return next((outcome for outcome in outcomes if outcome[1]), (None, ""))
+
+    def _is_the_rates_doing(self, curve: LossCurve, rise: Rise) -> bool:
+        """Not if an outlier came first, or if the loss is one of several whose sum has not suffered."""
+        parts = [other for other in self._curves if _are_trained_together(curve, other)]
+        if any(
+            x.outlier and x.outlier.index != rise.index and 0 <= rise.step - x.outlier.step <= WINDOW
+            for x in parts
+        ):
+            return False
+        if self.run.weights_are_nonfinite or not all(x.is_finite for x in parts):
+            return True
+        size, gain = sum(x.start for x in parts), sum(x.level - x.first_loss for x in parts)
+        has_risen = sum(x.start for x in parts if x is curve or x.rise or x.slow.rise)
+        return len(parts) == 1 or gain > 0.3 * size or (2 * has_risen > size and gain > -0.5 * size)
 
     def _harm(self, curve: LossCurve, rise: Rise) -> str:
         """What is left of the rise at the end, or nothing if the run has shrugged it off."""
@@ -165,34 +212,26 @@ class Diverging(Check):
     def _is_a_trial(self, curve: LossCurve, blame: _Blame) -> bool:
         """Whether it is a range test that stops soon after the rise, or one of a sweep in which another rate works."""
         stops_soon = 2 * (curve.count - blame.rise.index) <= blame.rise.index
-        if stops_soon and blame.schedule is not None and blame.schedule.growth >= _RANGE_TEST:
+        schedule = self._schedules.get(blame.rise.culprit.holder)
+        growth = 1.0 if schedule is None else schedule.longest_growth
+        if stops_soon and growth >= _RANGE_TEST:
             return True
-        return any(
-            other.rise is None
-            and other.count >= WINDOW
-            and other.level < 0.5 * other.start
-            and (other.first_pass > curve.last_pass or other.last_pass < curve.first_pass)
-            and other.stack == curve.stack
-            for other in self._curves
-        )
+        for other in self._curves:
+            if other.rise is None and other.count >= WINDOW and other.level < 0.5 * other.start:
+                is_alike = other.stack[0] == curve.stack[0] or growth >= _SHORT_RANGE_TEST
+                if other.first_pass > curve.last_pass and is_alike:
+                    return True
+                if other.last_pass < curve.first_pass and other.stack == curve.stack:
+                    return True
+        return False
 
     def _of_rate(self, curve: LossCurve, blame: _Blame, harm: str) -> Finding:
         rise, schedule = blame.rise, blame.schedule
         # A sound first update promises to remove only a part of the loss.
         factor = 0.2 / (curve.first_promise or 1.0)
         most = 0.03 if curve.is_steep(rise) else 0.1
-        if schedule is None:
-            rate, fix = (
-                "of this update",
-                f"Divide the learning rate by {_round_down(3 / min(most, factor)):,.0f}.",
-            )
-        else:
-            advised = _round_down(
-                min(most * schedule.rate, factor * schedule.first_rate * (1 - schedule.momentum))
-            )
-            rate, fix = f"of {schedule.rate:.3g}", f"Lower the learning rate to lr={advised:g}."
-            if schedule.rate > 2 * schedule.first_rate:
-                fix = f"Keep the learning rate at or below lr={advised:g}: it has risen from {schedule.first_rate:.3g}."
+        rate = "of this update" if schedule is None else f"of {schedule.rate:.3g}"
+        fix = lower_rate(schedule, most, factor)
         peak = f"{rise.peak:.3g}" if math.isfinite(rise.peak) else "an overflow"
         message = (
             f"The learning rate {rate} is too high. The updates overshoot: they move {{names}} by "
@@ -218,13 +257,8 @@ class Diverging(Check):
         return self.finding("diverging", curve.stack[0], outlier.step, outlier.weights, message, fix)
 
 
-def _momentum(event: events.Stepped) -> float:
-    """SGD's, by which later updates outgrow the first."""
-    momentum = event.optimizer.param_groups[0].get("momentum")
-    return min(momentum, 0.999) if isinstance(momentum, float) else 0.0
-
-
-def _round_down(value: float) -> float:
-    """To a power of ten, or three times one."""
-    power = 10.0 ** math.floor(math.log10(max(value, 1e-30)) + 1e-6)
-    return 3 * power if 3 * power <= 1.000001 * value else power
+def _are_trained_together(a: LossCurve, b: LossCurve) -> bool:
+    """Whether the same updates serve both, as they do the terms of a sum or tasks that take turns."""
+    overlap = a.first_pass <= b.last_pass and b.first_pass <= a.last_pass
+    has_same_updates = len(a.holders & b.holders) > 1 or a.holders == b.holders
+    return overlap and has_same_updates and not a.weights.isdisjoint(b.weights)

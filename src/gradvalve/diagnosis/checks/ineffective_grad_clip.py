@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from gradvalve.diagnosis.capture import events, measure
 from gradvalve.diagnosis.capture.user_code import is_discarded
@@ -134,7 +134,10 @@ class IneffectiveGradClip(Check):
                     clip.pending[weight] = "early"
 
     def on_pass(self, event: events.PassEnded) -> None:
-        self._after_backward(set(event.norms), event.accumulates)
+        if self._clips:
+            self._after_backward(set(event.norms), event.accumulates)
+        else:
+            self._stepped_on.difference_update(event.norms)
 
     def on_unseen_backward(self, event: events.BackwardUnseen) -> None:
         self._after_backward(self._stepped_on.union(*(clip.pending for clip in self._clips.values())), False)
@@ -160,7 +163,10 @@ class IneffectiveGradClip(Check):
                 clip.note(outcome if clip.limit > 0 else "not positive", clip.pending_since)
 
     def on_step(self, event: events.Stepped) -> None:
-        self._after_step(list(event.tensors), event)
+        if not self._clips and self._has_unclipped_steps:
+            self._stepped_on.update(event.tensors)
+            return
+        self._after_step(event.tensors, event)
         for clip in self._clips.values():
             if clip.pending:  # A clip that its step follows is in its place, even if there was no gradient.
                 clip.settle(event.rates)
@@ -168,7 +174,7 @@ class IneffectiveGradClip(Check):
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         self._after_step([w for w in event.weights if getattr(w.tensor(), "grad", None) is not None], None)
 
-    def _after_step(self, weights: list[Weight], step: events.Stepped | None) -> None:
+    def _after_step(self, weights: Collection[Weight], step: events.Stepped | None) -> None:
         is_clipped = False
         for clip in self._clips.values():
             if clip.settle(weights):

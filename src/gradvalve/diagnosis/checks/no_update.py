@@ -1,7 +1,7 @@
 """`no-update`: backward passes that no step follows, or a step whose learning rate is zero."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gradvalve.diagnosis.capture import events
 from gradvalve.diagnosis.capture.frames import Stack
@@ -24,9 +24,12 @@ class _Passes:
     waiting: int = 0  # Since an update last moved one of its weights.
     longest_wait: int = 0  # Before an earlier update.
     waiting_since: int = 0
-    weights: dict[Weight, int] = dataclasses.field(
-        default_factory=dict
-    )  # With their nonzero gradients' count.
+    reads: int = 0  # How many of the waiting passes' gradients the script has looked at.
+    first_loss: float | None = None
+    last_loss: float | None = None
+    # With the count of their nonzero gradients, which may stop once an optimizer has stepped them.
+    weights: dict[Weight, int] = dataclasses.field(default_factory=dict)
+    stepped: set[Weight] = dataclasses.field(default_factory=set)  # Those that it has.
     after_clearing: int = 0  # How often it was the first to reach weights that are cleared and never stepped.
     is_training: bool = False  # Whether one of those has been in a module in training mode, or in none.
 
@@ -39,7 +42,7 @@ class _Rates:
     peak: float = 0.0
     spent_steps: int = 0  # In a row, up to now.
     spent_since: int = 0
-    weights: list[Weight] = dataclasses.field(default_factory=list)
+    weights: Collection[Weight] = ()
 
 
 class NoUpdate(Check):
@@ -48,32 +51,55 @@ class NoUpdate(Check):
         self._passes: dict[Stack, _Passes] = {}
         self._rates: dict[Line, _Rates] = {}
         self._cleared: set[Weight] = set()
+        self._unread: _Passes | None = None  # The latest, until the script looks at a gradient.
 
     def on_clear(self, event: events.GradCleared) -> None:
-        self._cleared.update(weight for weight in event.weights if weight.holder and not weight.is_optimized)
+        for weight in event.weights:
+            if not weight.is_optimized and weight.holder:
+                self._cleared.add(weight)
+
+    def on_read(self, event: events.GradRead) -> None:
+        if self._unread is not None:
+            self._unread.reads += 1
+            self._unread = None
 
     def on_pass(self, event: events.PassEnded) -> None:
-        log = self._passes.setdefault(event.stack, _Passes(self.run.step))
-        log.waiting_since = log.waiting_since if log.waiting else self.run.step
+        if (log := self._passes.get(event.stack)) is None:
+            log = self._passes[event.stack] = _Passes(self.run.step, first_loss=event.loss)
+        if not log.waiting:
+            log.waiting_since, log.reads = self.run.step, 0
+        self._unread, log.last_loss = log, event.loss
         log.count += 1
         log.waiting += event.accumulates and not event.is_inside_step
-        log.after_clearing += not self._cleared.isdisjoint(event.norms)
-        self._cleared.clear()
+        if self._cleared:
+            log.after_clearing += not self._cleared.isdisjoint(event.norms)
+            self._cleared.clear()
         if self.run.is_examining:
             log.weights = {w: count for w, count in log.weights.items() if w.holder or w.tensor() is not None}
+            log.stepped = {weight for weight in log.weights if weight.is_optimized}
+        if log.stepped.issuperset(event.norms):
+            return
         for weight, norm in event.norms.items():
             if norm and (weight.was_looked_up or weight.unused_updates):
                 log.weights[weight] = log.weights.get(weight, 0) + 1
                 log.is_training = log.is_training or (weight.is_trained and not weight.is_in_eval_mode)
 
     def on_step(self, event: events.Stepped) -> None:
-        self._after_update(list(event.rates))
-        if not any(event.gradient_norms.values()) or event.optimizer.param_groups[0].get("lr") is None:
+        self._after_update(event.rates)
+        if not any(event.gradient_norms.values()):
             return
-        log, rate = self._rates.setdefault(event.line, _Rates()), max(event.rates.values())
-        log.steps, log.peak, log.weights = log.steps + 1, max(log.peak, rate), list(event.tensors)
-        log.spent_since = log.spent_since if log.spent_steps else event.step
-        log.spent_steps = log.spent_steps + 1 if rate <= _SPENT * log.peak else 0
+        if not (rate := max(event.rates.values())) and event.optimizer.param_groups[0].get("lr") is None:
+            return
+        if (log := self._rates.get(event.line)) is None:
+            log = self._rates[event.line] = _Rates()
+        log.steps += 1
+        if rate > log.peak:
+            log.peak = rate
+        if rate > _SPENT * log.peak:
+            log.spent_steps = 0
+        else:
+            log.spent_since = log.spent_since if log.spent_steps else event.step
+            log.spent_steps, log.weights = log.spent_steps + 1, list(event.tensors)
 
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         for log in self._passes.values():
@@ -84,12 +110,12 @@ class NoUpdate(Check):
     def on_hand_update(self, event: events.MovedByHand) -> None:
         self._after_update(event.weights)
 
-    def _after_update(self, weights: list[Weight]) -> None:
+    def _after_update(self, weights: Collection[Weight]) -> None:
         for log in self._passes.values():
             if log.waiting and not log.weights.keys().isdisjoint(weights):
                 log.longest_wait, log.waiting = max(log.longest_wait, log.waiting), 0
 
-    def conclude(self) -> Iterator[Finding]:
+    def conclude(self) -> Iterator[Finding | str]:
         blamed: set[Weight] = set()
         # The pass that is meant for the weights comes first: another may reach them on its way, as a GAN's does.
         for stack, log in sorted(self._passes.items(), key=lambda x: (-x[1].after_clearing, -x[1].waiting)):
@@ -97,8 +123,8 @@ class NoUpdate(Check):
             if finding := finding or self._no_longer_stepped(stack[0], log):
                 yield finding
         for line, rates in self._rates.items():
-            if finding := self._zero_rate(line, rates):
-                yield finding
+            if outcome := self._zero_rate(line, rates):
+                yield outcome
 
     def _unmoved(self, log: _Passes, blamed: set[Weight]) -> list[Weight]:
         often = (weight for weight, count in log.weights.items() if count >= _PATIENCE)
@@ -132,11 +158,12 @@ class NoUpdate(Check):
             f"This gives {{names}} a gradient in {counted(log.weights[weights[0]], 'backward pass')}, but step() "
             f"of {whose} is never called, and they never change."
         )
-        return self.finding("no-update", line, log.first_step, weights, message, _STEP)
+        # Another optimizer may have ended the step before the first of these passes.
+        return self.finding("no-update", line, max(0, log.first_step - 1), weights, message, _STEP)
 
     def _no_longer_stepped(self, line: Line, log: _Passes) -> Finding | None:
         weights = [weight for weight in log.weights if weight.is_optimized]
-        is_long = log.waiting > max(2 * _PATIENCE, 3 * log.longest_wait, log.count / 2)
+        is_long = log.waiting - log.reads > max(2 * _PATIENCE, 3 * log.longest_wait, log.count / 2)
         if not (is_long and log.longest_wait and weights) or any(w.is_gradient_used for w in log.weights):
             return None
         message = (
@@ -145,18 +172,28 @@ class NoUpdate(Check):
         )
         return self.finding("no-update", line, log.waiting_since, weights, message, _STEP)
 
-    def _zero_rate(self, line: Line, log: _Rates) -> Finding | None:
+    def _zero_rate(self, line: Line, log: _Rates) -> Finding | str | None:
         if log.peak == 0 and log.steps >= _PATIENCE and not any(weight.has_moved for weight in log.weights):
             message = f"The learning rate is 0 in all {log.steps:,} steps, so {{names}} never change."
             fix = (
                 "Give it a rate above 0. A warm-up from 0 needs scheduler.step() after each optimizer.step()."
             )
         elif log.peak and log.spent_steps >= max(_SPENT_STEPS, _SPENT_SHARE * log.steps):
-            message = (
-                f"The learning rate has fallen from {log.peak:g} to nothing for the last {log.spent_steps:,} of "
-                f"{log.steps:,} steps, so {{names}} have stopped changing."
-            )
+            fall = f"has fallen from {log.peak:g} to nothing for the last {log.spent_steps:,} of {log.steps:,} steps"
+            if self._has_learnt(log.weights):
+                return (
+                    f"The learning rate of {line} {fall}. The run had learnt by then, and may have converged."
+                )
+            message = f"The learning rate {fall}, so {{names}} have stopped changing."
             fix = "Count the schedule in calls of scheduler.step(): make it as long as the run, or call it less often."
         else:
             return None
         return self.finding("no-update", line, log.spent_since, log.weights, message, fix)
+
+    def _has_learnt(self, weights: Collection[Weight]) -> bool:
+        """Whether a loss of these weights has fallen by half."""
+        return any(
+            log.last_loss < log.first_loss - 0.5 * abs(log.first_loss)
+            for log in self._passes.values()
+            if not (log.first_loss is None or log.last_loss is None or log.weights.keys().isdisjoint(weights))
+        )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gradvalve.diagnosis.capture import events
 from gradvalve.diagnosis.capture.weights import Holder, Weight
 from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._ranking import WideCause
 from gradvalve.diagnosis.findings import Finding, Line, counted, some
 
 _PATIENCE = 3  # Steps.
@@ -55,9 +56,8 @@ class NotOptimized(Check):
         self._orphans: dict[Weight, _Orphan] = {}
         # Since the last update: each weight that no optimizer holds, with all that its pass has reached.
         self._reached: dict[Weight, dict[Weight, float]] = {}
-        self._inputs: set[Weight] = (
-            set()
-        )  # Those that `autograd.grad` was asked about, such as a PINN's points.
+        # Those that `autograd.grad` was asked about, such as a PINN's points, and plain ones whose `.grad` is read.
+        self._inputs: set[Weight] = set()
         # For each line that makes a new Parameter in every step: the first of those, and their steps.
         self._temporaries: dict[Line, tuple[Weight, _Orphan]] = {}
         self._refused: Finding | None = None
@@ -73,7 +73,7 @@ class NotOptimized(Check):
 
     def on_pass(self, event: events.PassEnded) -> None:
         for weight, norm in event.norms.items():
-            if weight.holder or weight.has_moved or not (weight.is_parameter or weight.layer()):
+            if weight.holder or weight.has_moved or not _looks_trainable(weight):
                 continue
             if not event.accumulates:
                 self._inputs.add(weight)
@@ -82,6 +82,10 @@ class NotOptimized(Check):
                 self._reached[weight] = event.norms
         if self.run.is_examining:
             self._forget_the_dead()
+
+    def on_read(self, event: events.GradRead) -> None:
+        if not (event.weight.holder or event.weight.is_parameter or event.weight.layer()):
+            self._inputs.add(event.weight)
 
     def on_step(self, event: events.Stepped) -> None:
         if self._reached and (held := list(event.rates)):
@@ -104,19 +108,19 @@ class NotOptimized(Check):
                 del self._reached[weight]
 
     def _forget_the_dead(self) -> None:
-        self._inputs = {weight for weight in self._inputs if weight.tensor() is not None}
         self._reached = {w: norms for w, norms in self._reached.items() if w.tensor() is not None}
         for weight in [w for w, one in self._orphans.items() if w.tensor() is None and one.steps == 1]:
             orphan = self._orphans.pop(weight)
-            if weight.made_at and _is_left_out(weight):
+            if weight.made_at and _is_left_out(weight) and weight not in self._inputs:
                 _, first = self._temporaries.setdefault(weight.made_at[0], (weight, orphan))
                 first.steps += orphan.step > first.step + first.steps - 1
+        self._inputs = {w for w in self._inputs if w.tensor() is not None or w in self._orphans}
 
     def conclude(self) -> Iterator[Finding | str]:
         if self._refused is not None and self.run.was_cut_short:
             yield self._refused
         for maker, (weight, orphan) in self._temporaries.items():
-            if orphan.steps >= _PATIENCE:
+            if orphan.steps >= _PATIENCE and not _tunes_only_an_input(orphan):
                 message = (
                     "This makes new weights in every step. They get a gradient and are then thrown away."
                 )
@@ -138,9 +142,18 @@ class NotOptimized(Check):
             if line is None or is_fixed_network:
                 yield f"{some(self.run.weights.names(weights))} {facts}: no optimizer holds them.{_FREEZE}"
             else:
-                yield self.finding(
-                    "not-optimized", line, orphan.step, weights, f"{{names}} {facts}. {why}", fix
-                )
+                message = f"{{names}} {facts}. {why}"
+                finding = self.finding("not-optimized", line, orphan.step, weights, message, fix)
+                # An optimizer that holds the wrong network finds all of its weights cut off from the loss.
+                wrongly_held = self.run.weights.names(orphan.trained if orphan.is_idle else ())
+                yield WideCause(**vars(finding), also_affects=wrongly_held)
+
+
+def _looks_trainable(weight: Weight) -> bool:
+    """A plain tensor outside any module may be a batch of data, unless it is a single number."""
+    if weight.is_parameter or weight.layer():
+        return True
+    return (tensor := weight.tensor()) is not None and tensor.numel() == 1
 
 
 def _is_left_out(weight: Weight) -> bool:
@@ -156,7 +169,7 @@ def _cause(weight: Weight, orphan: _Orphan) -> str:
     if orphan.holder is None:
         return "by hand"
     if not weight.is_parameter:
-        return "plain tensor"
+        return "plain tensor" if weight.is_attribute else "left out"
     if not weight.is_named:
         return "non-leaf"
     if weight.is_unregistered:

@@ -1,9 +1,11 @@
 """`stale-gradient`: a step uses gradients that an earlier one has used, or `zero_grad` discards some that none has."""
 
 import dataclasses
+import itertools
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from gradvalve.diagnosis.capture import events, measure
 from gradvalve.diagnosis.capture.frames import Stack
@@ -61,52 +63,58 @@ class StaleGradient(Check):
         # The pass that ran through each of these on its way to weights that another optimizer has since stepped.
         self._passed_through: dict[Weight, Stack] = {}
         self._discards: dict[Stack, _Tally] = {}  # By the call of backward.
+        self._accumulating: set[Stack] = set()  # The calls of which one update has used several passes.
+        self._deferring: set[Line] = set()  # The calls of `step()` that have left every weight as it was.
         self._discarded_since_update: set[Stack] = set()
         self._updates_after_discard: Counter[Stack] = Counter()
         self._for_analysis: set[Stack] = set()  # The calls that may have a purpose other than training.
         # By the line of `step()`, which is None for updates by hand.
-        self._reuses: dict[Line | None, _Tally] = {}
-        self._empty_steps: dict[Line, _Tally] = {}
-        self._mixed_steps: dict[Line, _Tally] = {}
+        self._reuses: dict[Line | None, _Tally] = defaultdict(_Tally)
+        self._empty_steps: dict[Line, _Tally] = defaultdict(_Tally)
+        self._mixed_steps: dict[Line, _Tally] = defaultdict(_Tally)
 
     def on_pass_starting(self, event: events.PassStarting) -> None:
         # A gradient that the script has scaled since, as for a momentum of its own, is kept on purpose.
-        for weight, norm in self._used.items():
-            if math.isclose(_gradient_norm(weight), norm, rel_tol=1e-4):
-                self._carried.add(weight)
-        self._used.clear()
+        if self._used:
+            for weight, norm in self._used.items():
+                if norm and math.isclose(_gradient_norm(weight), norm, rel_tol=1e-4):
+                    self._carried.add(weight)
+            self._used.clear()
         self._read.clear()
 
     def on_pass(self, event: events.PassEnded) -> None:
         if not event.accumulates:
             return
         trained = {w for w, norm in event.norms.items() if norm and (w.holder or w.has_moved)}
-        for weight in self._carried & trained:
+        for weight in self._carried & trained if self._carried else ():
             self._added_at.setdefault(weight, event.stack[0])
-        for weight in trained if self._cleared_at else ():
-            self._cleared_at.pop(weight, None)
+        _forget(self._cleared_at, trained)
         if trained and event.is_finite and not event.is_inside_step:
-            if event.stack not in self._discards:
+            if (tally := self._discards.get(event.stack)) is None:
+                tally = self._discards[event.stack] = _Tally()
                 has_other_leaves = not all(weight.is_trained for weight in event.norms)
                 if event.is_hooked or has_other_leaves or all(w.is_in_eval_mode for w in trained):
                     self._for_analysis.add(event.stack)
-            self._discards.setdefault(event.stack, _Tally()).chances += 1
+            tally.chances += 1
             self._open.append(_OpenPass(event.stack, event.norms, trained))
 
     def on_read(self, event: events.GradRead) -> None:
         self._read.add(event.weight)
-        self._close([one for one in self._open if event.weight in one.reached])
+        if self._open:
+            self._close([one for one in self._open if event.weight in one.reached])
 
     def on_clear(self, event: events.GradCleared) -> None:
-        for weight in event.weights:
-            self._used.pop(weight, None)
-            self._added_at.pop(weight, None)
-            self._passed_through.pop(weight, None)
-            if weight.holder:
-                self._cleared_at.setdefault(weight, event.line)
-        self._carried.difference_update(event.weights)
-        for one in list(self._open):
-            one.kept.difference_update(event.weights)
+        cleared = set(event.weights)
+        _forget(self._used, cleared)
+        if self._added_at or self._passed_through or self._carried:
+            _forget(self._added_at, cleared)
+            _forget(self._passed_through, cleared)
+            self._carried -= cleared
+        for weight in cleared:
+            if weight.holder and weight not in self._cleared_at:
+                self._cleared_at[weight] = event.line
+        for one in list(self._open) if self._open else ():
+            one.kept -= cleared
             if not one.kept:
                 self._open.remove(one)
                 self._discards[one.stack].add(event.line, self.run.step, list(one.reached))
@@ -115,10 +123,14 @@ class StaleGradient(Check):
     def on_step(self, event: events.Stepped) -> None:
         if self.run.is_examining:
             self._look_for_side_gradients(event)
+            # An optimizer may accumulate by itself, and apply the sum only in some of its steps.
+            has_stood_still = event.changes and not any(change for _, _, change in event.changes.values())
+            if has_stood_still and any(event.rates.values()) and any(event.gradient_norms.values()):
+                self._deferring.add(event.line)
         self._after_update(event.line, event.rates, event.gradient_norms)
         if event.unreached and not any(weight.was_reached for weight in event.rates):
             self._open.clear()  # They were meant for this step, and a cut in the graph has sent them elsewhere.
-        tally = self._empty_steps.setdefault(event.line, _Tally())
+        tally = self._empty_steps[event.line]
         tally.chances += 1
         if event.had_gradient and not any(event.gradient_norms.values()):
             cleared = [w for w in event.rates if w.was_reached and w in self._cleared_at]
@@ -129,7 +141,7 @@ class StaleGradient(Check):
         """A generator's loss leaves gradients in the critic, which must be cleared before the critic's own pass."""
         own = [one for one in self._open if not one.kept.isdisjoint(event.rates)]
         side = {w: self._passed_through.pop(w) for w in event.rates if w in self._passed_through}
-        tally = self._mixed_steps.setdefault(event.line, _Tally())
+        tally = self._mixed_steps[event.line]
         tally.chances += 1
         if side and own and not any(one.stack in side.values() for one in own):
             tally.add(own[0].stack[0], event.step, list(side))
@@ -146,17 +158,22 @@ class StaleGradient(Check):
             self._after_update(None, weights, {weight: _gradient_norm(weight) for weight in weights})
 
     def _after_update(self, line: Line | None, held: Collection[Weight], norms: dict[Weight, float]) -> None:
-        self._close([one for one in self._open if not one.kept.isdisjoint(held)])
-        self._updates_after_discard.update(self._discarded_since_update)
-        self._discarded_since_update.clear()
-        tally = self._reuses.setdefault(line, _Tally())
+        if len(self._open) > 1:
+            self._close(used := [one for one in self._open if not one.kept.isdisjoint(held)])
+            self._accumulating.update(a.stack for a, b in itertools.pairwise(used) if a.stack == b.stack)
+        elif self._open and not self._open[0].kept.isdisjoint(held):
+            self._open.clear()
+        if self._discarded_since_update:
+            self._updates_after_discard.update(self._discarded_since_update)
+            self._discarded_since_update.clear()
+        tally = self._reuses[line]
         tally.chances += 1
-        if stale := [weight for weight, norm in norms.items() if norm and weight in self._added_at]:
+        if self._added_at and (stale := [w for w, norm in norms.items() if norm and w in self._added_at]):
             tally.add(self._added_at[stale[0]], self.run.step, stale)
-        for weight in stale:
-            del self._added_at[weight]
-        self._carried.difference_update(norms)
-        self._used.update((weight, norm) for weight, norm in norms.items() if norm)
+            _forget(self._added_at, set(stale))
+        if self._carried:
+            self._carried.difference_update(norms)
+        self._used.update(norms)
 
     def _close(self, used: list[_OpenPass]) -> None:
         for one in used:
@@ -180,7 +197,7 @@ class StaleGradient(Check):
                 )
                 found.setdefault(tally.line, (tally, message, _CLEAR_FIRST))
         for update, tally in self._reuses.items():
-            if tally.is_habit:
+            if tally.is_habit and update not in self._deferring:
                 message = (
                     "This adds to gradients of {names} that an update has used already, and the next one applies "
                     f"the sum. That happens in {tally.times:,} of {counted(tally.chances, 'update')}."
@@ -203,13 +220,21 @@ class StaleGradient(Check):
             )
 
     def _is_wasteful(self, stack: Stack, tally: _Tally) -> bool:
-        if not tally.is_habit:
+        if not tally.is_habit or (stack in self._accumulating and 2 * tally.times <= tally.chances):
             return False
         if tally.chances - tally.times > sum(one.stack == stack for one in self._open):
             return True  # Steps use the other passes of this call, so it is there to train.
         return stack not in self._for_analysis and self._updates_after_discard[stack] >= max(
             3, self.run.step / 2
         )
+
+
+def _forget(table: dict[Weight, Any], weights: set[Weight]) -> None:
+    if weights.issuperset(table):
+        table.clear()
+    else:
+        for weight in weights:
+            table.pop(weight, None)
 
 
 def _gradient_norm(weight: Weight) -> float:

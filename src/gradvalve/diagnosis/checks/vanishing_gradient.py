@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from gradvalve._torch.nodes import REARRANGEMENTS, SIGMOIDS
+from gradvalve.diagnosis.capture import fused_rnn
 from gradvalve.diagnosis.capture.events import BackwardEnded, PassEnded, Run
 from gradvalve.diagnosis.capture.graph import Vertex
 from gradvalve.diagnosis.capture.weights import Weight
@@ -29,8 +30,19 @@ _REVIVAL = (
     30  # If all the faded gradients have grown by this much since they were examined, the fade is over.
 )
 _FEWEST_STEPS = 3
+_RECURRENT_PLATEAU = (
+    25  # Every recurrence forgets, so there the loss must also have stayed flat for this long.
+)
+_UNDERFLOW = 1e-30  # A gradient that was this small before it became zero has faded, and was not blocked.
 _WINDOW = 10
 _CARRIERS = REARRANGEMENTS | {"ToCopy", "Expand"}  # These stand between a weight and the call that uses it.
+_LAYER_KINDS = {
+    "Addmm",
+    "Mm",
+    "Bmm",
+    "Convolution",
+    "Embedding",
+}  # Calls that bring data in through a weight.
 
 
 @dataclasses.dataclass
@@ -43,6 +55,7 @@ class _Fade:
     calls: list[str]  # Those that take most of the gradient away, worst first.
     is_squashed: bool  # Whether the worst is a sigmoid or the like.
     is_one_call: bool
+    is_recurrent: bool = False
 
 
 class VanishingGradient(Check):
@@ -58,12 +71,13 @@ class VanishingGradient(Check):
         self._norms: dict[Weight, float] = {}  # Of the latest pass.
         self._examined_norms: dict[Weight, float] = {}  # Of the faded weights, in the latest examined pass.
         self._has_one_optimizer = True  # With two, as in a GAN, a flat loss may be a balance.
+        self._passes = 0  # Since the fade was first seen.
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_WINDOW)
 
     def on_pass(self, event: PassEnded) -> None:
         if self._faded and event.loss is not None and event.stack == self._stack:
-            self._norms = event.norms
+            self._norms, self._passes = event.norms, self._passes + 1
             (self._first_losses if len(self._first_losses) < _WINDOW else self._last_losses).append(
                 event.loss
             )
@@ -77,18 +91,15 @@ class VanishingGradient(Check):
         peaks = _peaks(event.graph.ran)
         fades, weakest = {}, None
         for weight, leaf in leaves.items():
-            if (
-                weight not in self._cleared
-                and (user := _user_of(leaf)) is not None
-                and (norm := user.received)
-            ):
-                if (factor := peaks.get(user, 0.0) / norm) < _FADE:
+            if weight not in self._cleared and (user := _last_reached(leaf)) is not None:
+                if (factor := peaks.get(user, 0.0) / user.received) < _FADE:
                     self._cleared.add(weight)
                     self._faded.pop(weight, None)
                 else:
                     fades[weight] = factor
         for weight in sorted(fades, key=fades.__getitem__, reverse=True)[:_LAYERS]:
-            weakest = weakest or _fade_to(leaves[weight])
+            if weakest is None or weakest.is_recurrent:
+                weakest = _fade_to(leaves[weight]) or weakest
         if weakest is None:
             self._cleared.update(fades)
             self._faded = {w: factor for w, factor in self._faded.items() if w not in fades}
@@ -97,6 +108,7 @@ class VanishingGradient(Check):
             self._start, self._first_step = snapshot(leaves), self.run.step
             self._stack, self._first_losses = event.graph.ran[0].call.stack, []
             self._last_losses.clear()
+            self._passes = 0
         # Beyond the weakest gradient, it may have underflowed.
         self._faded |= fades | {
             w: math.inf for w, v in leaves.items() if v.sent[0] == 0 and w not in self._cleared
@@ -119,6 +131,9 @@ class VanishingGradient(Check):
             return
         if all(self._norms.get(weight, 0) > _REVIVAL * norm for weight, norm in self._examined_norms.items()):
             return
+        if fade.is_recurrent:
+            yield from self._of_recurrence(fade)
+            return
         if weights := [weight for weight in self._still if weight in self._faded]:
             effect = f"{{names}} have moved by less than {_STILL:.0%} in {steps:,} steps"
         elif self._faded and fade.factor >= _DEEP_FADE and steps >= _PLATEAU and self._is_flat():
@@ -135,6 +150,19 @@ class VanishingGradient(Check):
         )
         yield self.finding("vanishing-gradient", fade.line, self._first_step, weights, message, _fix(fade))
 
+    def _of_recurrence(self, fade: _Fade) -> Iterator[Finding]:
+        weights = [weight for weight in self._still if weight in self._faded]
+        if not weights or self._passes < _RECURRENT_PLATEAU or not self._is_flat():
+            return
+        if statistics.median(self._last_losses) < self._first_losses[0] - 0.6 * abs(self._first_losses[0]):
+            return
+        message = (
+            f"The gradient shrinks by a factor of {fade.factor:.0e} on its way back through the timesteps of "
+            "this recurrence. So {names}, which come before it, hardly move, and the loss is flat."
+        )
+        fix = "Give their output to every timestep or to the layer after the recurrence, not only to the first state."
+        yield self.finding("vanishing-gradient", fade.line, self._first_step, weights, message, fix)
+
 
 def _is_trained(weight: Weight) -> bool:
     return weight.is_trained or weight.has_moved
@@ -150,6 +178,21 @@ def _user_of(leaf: Vertex) -> Vertex | None:
     while vertex is not None and vertex.kind in _CARRIERS:
         vertex = _strongest_consumer(vertex)
     return vertex
+
+
+def _last_reached(leaf: Vertex) -> Vertex | None:
+    """The call that uses a weight. If its gradient has underflowed, the last call on the way that got any."""
+    if (user := _user_of(leaf)) is None or user.received:
+        return user
+    waiting, seen = [user], {user}
+    for vertex in waiting:
+        for consumer, _ in vertex.consumers:
+            if 0 < (norm := consumer.received) < _UNDERFLOW:
+                return consumer
+            if not norm and consumer not in seen:
+                seen.add(consumer)
+                waiting.append(consumer)
+    return None
 
 
 def _weights_of(vertex: Vertex) -> Iterator[Weight]:
@@ -171,8 +214,8 @@ def _peaks(ran: list[Vertex]) -> dict[Vertex, float]:
 
 
 def _fade_to(leaf: Vertex) -> _Fade | None:
-    """None if the fade is a recurrence's forgetting, or the work of a gate or two."""
-    path, vertex = [], _user_of(leaf)
+    """None if the fade is the work of a gate or two, or if a recurrence only forgets a learnt first state."""
+    path, vertex = [], _last_reached(leaf)
     while vertex is not None and vertex.received:
         path.append(vertex)
         vertex = _strongest_consumer(vertex)
@@ -184,24 +227,34 @@ def _fade_to(leaf: Vertex) -> _Fade | None:
     drops = {
         later: math.log(later.received / earlier.received) for earlier, later in itertools.pairwise(path)
     }
-    if not drops or max(uses.values(), default=0) > 2:
+    if not drops:
         return None
     worst, total = sorted(drops, key=drops.__getitem__, reverse=True), sum(drops.values())
+    if worst[0].timesteps or worst[0].kind in fused_rnn.KINDS or max(uses.values(), default=0) > 2:
+        user = _user_of(leaf)
+        if user is None or user.kind not in _LAYER_KINDS or total < math.log(_DEEP_FADE):
+            return None
+        return _Fade(math.exp(min(total, 700)), 0, _worst_line(drops), [], False, False, is_recurrent=True)
     count = len(set(layers).intersection(path))
     is_sustained = count >= _LAYERS and total - sum(map(drops.__getitem__, worst[:2])) >= math.log(_SUSTAINED)
     if not is_sustained and not (worst[0].kind in SIGMOIDS and drops[worst[0]] >= math.log(_FADE)):
         return None
-    by_line: Counter[Line] = Counter()
     by_name: Counter[str] = Counter()
     for vertex in drops if is_sustained else worst[:1]:
-        by_line[vertex.line] += drops[vertex]  # type: ignore[assignment]
         by_name[vertex.call.name] += drops[vertex]  # type: ignore[assignment]
     calls = [name for name, drop in by_name.most_common(2) if drop > 0.2 * total]
     is_squashed = any(vertex.kind in SIGMOIDS and [vertex.call.name] == calls[:1] for vertex in drops)
-    line = by_line.most_common(1)[0][0]
+    line = _worst_line(drops) if is_sustained else worst[0].line
     return _Fade(
         math.exp(min(total, 700)), count, line, calls or ["many calls"], is_squashed, not is_sustained
     )
+
+
+def _worst_line(drops: dict[Vertex, float]) -> Line:
+    totals: dict[Line, float] = {}
+    for vertex, drop in drops.items():
+        totals[vertex.line] = totals.get(vertex.line, 0.0) + drop
+    return max(totals, key=totals.__getitem__)
 
 
 def _still_among(faded: dict[Weight, float], start: Snapshot) -> list[Weight]:
