@@ -34,7 +34,7 @@ _FAR = 0.3  # A move by this share of the weights' own size is no small correcti
 _LEAP = 10  # Nor does a run that is otherwise sound move by this multiple of it before the loss overflows.
 # An outlier's gradient is this many times the recent ones, and this many times the largest so far.
 _SPIKE, _RECORD = 30, 8
-_CALM_PASSES = 4
+_CALM_PASSES, _FIRST_PASSES = 4, 5
 _DEAD_PASSES = 4  # One batch may leave a branch or a hinge without a gradient.
 _FROM_ZERO = 10  # Any move is far for weights that start at zero, so their loss must stay this much higher.
 # A bounded loss cannot rise far. This multiple of the first one counts, if it comes in the first passes, and each
@@ -67,7 +67,7 @@ class LossCurve:
         # The fall that the first update promised, as a share of the loss. It is 0 or less if that was no descent.
         self.first_promise: float | None = None
         self.rise: Rise | None = None
-        self.slow = SlowRise(run, self.start, self._moved, gradients)
+        self.slow = SlowRise(run, self._moved, gradients)
         self.outlier: Outlier | None = None
         self._origin, self._first_norms = snapshot(event.norms), event.norms
         self._zero_at_first = {weight for weight, values in self._origin.items() if not values.any()}
@@ -107,6 +107,8 @@ class LossCurve:
         elif self.rise is not None:
             self.rise.peak = max(self.rise.peak, loss)
         self.recent.append(loss)
+        if self.count == _FIRST_PASSES:
+            self.slow.begin(self.recent)
         if self.outlier is not None:
             self._follow_outlier(self.outlier, norm)
 

@@ -59,16 +59,21 @@ class SlowRise:
     def __init__(
         self,
         run: Run,
-        start: float,
         moved: Callable[[Snapshot], dict[Weight, Shift]],
         gradients: Callable[[Snapshot], Snapshot],
     ) -> None:
-        self._run, self._start, self._moved, self._gradients = run, start, moved, gradients
-        self.alarm = _ALARM * start  # A loss above this starts a probe.
+        self._run, self._moved, self._gradients = run, moved, gradients
+        self._start = math.inf  # The loss at first.
+        self.alarm = math.inf  # A loss above this starts a probe.
         self.probe: _Probe | None = None
         self.rise: Rise | None = None
         self.has_rising_rate = False
         self.is_sure = False  # Until then, the rise counts only if weights lose their gradient.
+
+    def begin(self, first_losses: Sequence[float]) -> None:
+        """Several, since a noisy loss may start far below its usual size."""
+        self._start = max(first_losses[0], statistics.median(first_losses))
+        self.alarm = _ALARM * self._start
 
     def start_probe(
         self, loss: float, recent: Sequence[float], index: int, norms: dict[Weight, float]
