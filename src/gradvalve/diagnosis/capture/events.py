@@ -199,6 +199,13 @@ class StepSkipped(NamedTuple):
     weights: list[Weight]
 
 
+class ClosureRepeated(NamedTuple):
+    """An optimizer calls its closure again within one step, as LBFGS does, having used the last call's gradients."""
+
+    line: Line  # Of the step.
+    weights: list[Weight]
+
+
 class Overflow(NamedTuple):
     """The NaN or inf that a step has left in the weights or in the optimizer's state."""
 

@@ -62,6 +62,7 @@ class Vertex:
     weight: Weight | None = None  # For a leaf, whose one `sent` is what it receives, after the user's hooks.
     is_reached = False  # Whether a leaf got a gradient at all.
     is_scalar = False
+    ndim: int | None = None  # Of the gradient that it gets, if it gets just one.
     # A leaf whose `.grad` a reentrant checkpoint hands on, so a replay must fill it.
     is_checkpoint_input = False
     # Of the first NaN or inf gradient that it sends: the bad elements, all elements, and whether float16 is involved.
@@ -138,8 +139,9 @@ class Graph:
         groups: dict[tuple[object, ...], list[Vertex]] = {}
         for vertex in self.ran:
             if vertex.weight is None and vertex.kind not in REARRANGEMENTS and vertex.node is not None:
-                groups.setdefault((vertex.call.stack, vertex.kind), []).append(vertex)
-        return [group for group in groups.values() if len(group) >= REPEATS]
+                library_line = getattr(vertex.line, "library", None)
+                groups.setdefault((vertex.call.stack, library_line, vertex.kind), []).append(vertex)
+        return [_without_coefficients(group) for group in groups.values() if len(group) >= REPEATS]
 
     def add(
         self, roots: Sequence[Tensor], seeds: Gradients, call: ForwardCall, oldest: int = 0
@@ -242,11 +244,18 @@ class Graph:
                     vertex.nonfinite = *measure.count_bad(grad), is_half
         only = grad_outputs[0] if len(grad_outputs) == 1 else None
         vertex.is_scalar = only is not None and only.numel() == 1
+        vertex.ndim = None if only is None else only.ndim
         self.ran.append(vertex)
         for grad in grad_inputs if torch.is_grad_enabled() else ():  # With create_graph=True.
             if grad is not None:
                 label(grad, vertex.call._replace(name=f"the derivative of {vertex.call.name}"))
         self._on_node(vertex, grad_inputs, grad_outputs)
+
+
+def _without_coefficients(group: list[Vertex]) -> list[Vertex]:
+    """A line may also compute a factor that is broadcast, such as a step size. Its gradient has another unit."""
+    state_ndim = sorted(vertex.ndim or 0 for vertex in group)[-REPEATS]
+    return [vertex for vertex in group if vertex.ndim is None or vertex.ndim >= state_ndim]
 
 
 def _walk(starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Any]]) -> Iterator[Vertex]:

@@ -18,6 +18,7 @@ from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import (
+    ClosureRepeated,
     GradCleared,
     MovedByHand,
     NonLeafOptimized,
@@ -46,9 +47,9 @@ class _Stepper:
     next_step: int | None = None
     calls: int = 0
     is_under_way: bool = False  # It stays set if the step raises.
-    calls_super: bool = (
-        False  # Whether its `step` has called that of its base class, which runs the hooks again.
-    )
+    has_called_closure: bool = False  # In that step.
+    # Whether its `step` has called that of its base class, which runs the hooks again.
+    calls_super: bool = False
     # A sample of each weight, from before the step that is under way.
     samples: dict[Weight, Tensor] = dataclasses.field(default_factory=dict)
 
@@ -144,9 +145,17 @@ class StepWatcher:
         watch.stepper = weakref.ref(optimizer)
         if len(args) == 1 and not kwargs:
             return None
-        return with_closure_wrapped(args, kwargs, lambda inner: functools.partial(self._call_closure, inner))
+        stepper.has_called_closure = False
+        return with_closure_wrapped(
+            args, kwargs, lambda closure: functools.partial(self._call_closure, optimizer, closure)
+        )
 
-    def _call_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_closure(
+        self, optimizer: Optimizer, closure: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (stepper := self._stepper_of(optimizer)).has_called_closure:
+            self._watch.guarded(self._before_repeat, optimizer)
+        stepper.has_called_closure = True
         self._watch.is_stepping, self.is_in_closure = False, True
         self._watch.mode.put_back()
         try:
@@ -155,6 +164,10 @@ class StepWatcher:
             self.is_in_closure = False
         self._watch.is_stepping = True
         return result
+
+    def _before_repeat(self, optimizer: Optimizer) -> None:
+        line, weights = self._watch.frames.user_line(), self._run.weights.of_optimizer(optimizer)
+        self._watch.emit(ClosureRepeated(line, list(weights)))
 
     def _begin(self, optimizer: Optimizer, stepper: _Stepper) -> None:
         run, weights = self._run, self._run.weights.of_optimizer(optimizer)

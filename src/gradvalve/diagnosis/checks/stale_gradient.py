@@ -65,6 +65,7 @@ class StaleGradient(Check):
         self._discards: dict[Stack, _Tally] = {}  # By the call of backward.
         self._accumulating: set[Stack] = set()  # The calls of which one update has used several passes.
         self._deferring: set[Line] = set()  # The calls of `step()` that have left every weight as it was.
+        self._repeating: set[Line] = set()  # And those that call their closure several times.
         self._discarded_since_update: set[Stack] = set()
         self._updates_after_discard: Counter[Stack] = Counter()
         self._for_analysis: set[Stack] = set()  # The calls that may have a purpose other than training.
@@ -153,6 +154,10 @@ class StaleGradient(Check):
     def on_skipped_step(self, event: events.StepSkipped) -> None:
         self._close([one for one in self._open if not one.kept.isdisjoint(event.weights)])
 
+    def on_repeated_closure(self, event: events.ClosureRepeated) -> None:
+        self._repeating.add(event.line)
+        self._after_update(event.line, event.weights, {w: _gradient_norm(w) for w in event.weights})
+
     def on_hand_update(self, event: events.MovedByHand) -> None:
         if weights := self._read.intersection(event.weights):
             self._after_update(None, weights, {weight: _gradient_norm(weight) for weight in weights})
@@ -203,6 +208,8 @@ class StaleGradient(Check):
                     f"the sum. That happens in {tally.times:,} of {counted(tally.chances, 'update')}."
                 )
                 fix = _CLEAR_FIRST if update else "Set each weight's .grad to None after its update."
+                if update in self._repeating:
+                    fix = "Call optimizer.zero_grad() at the start of the closure, which each step runs several times."
                 found.setdefault(tally.line, (tally, message, fix))
         for tally in self._mixed_steps.values():
             if tally.is_habit and not any(other.is_habit for other in self._reuses.values()):
