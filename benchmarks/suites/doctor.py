@@ -2,8 +2,8 @@
 
 The transformer and its step are those of the masks suite. The doctor is switched on and off around each of
 its steps, so that both sides run interleaved, and the switching is counted against it. A first step, under a
-new doctor, is examined in full. Most later ones are not. Each MLP has ReLUs, Adam and batches of 64, and its 200
-steps are timed with the doctor's start and its report. Memory is the process's resident size after the smallest
+new doctor, is examined in full, as are the next seven. Most later ones are not. A run of several steps is timed
+with the doctor's start and its report. Each MLP has ReLUs, Adam and batches of 64. Memory is the process's resident size after the smallest
 MLP's 10,000th watched step, beside that after its 1,000th.
 """
 
@@ -25,6 +25,14 @@ MLPS = (16, 32, 1), (64, 128, 128, 10), (784, 256, 10)
 def within(context, step):
     def run():
         with context():
+            step()
+
+    return run
+
+
+def repeated(step, times):
+    def run():
+        for _ in range(times):
             step()
 
     return run
@@ -52,9 +60,7 @@ def mlp_step(*widths):
 
 def mlp_row(widths):
     def stock():
-        step = mlp_step(*widths)
-        for _ in range(200):
-            step()
+        repeated(mlp_step(*widths), 200)()
 
     def watched():
         with gv.doctor() as report:
@@ -71,6 +77,8 @@ def rows():
     yield compare("Transformer step under the doctor, first", first, "stock", stock, target=1.3, seconds=8)
     later = within(Session().watching, training_step())
     yield compare("The same, later", later, "stock", stock, target=1.3, seconds=8, warmup=8)
+    run = within(gv.doctor, repeated(training_step(), 5))
+    yield compare("A run of 5 steps", run, "stock", repeated(stock, 5), target=1.3, seconds=20, warmup=1)
     anomaly = within(lambda: torch.autograd.set_detect_anomaly(True), training_step())
     yield compare("The same under PyTorch's `detect_anomaly`", anomaly, "stock", stock, seconds=3)
     first = within(lambda: Session().watching(), training_step(model_class=StockTransformer))

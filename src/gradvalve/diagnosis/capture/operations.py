@@ -50,7 +50,12 @@ def is_uniform(tensor: Tensor, value: float | None = None) -> bool:
         has_values(tensor) and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()
     ):
         return False
-    return undispatched(lambda x: bool((x == (x[(0,) * x.ndim] if value is None else value)).all()), tensor)
+
+    def compare(x: Tensor) -> bool:
+        wanted = x[(0,) * x.ndim] if value is None else value
+        return bool(x[(-1,) * x.ndim] == wanted and (x == wanted).all())  # The last one mostly settles it.
+
+    return undispatched(compare, tensor)
 
 
 def is_discrete(tensor: Tensor) -> bool:

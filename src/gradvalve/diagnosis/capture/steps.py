@@ -287,7 +287,9 @@ def _changes(before: dict[Weight, Tensor], tensors: dict[Weight, Tensor]) -> dic
     for weight, tensor in tensors.items():
         old, now = before.get(weight), measure.sample(tensor)
         if now is not None and old is not None and (now.shape, now.dtype) == (old.shape, old.dtype):
-            changes[weight] = old, now, measure.norm_of_values(now - old)
+            now = now.contiguous()
+            changes[weight] = old, now, (change := measure.norm_of_values(now - old))
+            weight.has_moved |= change > 0
     return changes
 
 

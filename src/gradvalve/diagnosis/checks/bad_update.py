@@ -37,7 +37,7 @@ class _Motion:
     grad_sum: Tensor
     first_rates: float  # The optimizer's `rate_sum` by then.
     rate_share: float  # Its own learning rate over the optimizer's largest.
-    steps: int = 0
+    steps: int = 1
 
     @property
     def mean_gradient(self) -> float:
@@ -142,20 +142,20 @@ class BadUpdate(Check):
 def _follow_motion(
     log: _OptimizerLog, weight: Weight, tensor: Tensor, old: Tensor, now: Tensor, rate: float
 ) -> None:
-    gradient = measure.sample(tensor.grad)
-    if gradient is None or gradient.shape != old.shape or not 0 < measure.norm_of_values(gradient) < math.inf:
+    if (gradient := measure.sample(tensor.grad)) is None or gradient.shape != old.shape:
+        return
+    if not 0 < (sizes := gradient.cpu().double().abs()).sum().item() < math.inf:
         return
     # No update can round away when it is added to 0, so a zero counts as moved.
-    moved, grad_sum = ((now != old) | (old == 0)).cpu(), gradient.abs().cpu().double()
+    moved = ((now != old) | old.logical_not()).cpu()
     if (motion := log.motions.get(weight)) is None:
-        motion = _Motion(
-            old.cpu(), moved, torch.zeros_like(grad_sum), log.rate_sum - log.rate, rate / log.rate
-        )
-        log.motions[weight] = motion
-    motion.moved |= moved
-    motion.grad_sum += grad_sum
-    motion.steps += 1
-    _compare_with_first(log, weight, now)
+        log.motions[weight] = _Motion(old.cpu(), moved, sizes, log.rate_sum - log.rate, rate / log.rate)
+        _compare_with_first(log, weight, None)
+    else:
+        motion.moved |= moved
+        motion.grad_sum += sizes
+        motion.steps += 1
+        _compare_with_first(log, weight, now)
 
 
 def _compare_with_first(log: _OptimizerLog, weight: Weight, now: Tensor | None) -> None:
@@ -169,7 +169,7 @@ def _compare_with_first(log: _OptimizerLog, weight: Weight, now: Tensor | None) 
 
 def _share_moved(motion: _Motion) -> float:
     """The share of a weight's gradient that belongs to elements which have moved."""
-    return float(motion.grad_sum[motion.moved].sum() / motion.grad_sum.sum())
+    return motion.grad_sum.dot(motion.moved.double()).item() / motion.grad_sum.sum().item()
 
 
 def _stuck(log: _OptimizerLog) -> list[Weight]:
