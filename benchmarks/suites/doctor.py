@@ -3,8 +3,8 @@
 The transformer and its step are those of the masks suite. The doctor is switched on and off around each of
 its steps, so that both sides run interleaved, and the switching is counted against it. A first step, under a
 new doctor, is examined in full, as are the next seven. Most later ones are not. A run of several steps is timed
-with the doctor's start and its report. Each MLP has ReLUs, Adam and batches of 64. Memory is the process's resident size after the smallest
-MLP's 10,000th watched step, beside that after its 1,000th.
+with the doctor's start and its report. Each MLP has ReLUs, Adam and batches of 64. Memory is the process's resident
+size after the smallest MLP's 10,000th watched step, beside that after its 1,000th.
 """
 
 import gc
