@@ -197,7 +197,7 @@ DOCTOR = Feature(
     overrides._pop_mode overrides._pop_mode_temporarily overrides._get_current_function_mode
     Tensor._base optim.Optimizer.profile_hook_step utils.checkpoint:CheckpointFunction
     _C._is_fwd_grad_enabled autograd._get_sequence_nr utils._python_dispatch:TorchDispatchMode
-    _C._push_on_torch_function_stack _C._pop_torch_function_stack compiler._is_compiling_flag
+    _C._push_on_torch_function_stack _C._pop_torch_function_stack
     """,
     needs=(_BACKWARD_PASSES,),
 )

@@ -127,7 +127,7 @@ def has_hooks(leaf: Tensor) -> bool:
 
 def is_recording() -> bool:
     """Whether a tracer or a torch.func transform is active, so that tensors have no values of their own to read."""
-    return _in_transform() or _in_trace() or torch.compiler._is_compiling_flag
+    return _in_transform() or _in_trace() or torch.compiler.is_compiling()
 
 
 def undispatched(measure: Callable[[Tensor], Any], tensor: Tensor) -> Any:
