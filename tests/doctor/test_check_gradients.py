@@ -155,6 +155,7 @@ def test_a_chaotic_rollout_is_not_blamed(length):
 
 @in_float64
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This PyTorch has no TorchScript.")
 def test_a_detach_in_torchscript_is_not_blamed_on_the_next_call():
     weight = torch.tensor([1.0, 2.0], requires_grad=True)
     scaled = torch.jit.trace(lambda x: x / x.detach().sum(), torch.ones(2))
