@@ -246,7 +246,7 @@ def test_children_end_as_they_would_and_a_bare_except_cannot_outlast_the_steps(t
         "child.start(), time.sleep(1), child.terminate(), child.join()\n"
         "if os.fork() == 0:\n    sys.exit(7)\n"
         "print('ends', child.exitcode, os.waitstatus_to_exitcode(os.wait()[1]))\n"
-        "while True:\n    try:\n        w.sum().backward()\n        opt.step()\n    except:\n        pass\n"
+        "while True:\n    try:\n        opt.zero_grad(), w.sum().backward(), opt.step()\n    except:\n        pass\n"
     )
     command = [*COMMAND, "--steps", "3", written(tmp_path, source)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -55,7 +55,7 @@ def test_a_missing_name_or_a_new_meaning_disables_its_feature_alone():
         "nothing": {},
         "_C._current_graph_task_id": {"masks": "refused"},
         "_C._current_autograd_node": {"scaled": "refused", "masks": "refused", "doctor": "refused"},
-        "utils._python_dispatch.TorchDispatchMode": {"masks": "refused"},
+        "utils._python_dispatch.TorchDispatchMode": {"masks": "refused", "doctor": "refused"},
         "modes are not pushed": {"masks": "refused"},
         "vmap has no levels": {"per_sample": "refused"},
         "the engine is called another way": {"doctor": "refused"},
