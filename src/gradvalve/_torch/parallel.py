@@ -33,6 +33,24 @@ def has_flat_shards(weights: list[Tensor]) -> bool:
     return any(hasattr(weight, mark) for weight in weights)
 
 
+def sharded_original(parameter: Tensor) -> Tensor | None:
+    """The optimizer's parameter, if this is the whole one that FSDP2 gathers from it for forward and backward."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for state in (reference() for reference in list(states.values())):
+        # Before it had several groups, a state had one or none.
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for one in (one for group in groups for one in getattr(group, "fsdp_params", ())):
+            if getattr(one, "_unsharded_param", None) is parameter:
+                return one.sharded_param
+    return None
+
+
+def is_gathering() -> bool:
+    """Whether FSDP2 is making such a parameter, which `sharded_original` will know only afterwards."""
+    is_loaded = "torch.distributed.fsdp" in sys.modules
+    return is_loaded and any(frame.f_code.co_name == "init_unsharded_param" for frame in call_stack())
+
+
 def partitioning_caller() -> tuple[str, bool] | None:
     """The library that is running this code for its share of the parameters, and whether it cuts tensors apart.
 

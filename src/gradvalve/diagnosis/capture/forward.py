@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradvalve._torch import watching
 from gradvalve._torch.backward import saving_hooks
 from gradvalve._torch.nodes import info_of
+from gradvalve._torch.parallel import is_gathering
 from gradvalve._torch.tensors import base_of, node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import events
@@ -117,7 +118,7 @@ class ForwardWatcher(TorchFunctionMode):
 
     def _can_wait(self) -> bool:
         is_special = self._lineages.is_on or self._lineages.inside_function or self._frames.saw_compiled
-        is_special = is_special or not self._backlog.is_affordable
+        is_special = is_special or not self._backlog.is_affordable or self._watch.weights.has_gathered
         return not (is_special or self._watch.graph or self._grad_uses.is_following or saving_hooks())
 
     def _defer(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -176,7 +177,7 @@ class ForwardWatcher(TorchFunctionMode):
         if isinstance(data, Tensor) and node_of(data):
             if self._lineages.is_on:
                 self._lineages.follow(name, [data], [leaf])
-        elif isinstance(leaf, torch.nn.Parameter):
+        elif isinstance(leaf, torch.nn.Parameter) and not is_gathering():
             self._watch.weights.of(leaf).made_at = self._frames.user_stack()
 
     def _note_error(self, name: str, arguments: Any, error: Exception) -> None:

@@ -12,8 +12,8 @@ from gradvalve._torch.tensors import (
     dispatch_mode_active,
     foreach_function,
     has_values,
+    is_in_memory,
     plain_tensors,
-    storage_of,
 )
 from gradvalve._torch.watching import GRAD_MODE_SWITCH, undispatched
 from gradvalve.engine import storage
@@ -48,7 +48,7 @@ def values(tensor: Tensor | None) -> Tensor | None:
         tensor = storage.values(tensor.coalesce() if tensor.is_sparse else tensor)
     if tensor.dtype not in _MEASURABLE or tensor.layout is not torch.strided:
         return None
-    if not (has_values(tensor) and storage_of(tensor) is not None and tensor.numel()):
+    if not (is_in_memory(tensor) and has_values(tensor) and tensor.numel()):  # FSDP frees its parameters.
         return None
     if not tensor.is_cpu and is_capturing(tensor.device):
         raise CannotWatchError(

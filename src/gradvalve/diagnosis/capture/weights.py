@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradvalve._torch.parallel import sharded_original
 from gradvalve._torch.watching import WRAPPER_NAMES, is_initialised
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.frames import Stack, UserFrames
@@ -87,6 +88,7 @@ class WeightRegistry:
         self._owners: dict[str, set[str]] = {}  # For each path, the variables of the modules that have it.
         self._holders: WeakIdDict[Holder] = WeakIdDict(weakref.ref)
         self.saw_optimizer = False
+        self.has_gathered = False  # Whether FSDP2 computes with copies, which it frees after each use.
         # The parameters of each module, in its own order, by the module's variable and class.
         self.models: dict[tuple[str, str], list[Member]] = {}
 
@@ -94,9 +96,12 @@ class WeightRegistry:
         if (weight := self._optimized.get(id(tensor))) is not None and weight.tensor() is tensor:
             return weight
         if (weight := self._known.get(tensor)) is None:
+            if type(tensor) is not Tensor and (sharded := sharded_original(tensor)) is not None:
+                self.has_gathered, self._known[tensor] = True, self.of(sharded)
+                return self.of(sharded)
             self._count += 1
             weight = self._known[tensor] = Weight(tensor, self._count)
-        elif weight.is_optimized and len(self._optimized) < _MOST_CACHED:
+        elif weight.is_optimized and weight.tensor() is tensor and len(self._optimized) < _MOST_CACHED:
             self._optimized[id(tensor)] = weight
         return weight
 
@@ -182,7 +187,8 @@ class WeightRegistry:
                 if weight is not None and len(layers) > weight.module_size:
                     weight.path, weight.variable, weight.is_named = path, variable, True
                     weight.module_size, weight.layer_type = len(layers), type(layer).__name__
-                    weight.layer = weakref.ref(layer)
+                    # A DTensor is marked as a parameter only after the doctor may have met it.
+                    weight.layer, weight.is_parameter = weakref.ref(layer), True
             for name in vars(layer).keys() - _MODULE_ATTRIBUTES:
                 self._name_attribute(
                     variable, ".".join(filter(None, (prefix, name))), layer, vars(layer)[name]

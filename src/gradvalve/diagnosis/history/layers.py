@@ -10,6 +10,7 @@ from gradvalve.diagnosis.capture.events import PassEnded, Run, Stepped
 from gradvalve.diagnosis.capture.measure import norm_of_values
 from gradvalve.diagnosis.capture.weights import Member, Weight
 from gradvalve.diagnosis.report.charts import Layer, Row, Rows, State, largest
+from gradvalve.engine import shards
 
 COLUMNS = 96
 
@@ -84,7 +85,12 @@ class Layers:
         states = [one.state for one in self._parameters()]
         frozen = states.count(State.FROZEN)
         moved = sum(track.has_moved or track.weight.has_moved for track in self._tracks.values())
-        return Tally(moved, max(moved, len(states) - frozen), frozen)
+        # With more ranks than rows, this one may hold no part of a parameter.
+        tensors = (track.weight.tensor() for track in self._tracks.values())
+        elsewhere = sum(
+            x is not None and shards.is_sharded(x) and not shards.local(x).numel() for x in tensors
+        )
+        return Tally(moved, max(moved, len(states) - frozen - elsewhere), frozen)
 
     def by_layer(self) -> tuple[list[Layer], Rows, Rows]:
         """The layers, the largest gradient norm in each, and the updates of each one's largest parameter."""
