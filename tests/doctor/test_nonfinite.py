@@ -110,3 +110,25 @@ def test_an_error_of_shapes_is_not_put_down_to_missing_values():
     with pytest.raises(RuntimeError, match="size"), gv.doctor() as report:
         torch.where(target.isnan(), 0.0, layer(torch.ones(2)) - target)
     assert not report.findings
+
+
+def test_no_gradient_is_read_that_another_thread_may_be_clearing():
+    class Watched(nn.Parameter):
+        def __getattribute__(self, name):
+            if name == "grad":
+                readers.add(threading.current_thread())
+            return super().__getattribute__(name)
+
+    def train_and_wait():
+        (weight := Watched(torch.ones(2))).square().sum().backward()
+        torch.optim.SGD([weight], 0.1).step()
+        barrier.wait(), barrier.wait()
+
+    readers, barrier = set(), threading.Barrier(2, timeout=60)
+    with gv.doctor():
+        (thread := threading.Thread(target=train_and_wait)).start()
+        barrier.wait()
+        (own := nn.Parameter(torch.ones(2))).sum().backward()
+        own.grad.clamp_(-1, 1)
+        barrier.wait(), thread.join()
+    assert readers == {thread}

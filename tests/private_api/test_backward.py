@@ -1,5 +1,6 @@
 """What gradvalve._torch.backward assumes of the autograd engine and the dispatcher."""
 
+import time
 import weakref
 
 import pytest
@@ -57,6 +58,9 @@ def test_a_pass_has_a_number_and_drops_its_callbacks(fails):
         y.backward()
     assert events[0] > backward.running_pass() == -1
     assert events[2:] == ([] if fails else ["ended"])
+    deadline = time.monotonic() + 10
+    while not fails and events[1]() and time.monotonic() < deadline:
+        time.sleep(0.001)  # A device's own thread lets go of the pass a moment after it has ended.
     assert fails or events[1]() is None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from typing import Any
 
 from torch import Tensor
@@ -221,7 +222,9 @@ class BackwardWatcher:
         watch, run = self._watch, self._watch.run
         if run.scale:
             norms = {weight: norm / run.scale for weight, norm in norms.items()}
+        thread = threading.current_thread()
         for weight in norms:
+            weight.thread = thread
             weight.was_reached |= not (this.inputs and weight.holder)
         is_inside = self._steps.is_in_closure or run.step_calls != this.step_calls
         stack = this.call.stack

@@ -80,7 +80,8 @@ class ClipWatcher:
         if tensor.requires_grad or not (any(limits) and self._run.passes and (address := _address(tensor))):
             return
         if self._indexed_pass != self._run.passes:
-            self._by_address = {_address(x.grad): w for x, w in self._run.weights.alive() if x.is_leaf}
+            own = ((x, w) for x, w in self._run.weights.alive() if x.is_leaf and not w.is_in_other_hands)
+            self._by_address = {_address(x.grad): w for x, w in own}
             self._indexed_pass = self._run.passes
         weight = self._by_address.get(address)
         if weight is None or (owner := weight.tensor()) is None or _address(owner.grad) != address:

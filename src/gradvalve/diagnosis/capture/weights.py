@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -59,6 +60,16 @@ class Weight:
         # How many results of `weight - rate * gradient` nothing has used, and the line of the latest.
         self.unused_updates = 0
         self.update_line: Line | None = None
+        self.thread: threading.Thread | None = None  # The one whose backward pass has last reached it.
+
+    @property
+    def is_in_other_hands(self) -> bool:
+        """Whether another thread trains it. To read its `.grad` while that one clears it can crash the process."""
+        return (
+            self.thread is not None
+            and self.thread is not threading.current_thread()
+            and self.thread.is_alive()
+        )
 
     @property
     def is_in_eval_mode(self) -> bool:

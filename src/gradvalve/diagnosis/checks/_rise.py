@@ -64,6 +64,7 @@ class SlowRise:
     ) -> None:
         self._run, self._moved, self._gradients = run, moved, gradients
         self._start = math.inf  # The loss at first.
+        self._jumped_to = 0.0  # The loss after its latest jump, which may be the data's doing.
         self.alarm = math.inf  # A loss above this starts a probe.
         self.probe: _Probe | None = None
         self.rise: Rise | None = None
@@ -80,12 +81,14 @@ class SlowRise:
     ) -> None:
         """`recent` and `norms` are those of the passes before."""
         if loss > _JUMP * max(recent, default=0.0):
-            self.alarm = _ALARM * loss
+            self.alarm, self._jumped_to = _ALARM * loss, loss
         else:
             self.probe = _Probe(self._run.step, index, norms, snapshot(norms))
 
     def measure(self, probe: _Probe, loss: float, norms: dict[Weight, float]) -> None:
         moved = self._moved(probe.last)
+        if loss > _JUMP * max(probe.losses, default=math.inf):
+            self._jumped_to = loss
         probe.losses.append(loss)
         probe.changes.append(relative_change(moved, norms))
         probe.added += sum(slopes(moved, self._gradients(probe.last), norms).values())
@@ -100,7 +103,7 @@ class SlowRise:
             facts = self._start, peak, change, farthest(moved), [*probe.alive], probe.alive
             self.rise = Rise(max(0, probe.step - 1), probe.index, *facts)
         if probe.added >= _OVERSHOOT * sum(probe.losses) and (
-            self.has_rising_rate or level > _RUNAWAY * self._start
+            self.has_rising_rate or level > _RUNAWAY * max(self._start, self._jumped_to)
         ):
             self.is_sure, self.alarm = True, math.inf
 

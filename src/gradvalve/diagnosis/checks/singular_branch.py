@@ -207,6 +207,8 @@ def _sides(event: Called, condition: Tensor) -> tuple[Any, Tensor] | None:
 
 
 def _is_stuck(weight: Weight, mask: Tensor, values: Tensor) -> bool:
+    if weight.is_in_other_hands:
+        return True
     tensor = weight.tensor()
     if (
         tensor is None

@@ -76,11 +76,10 @@ class StaleGradient(Check):
 
     def on_pass_starting(self, event: events.PassStarting) -> None:
         # A gradient that the script has scaled since, as for a momentum of its own, is kept on purpose.
-        if self._used:
-            for weight, norm in self._used.items():
-                if norm and math.isclose(_gradient_norm(weight), norm, rel_tol=1e-4):
-                    self._carried.add(weight)
-            self._used.clear()
+        for weight in list(self._used):
+            norm = None if weight.is_in_other_hands else self._used.pop(weight, None)
+            if norm and math.isclose(_gradient_norm(weight), norm, rel_tol=1e-4):
+                self._carried.add(weight)
         self._read.clear()
 
     def on_pass(self, event: events.PassEnded) -> None:
