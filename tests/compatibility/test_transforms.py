@@ -128,6 +128,7 @@ BUILT_IN = [name for name in STATELESS if name not in ("each", "in-place", "user
 
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("backend", BACKENDS[:1])
+@pytest.mark.heavy
 def test_every_built_in_rule_in_a_compiled_module_hook(name, backend):
     make, oracle = STATELESS[name]
     gv.hook_module(module := nn.Identity(), outputs=make())

@@ -124,6 +124,7 @@ INSIDE = {
 
 
 @pytest.mark.parametrize("name", INSIDE)
+@pytest.mark.heavy
 def test_our_own_calls_inside_the_region(name):
     model = network()
 
