@@ -80,7 +80,7 @@ def rows():
     run = within(gv.doctor, repeated(training_step(), 5))
     yield compare("A run of 5 steps", run, "stock", repeated(stock, 5), target=1.3, seconds=20, warmup=1)
     anomaly = within(lambda: torch.autograd.set_detect_anomaly(True), training_step())
-    yield compare("The same under PyTorch's `detect_anomaly`", anomaly, "stock", stock, seconds=3)
+    yield compare("One step under PyTorch's `detect_anomaly`", anomaly, "stock", stock, seconds=3)
     first = within(lambda: Session().watching(), training_step(model_class=StockTransformer))
     stock = training_step(model_class=StockTransformer)
     yield compare("First step of `nn.TransformerEncoderLayer`", first, "stock", stock, target=1.3, seconds=8)

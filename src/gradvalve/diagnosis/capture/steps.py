@@ -167,7 +167,7 @@ class StepWatcher:
 
     def _before_repeat(self, optimizer: Optimizer) -> None:
         line, weights = self._watch.frames.user_line(), self._run.weights.of_optimizer(optimizer)
-        self._watch.emit(ClosureRepeated(line, list(weights)))
+        self._watch.emit(ClosureRepeated(line, weights))
 
     def _begin(self, optimizer: Optimizer, stepper: _Stepper) -> None:
         run, weights = self._run, self._run.weights.of_optimizer(optimizer)

@@ -108,8 +108,9 @@ class WeightRegistry:
             return weight
         if (weight := self._known.get(tensor)) is None:
             if type(tensor) is not Tensor and (sharded := sharded_original(tensor)) is not None:
-                self.has_gathered, self._known[tensor] = True, self.of(sharded)
-                return self.of(sharded)
+                self.has_gathered = True
+                weight = self._known[tensor] = self.of(sharded)
+                return weight
             self._count += 1
             weight = self._known[tensor] = Weight(tensor, self._count)
         elif weight.is_optimized and weight.tensor() is tensor and len(self._optimized) < _MOST_CACHED:

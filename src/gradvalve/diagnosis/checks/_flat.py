@@ -15,9 +15,9 @@ from gradvalve.diagnosis.checks._cut_advice import REPARAMETRISE, SOFTMAX_OF_ONE
 _IN_PLACE = {"clamp": "Clamp", "clip": "Clamp", "clamp_min": "ClampMin", "clamp_max": "ClampMax"}
 _IN_PLACE |= {name.lower(): name for name in ("Relu", "Hardtanh", "Round", "Floor", "Ceil", "Sign")}
 _FLAT_ANYWHERE = {*nodes.STEP_FUNCTIONS, *nodes.SAMPLERS, *nodes.SHRINKS, *nodes.QUANTISERS}
-_CLAMP_LIKE = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum", "Where", "MaskedFill", "IndexPut"}
-_IS_ZERO = "gradvalve.is_zero"
 BOUNDS = nodes.CLAMPS | {"Hardtanh", "Maximum", "Minimum"}
+_CLAMP_LIKE = BOUNDS | {"Where", "MaskedFill", "IndexPut"}
+_IS_ZERO = "gradvalve.is_zero"
 OF_ONE = "of one element"  # Stands for the kind of a softmax or a norm over one element.
 _ONE_KEY = (
     "Give it a sequence of several tokens, and check which dimension it takes for the sequence: inputs of shape "

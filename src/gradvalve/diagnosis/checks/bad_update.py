@@ -14,6 +14,7 @@ from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import Overflow, Run, Stepped
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
+from gradvalve.diagnosis.checks._schedule import momentum_of
 from gradvalve.diagnosis.findings import Finding, Line, counted
 
 # The steps that a weight is given to change: when most of the model is stuck, and when only it is.
@@ -93,8 +94,8 @@ class BadUpdate(Check):
             return
         if (log := self._by_optimizer.get(event.optimizer)) is None:
             options = event.optimizer.param_groups[0]
-            is_adaptive, momentum = "eps" in options or "betas" in options, options.get("momentum")
-            momentum = momentum if isinstance(momentum, float) and momentum < 1 else 0.0
+            is_adaptive, momentum = "eps" in options or "betas" in options, momentum_of(event)
+            momentum = momentum if momentum < 1 else 0.0
             log = _OptimizerLog(event.line, self.run.step, is_adaptive, momentum)
             self._by_optimizer[event.optimizer] = log
             self._optimizers_at[event.line] += 1

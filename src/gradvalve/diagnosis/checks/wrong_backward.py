@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-import torch.distributed as dist
 from torch import Tensor
 
 from gradvalve._torch.nodes import function_of
@@ -11,6 +10,7 @@ from gradvalve.diagnosis.capture.events import FunctionApplied, NodeRan, Run
 from gradvalve.diagnosis.capture.frames import UserFrames
 from gradvalve.diagnosis.capture.graph import Vertex
 from gradvalve.diagnosis.capture.measure import tensors_in
+from gradvalve.diagnosis.capture.replay import has_other_ranks
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.differences import wording
@@ -66,7 +66,7 @@ class WrongBackward(Check):
         if is_due:
             use.due = self.run.step + _PAUSES[use.examinations % len(_PAUSES)]
             use.examinations += 1
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if has_other_ranks():
             verdict = Verdict(Kind.UNKNOWN, "running it again might make this rank wait for the others")
         else:
             verdict = examine(event.function, event.args, event.kwargs, self.frames)
