@@ -20,6 +20,7 @@ from gradvalve.rules import (
     Rule,
     Scale,
     SkipNonFinite,
+    SkipSpike,
     ZClip,
     each,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "Rule",
     "Scale",
     "SkipNonFinite",
+    "SkipSpike",
     "ZClip",
     "attach",
     "branch",

@@ -7,10 +7,10 @@ _MOVED = {
     "examination": {"doctor": "_doctor.doctor"},
     "masks.gates": {"where": "masks.respect.where", "respect_masks": "masks.respect.respect_masks"},
     "nn.valves": {"Valves": "nn.options.RuleOptions"},
+    "optim.attachment": {"_Selection": "optim.selection.Selection"},
     "optim.histories": {"Claims": "optim.histories.RuleRegistry"},
-    "optim.step_hooks": {"StepHooks": "optim.attach.StepHooks"},
     "rules.base": {"Rule": "engine.rule.Rule"},
-    "rules.context": {"Context": "engine.ops.Context"},
+    "rules.context": {"Context": "engine.context.Context"},
     "rules.stats": {"Stats": "engine.stats.Stats", "Tally": "engine.stats.Tally"},
     "scaling": {"loss_scale": "engine.scaling.loss_scale", "set_loss_scale": "engine.scaling.set_loss_scale"},
 }

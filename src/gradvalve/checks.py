@@ -12,6 +12,7 @@ from gradvalve._torch import features
 from gradvalve._torch.tensors import assert_on_device, has_values, transform_levels
 
 Number = float | Tensor
+Limit = Number | Callable[[int], Number]  # The function is a schedule.
 
 _RANGES: dict[str, Callable[[Any], Any]] = {
     "a number": lambda x: x == x,
@@ -49,6 +50,22 @@ def number(name: str, value: Any, must_be: str, example: str) -> Number:
         )
     require(_RANGES[must_be](value), f"{name} must be {must_be}. Write, say, {example}.")
     return value
+
+
+def is_schedule(value: object) -> bool:
+    return callable(value) and not isinstance(value, (type, torch.nn.Module))
+
+
+def limit(name: str, value: Any, must_be: str, example: str) -> Number:
+    """A `number` in a rule. An optimizer has put its value in the place of a schedule by now."""
+    if type(value) is float and _RANGES[must_be](value):
+        return value
+    if is_schedule(value):
+        raise TypeError(
+            f"{name} is a schedule, and only an optimizer counts steps. Use the rule in gv.attach or gv.optim.Chain. "
+            "Anywhere else, give it a 0-d tensor and change that in place."
+        )
+    return number(name, value, must_be, example)
 
 
 def count(name: str, value: Any, least: int, example: str, *, most: int = 2**63 - 1) -> int:

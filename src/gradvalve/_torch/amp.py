@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradvalve._torch.patches import call_stack
@@ -25,6 +26,12 @@ def live_scale(scaler: Any) -> Tensor:
 def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
+
+
+def stepping_scaler() -> Any:
+    """The GradScaler whose `step` is running this code, if there is one."""
+    owners = (frame.f_locals.get("self") for frame in call_stack() if frame.f_code.co_name == "step")
+    return next((owner for owner in owners if isinstance(owner, GradScaler) and owner.is_enabled()), None)
 
 
 def enclosing_function_contexts() -> Iterator[Any]:

@@ -139,7 +139,7 @@ def _foreach(names: str) -> str:
 GRADIENTS_IN_PLACE = Feature("clip_grad_norm_ and clip_grad_value_", _foreach("copy_"), needs=(FUNCTIONS,))
 OPTIMIZERS = Feature(
     "attach and Chain",
-    f"optim.Optimizer.profile_hook_step {_foreach(_ARITHMETIC)}",
+    f"optim.Optimizer.profile_hook_step autograd._get_sequence_nr {_foreach(_ARITHMETIC)}",
     needs=(GRADIENTS_IN_PLACE,),
 )
 BATCHING = Feature(

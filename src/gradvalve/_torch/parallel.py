@@ -1,6 +1,7 @@
 """What PyTorch's ways of sharding do to parameters, modules and checkpoints, and collectives that can be traced."""
 
 import copy
+import gc
 import math
 import sys
 from typing import Any
@@ -63,6 +64,36 @@ def partitioning_caller() -> tuple[str, bool] | None:
             name, splits_tensors = next(v for prefix, v in _PARTITIONERS.items() if module.startswith(prefix))
             return (name, splits_tensors) if splits_tensors or dist.get_world_size() > 1 else None
     return None
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def replicating_modules(weights: list[Tensor]) -> list[Any]:
+    """The DistributedDataParallel modules that hold any of them. A parameter does not show that, so this searches."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    wanted, kind = set(map(id, weights)), torch.nn.parallel.DistributedDataParallel
+    wrappers = (x for x in gc.get_objects() if issubclass(type(x), kind) and "reducer" in vars(x))
+    return [wrapper for wrapper in wrappers if not wanted.isdisjoint(map(id, wrapper.parameters()))]
+
+
+def groups_sharing(weights: list[Any]) -> tuple[str, ...]:
+    """The process groups, by name, whose ranks train these weights together: by their meshes, or under DDP."""
+    if not has_other_ranks():
+        return ()
+    meshes = {id(mesh): mesh for weight in weights if (mesh := getattr(weight, "device_mesh", None))}
+    names = [name for mesh in meshes.values() for name in groups_of(mesh)]
+    replicas = (wrapper.process_group for wrapper in replicating_modules(weights))
+    return tuple(dict.fromkeys([*names, *(group.group_name for group in replicas if group.size() > 1)]))
+
+
+def is_making_state() -> bool:
+    """Whether torch.distributed.checkpoint is running its step of zeros, which only creates an optimizer's state."""
+    if "torch.distributed.checkpoint" not in sys.modules:
+        return False
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in call_stack())
 
 
 def is_tensor_parallel(module: Any) -> bool:

@@ -42,6 +42,8 @@ Reads of the call stack:
     step_depth                   whether a step hook runs inside `super().step()`
     partitioning_caller          whether a ZeRO optimizer is calling
     is_gathering                 the doctor: whether a new parameter is FSDP2's copy of a sharded one
+    is_making_state              whether distributed checkpointing is running its step of zeros
+    stepping_scaler              the GradScaler that has yet to unscale the gradients of a second optimizer
     with_entry_intact            the checkpoint that `set_optimizer_state_dict` was given
     _warn_if_lowered             whether `run_decompositions()` is tracing
     whole_stack                  the doctor: the user's lines, and the user's names for parameters

@@ -18,8 +18,8 @@ from gradvalve._torch.tensors import (
     transforms_active,
 )
 from gradvalve.engine import bypass, scaling, shards, storage, tracing
+from gradvalve.engine.context import Context
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.ops import Context
 from gradvalve.engine.rule import (
     Function,
     Rules,

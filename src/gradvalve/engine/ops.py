@@ -1,93 +1,25 @@
-"""What a rule's `apply` works with: its `Context`, and the operations from which the built-in rules are made.
+"""The operations from which the built-in rules are made.
 
 Each operation takes a list of tensors and returns a new one, or takes a `Flow` and queues its work there. It also
 reports what it did to the context, for `rule.stats`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradvalve import checks
 from gradvalve.checks import Number
 from gradvalve.engine import shards
+from gradvalve.engine.context import Context
 from gradvalve.engine.flow import Flow
 from gradvalve.kernels.foreach.units import unit_count
-from gradvalve.kernels.numerics import constants, detached, joint_norm, norm, stacked, times
+from gradvalve.kernels.numerics import constants, detached, norm, stacked, times
 from gradvalve.kernels.program import Op
 
 Tensors = TypeVar("Tensors", list[Tensor], Flow)
-
-
-class Context:
-    """The second argument of `Rule.apply`. gradvalve makes it; all but `norm` needs an optimizer."""
-
-    def __init__(
-        self,
-        weights: list[Tensor] | None = None,
-        indices: list[int] | None = None,
-        history: Callable[[], dict[str, Any]] | None = None,
-        name_of: Callable[[int], str] = str,
-        scratch: dict[str, Any] | None = None,
-        why_partial: str | None = None,
-    ) -> None:
-        self._weights, self._indices, self._history, self._name_of = weights, indices, history, name_of
-        self._scratch = {} if scratch is None else scratch
-        self._why_partial = why_partial  # If the tensors are only one rank's share of the model, the reason.
-        self._norm: float | Tensor | None = None  # The last norm that the rule measured.
-
-    @property
-    def weights(self) -> list[Tensor]:
-        """The parameter that each tensor belongs to. Read them only."""
-        return _from_optimizer("weights", self._weights)
-
-    @property
-    def indices(self) -> list[int]:
-        """Each parameter's number in the optimizer, a lasting key: those without a gradient are left out."""
-        return _from_optimizer("indices", self._indices)
-
-    @property
-    def history(self) -> dict[str, Any]:
-        """The rule's own dict, empty at first and saved with the optimizer. Keep tensors and numbers in it."""
-        return _from_optimizer("history", self._history)()
-
-    def norm(self, tensors: Sequence[Tensor] | Flow, ord: float = 2, *, per_tensor: bool = False) -> Tensor:
-        """The float64 norm of all the tensors together, or a vector of one each, across all shards."""
-        ord = checks.real("ord", ord, "positive", "ord=2")
-        if self._why_partial is not None and not per_tensor:
-            raise ValueError(self._why_partial)
-        if not isinstance(tensors, Flow):
-            if not (listed := [tensors] if isinstance(tensors, Tensor) else list(tensors)):
-                return torch.zeros((0,) if per_tensor else (), dtype=torch.float64, device="cpu")
-            tensors = Flow(listed)
-        norms = tensors.norms(ord)
-        self._norm = result = norms if per_tensor else joint_norm(norms, ord)
-        return result
-
-    def _report(self, acted: bool | Tensor, norm: float | Tensor | None) -> None:
-        """`run_rule` replaces this for a built-in rule. Whether a user's rule acted is found by comparing tensors."""
-        self._norm = norm
-
-
-def _from_optimizer(name: str, value: Any) -> Any:
-    if value is None:
-        raise RuntimeError(
-            f"This rule asked for context.{name}, which only an optimizer has. "
-            "Use the rule in gv.attach(optimizer, grads=rule) or in gv.optim.Chain."
-        )
-    return value
-
-
-def scratch(context: Context) -> dict[str, Any]:
-    """A dict that lasts from step to step like the history, but is not saved: for counts toward a warning."""
-    return context._scratch
-
-
-def parameter_name(context: Context, index: int) -> str:
-    return context._name_of(index)
 
 
 def report(context: Context, acted: bool | Tensor) -> None:

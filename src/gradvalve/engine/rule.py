@@ -5,25 +5,35 @@ given a `Flow` in their place, on which the functions of ops.py only queue their
 """
 
 import contextlib
+import copy
+import dis
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from gradvalve import trees
+from gradvalve import checks, trees
 from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.operators import is_traced, operator
+from gradvalve._torch.tensors import version
 from gradvalve.engine import ops, shards, tracing
+from gradvalve.engine.context import Context, SkipStep
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.ops import Context
 from gradvalve.engine.stats import Stats, Tally
 from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import differs, stacked
 from gradvalve.kernels.program import Op
+
+
+def _calls_skip(method: Callable[..., Any]) -> bool:
+    """Whether it looks up `skip` on anything but `self`."""
+    pairs = itertools.pairwise(dis.get_instructions(inspect.unwrap(method)))
+    return any(b.argval == "skip" and b.opcode in dis.hasname and a.argval != "self" for a, b in pairs)
 
 
 class Rule:
@@ -39,11 +49,25 @@ class Rule:
         needs_weights: Set it in a subclass that reads `context.weights`.
         keeps_history: Set it in a subclass that uses `context.history`. With either set, places other
             than an optimizer refuse the rule at once.
+        reads_only: Set it in a subclass that only measures. It then gets the tensors themselves and no copies,
+            must not write to them, and need not return them.
+        may_skip: Whether it may call `context.skip()`, on which all ranks must then agree. It is set for a class
+            whose own methods make that call. Set it yourself if the call is elsewhere.
     """
 
     needs_weights: ClassVar[bool] = False
     keeps_history: ClassVar[bool] = False
+    reads_only: ClassVar[bool] = False
+    may_skip: ClassVar[bool] = False
     _is_built_in: ClassVar[bool] = False
+    # The settings that may be schedules, each with a value that stands in for one until there is a step.
+    _schedulable: ClassVar[tuple[tuple[str, float], ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        methods = (method for method in vars(cls).values() if inspect.isfunction(method))
+        if "may_skip" not in vars(cls) and any(map(_calls_skip, methods)):
+            cls.may_skip = True
 
     def apply(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
         """Returns a tensor of the same shape for each of `tensors`, a flat list with no `None` in it."""
@@ -89,7 +113,12 @@ class BuiltIn(Rule):
             cls._arguments = vars(cls).get("_arguments") or tuple(inspect.signature(cls).parameters)
 
     def __init__(self) -> None:
-        self._validate()
+        if (scheduled := schedules_of(self)) and not self._is_built_in and _has_own_apply(self):
+            raise TypeError(
+                f"{type(self).__name__} has an apply of its own, so its {scheduled[0]} cannot be a schedule. Give it "
+                "a number, and set it from context.step in that method."
+            )
+        (self._with(dict(self._schedulable)) if scheduled else self)._validate()
         # A rule that is made inside traced code cannot be reached afterwards, so it counts nothing.
         self._tally = None if torch.compiler.is_compiling() else Tally()
 
@@ -101,6 +130,36 @@ class BuiltIn(Rule):
 
     def _check(self, tensors: list[Tensor]) -> None:
         self._validate()
+
+    def _with(self, values: Mapping[str, Any]) -> "BuiltIn":
+        """A copy that has these values in place of its schedules, and adds to the same statistics."""
+        rule = copy.copy(self)
+        vars(rule).update({name: values[name] for name in schedules_of(self)})
+        return rule
+
+
+def _has_own_apply(rule: Rule) -> bool:
+    return not type(rule).apply.__module__.startswith("gradvalve.rules.")
+
+
+def schedules_of(rule: Rule) -> list[str]:
+    """The names of its settings that are functions of the step."""
+    return [name for name, _ in rule._schedulable if checks.is_schedule(getattr(rule, name))]
+
+
+def at_step(rule: Any, step: Callable[[], int] | None) -> Any:
+    """The rule with each schedule's value, checked. Without a `step`, with values that only pass the checks."""
+    if not (isinstance(rule, BuiltIn) and (names := schedules_of(rule))):
+        return rule
+    if step is None:
+        return rule._with(dict(rule._schedulable))
+    now = step()
+    rule = rule._with({name: getattr(rule, name)(now) for name in names})
+    try:
+        rule._validate()
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"A schedule's value for step {now} is unusable. {error}") from None
+    return rule
 
 
 class Function(Rule):
@@ -142,6 +201,9 @@ def resolve(given: RuleLike, place: str, *, at_optimizer: bool = False) -> Rules
 
 
 def _refuse_without_optimizer(rule: Rule, place: str) -> None:
+    for setting, _ in rule._schedulable:
+        if checks.is_schedule(getattr(rule, setting)):
+            rule._check([])  # It says what is wrong with a schedule.
     if rule.needs_weights or rule.keeps_history:
         need = "needs the weights" if rule.needs_weights else "keeps a history from step to step"
         name = type(rule).__name__
@@ -186,23 +248,26 @@ def count_calls(rule: Rule, calls: int, acted: Any, norm: float | Tensor | None)
 
 def run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     """Applies the rule to the flow. Returns whether it acted, or False while its work is still queued."""
-    history = context._history
-    if history is None or not capture.is_capturing(flow.device):
+    site = context._site
+    if site is None or not capture.is_capturing(flow.device):
         return _run_rule(rule, flow, context)
-    with contextlib.ExitStack() as checks:
+    if rule.may_skip:
+        capture.refuse_host_reads(flow.device, repr(rule))
+    with contextlib.ExitStack() as guards:
+        history = site.history
 
         @functools.cache
         def watched_history() -> dict[str, Any]:
-            checks.enter_context(capture.updated_in_place(repr(rule), [found := history()]))
+            guards.enter_context(capture.updated_in_place(repr(rule), [found := history()]))
             return found
 
-        context._history = watched_history
+        site.history = watched_history  # type: ignore[method-assign]
         return _run_rule(rule, flow, context)
 
 
 def _run_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     if not rule._is_built_in:
-        return _run_on_copies(rule, flow, context)
+        return _run_users_rule(rule, flow, context)
     outcome: bool | Tensor = False
     recorded = flow.recorded  # The flow will hold `report`, so using `flow` there would make a cycle.
 
@@ -222,6 +287,38 @@ def operation_of(rule: Any) -> Op:
     return rule.apply(ops.OpCollector(), _NO_CONTEXT).op
 
 
+def _run_users_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
+    acted: bool | Tensor = False
+    with contextlib.suppress(SkipStep):
+        acted = (_run_without_copies if rule.reads_only else _run_on_copies)(rule, flow, context)
+    skips = context._skips
+    if (site := context._site) is not None and not site.why_no_skip and (skips or rule.may_skip):
+        if (groups := site.rank_groups()) and not rule.may_skip:
+            raise RuntimeError(
+                f"{type(rule).__name__} called context.skip(), on which all ranks must agree, and they did not know "
+                "that it might. Write may_skip = True in its class."
+            )
+        skips = shards.on_any_rank(skips, groups, flow.device)
+    count_calls(rule, 1, skips or acted, context._norm)
+    if skips:
+        raise SkipStep
+    return acted
+
+
+def _run_without_copies(rule: Rule, flow: Flow, context: Context) -> bool:
+    given = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in flow.tensors()]
+    versions = list(map(version, given))
+    with autocast_off(given[0]):
+        returned = rule.apply(list(given), context)
+    is_same = isinstance(returned, (list, tuple)) and list(map(id, returned)) == list(map(id, given))
+    if list(map(version, given)) != versions or not (is_same or returned is None):
+        raise RuntimeError(
+            f"{type(rule).__name__} declares reads_only, but it has changed its tensors or returned others. "
+            "Return those that it was given, or remove reads_only."
+        )
+    return False
+
+
 def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
     flow.densify()
     given = flow.tensors()
@@ -231,9 +328,8 @@ def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
         leaves = checked_leaves(rule, given, rule.apply(copies, context))
     results = [checked_result(rule, x, leaf).to(x.dtype) for x, leaf in zip(given, leaves, strict=True)]
     changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
-    count_calls(rule, 1, acted := stacked(changes).any(), context._norm)
     flow.restart(results)
-    return acted
+    return stacked(changes).any()
 
 
 def checked_leaves(rule: Rule, given: Any, returned: Any) -> list[Any]:

@@ -146,3 +146,14 @@ def _counts_here(tensor: Any) -> bool:
     """Of the ranks that hold copies of one shard, only the first adds it to a norm."""
     pairs = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(placement.is_replicate() and coordinate for placement, coordinate in pairs)
+
+
+def on_any_rank(flag: bool, groups: tuple[str, ...], device: torch.device) -> bool:
+    """Whether it holds on some rank of these process groups. With any group, the host waits for the answer."""
+    if not groups:
+        return flag
+    features.SHARDED_NORMS.require()
+    flags = torch.full((1,), float(flag), device=device)
+    for group in groups:
+        flags = parallel.gather_rows(flags, group).amax(0)
+    return bool(flags)

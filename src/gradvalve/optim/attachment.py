@@ -1,8 +1,8 @@
-"""The rules of one call to `attach`, and how they act on gradients, updates and state."""
+"""The rules of one call to `attach`, and how they act on gradients, updates, weights and state."""
 
-import operator
-import warnings
-import weakref
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +12,32 @@ from torch.optim import Optimizer
 from gradvalve._torch.tensors import is_dispatch_subclass
 from gradvalve.engine import shards, storage
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import Rules, check_rules, may_raise, run_rule
+from gradvalve.engine.rule import Rules, at_step, check_rules, may_raise, schedules_of
 from gradvalve.kernels.program import Op
-from gradvalve.optim import freezing, histories, parameters, weight_copies
+from gradvalve.optim import freezing, histories, parameters, sites, weight_copies
+from gradvalve.optim.joint import JointGradients
 from gradvalve.optim.parameters import Member, OverlapCheck, describe, is_standard, transform_gradients
+from gradvalve.optim.selection import Selection
 
-GRADS, UPDATES, STATE = "grads", "updates", "state."
+GRADS, UPDATES, WEIGHTS, STATE = "grads", "updates", "weights", "state."
+ONE_OF_SEVERAL = (
+    "Each of several optimizers has its updates, weights and state only after its own step, so no norm can span them "
+    "all. Take a norm for each tensor (per_tensor=True), attach this rule to each optimizer by itself, or make one "
+    "gv.optim.Chain of them with Route."
+)
 
 
 class Attachment:
-    """`places` has the rules under "grads", "updates" and "state.<key>". `only` is `params=`, if that was given."""
+    """`places` has the rules under "grads", "updates", "weights" and "state.<key>". `only` is `params=`, if given.
 
-    # Defaults on the class, since the pickles of 0.1.0 lack them.
-    _selection: "_Selection | None" = None
+    A call with several optimizers makes one for each. Those are `siblings`, and `joint` runs their "grads".
+    """
+
+    # Defaults on the class, since earlier pickles lack them.
+    siblings: Sequence["Attachment"] = ()
+    joint: JointGradients | None = None
+    _scheduled: Mapping[str, Rules] = {}  # The places that have schedules, with this step's values.
+    _selection: "Selection | None" = None
     _why_partial: str | None = None
 
     def __init__(self, places: dict[str, Rules], only: list[Tensor] | None) -> None:
@@ -37,15 +50,27 @@ class Attachment:
     def state_keys(self) -> list[str]:
         return [place.removeprefix(STATE) for place in self.places if place.startswith(STATE)]
 
-    def register_rules(self, optimizer: Optimizer) -> None:
-        placed = [(place, rule) for place, rules in self.places.items() for rule in rules]
-        keys = iter(histories.register(optimizer, placed))
-        self.keys = {place: [next(keys) for _ in rules] for place, rules in self.places.items()}
+    def register_rules(self, optimizer: Optimizer, *, is_first: bool) -> None:
+        own = self.places if is_first else self._own_places
+        placed = [(place, rule) for place, rules in own.items() for rule in rules]
+        keys = iter(histories.register(optimizer, placed, shared=bool(self.siblings)))
+        self.keys = {place: [next(keys) for _ in rules] for place, rules in own.items()}
+
+    @property
+    def _own_places(self) -> dict[str, Rules]:
+        return {place: rules for place, rules in self.places.items() if place != GRADS or not self.siblings}
+
+    @property
+    def rewrites_weights(self) -> bool:
+        return UPDATES in self.places or WEIGHTS in self.places
+
+    def rules_at(self, place: str) -> Rules:
+        return self._scheduled.get(place) or self.places.get(place, ())
 
     def update_selection(self, members: list[Member], params: object = None) -> None:
         """Brings `params=` up to date with the optimizer's parameters. `attach` passes that argument, once."""
         if self.only is not None:
-            self._selection = self._selection or _Selection(members, params)
+            self._selection = self._selection or Selection(members, params)
             self.only = self._selection.update(self.only, members)
 
     def chosen(self, members: list[Member]) -> list[Member]:
@@ -66,24 +91,35 @@ class Attachment:
 
     def check(self, optimizer: Optimizer, members: list[Member], *, is_stepping: bool = False) -> None:
         """Raises every error that can be foreseen, so that it comes before the step changes anything."""
+        step = functools.partial(sites.present_step, [optimizer]) if is_stepping else None
+        self._scheduled = {
+            place: tuple(at_step(rule, step) for rule in rules)
+            for place, rules in (self._own_places if is_stepping else self.places).items()
+            if any(map(schedules_of, rules))
+        }
         every_rule = [rule for rules in self.places.values() for rule in rules]
         self._why_partial = parameters.refuse_partitions(every_rule, [member.weight for member in members])
+        self._why_partial = self._why_partial or (ONE_OF_SEVERAL if self.siblings else None)
         weights = parameters.trainable(self.chosen(members))
-        if UPDATES in self.places:
+        if self.rewrites_weights:
             (self._overlaps if is_stepping else parameters.refuse_overlaps)(optimizer, weights)
             weight_copies.refuse_swapped_weights(optimizer)
-        for place, rules in self.places.items():
-            check_rules(rules, [] if place.startswith(STATE) else weights)
+        for place in self._own_places if is_stepping else self.places:
+            check_rules(self.rules_at(place), [] if place.startswith(STATE) else weights)
             if place.startswith(STATE):
                 _refuse_quantised(optimizer, weights, place.removeprefix(STATE))
 
-    def on_gradients(self, optimizer: Optimizer, stepping: list[Member]) -> None:
+    def on_gradients(self, optimizer: Optimizer, stepping: list[Member], why_no_skip: str | None) -> None:
+        if self.joint is not None:
+            pairs = zip(self.siblings, map(parameters.members, self.joint.optimizers), strict=True)
+            return self.joint.on_gradients(optimizer, list(itertools.starmap(_selected, pairs)), why_no_skip)
         if not (chosen := self.chosen(stepping)):
-            return
+            return None
         taken = {member.number for member in chosen}
         others = [member.weight for member in stepping if member.number not in taken]
         weights = [member.weight for member in chosen]
-        transform_gradients(weights, lambda flow: self._run(GRADS, flow, optimizer, chosen), others)
+        run = functools.partial(self._run, GRADS, optimizer=optimizer, chosen=chosen, why_no_skip=why_no_skip)
+        return transform_gradients(weights, run, others)
 
     def on_updates(self, optimizer: Optimizer, stepping: list[Member], before: dict[int, Tensor]) -> None:
         if not (chosen := self.chosen(stepping)):
@@ -93,8 +129,19 @@ class Attachment:
         new = flow.program[0].buffers[1]
         self._run(UPDATES, flow, optimizer, chosen, list(map(storage.from_values, weights, old)))
         if not flow.is_untouched:
-            tolerances = freezing.tolerances(self.places[UPDATES], new)
+            tolerances = freezing.tolerances(self.rules_at(UPDATES), new)
             flow.finish(Op("replace_update", (old, new), (tolerances,), self._alarm))
+
+    def on_weights(self, optimizer: Optimizer, everyone: list[Member]) -> None:
+        """All that are trained, with a gradient in this step or not, so that a norm always spans the same ones."""
+        chosen = [m for m in self.chosen(everyone) if parameters.trainable([m]) or m.weight.grad is not None]
+        if not chosen:
+            return
+        weights = [member.weight.detach() for member in chosen]
+        targets = parameters.writable_values(weights)
+        self._run(WEIGHTS, flow := Flow(weights), optimizer, chosen)
+        if not flow.is_untouched:
+            flow.finish(Op("store", (targets,)))
 
     def on_state(self, optimizer: Optimizer, stepping: list[Member]) -> None:
         if not (chosen := self.chosen(stepping)):
@@ -108,7 +155,7 @@ class Attachment:
     def _on_state_key(self, optimizer: Optimizer, holders: list[Member], key: str) -> None:
         states = [optimizer.state[member.weight] for member in holders]
         tensors = [state[key] for state in states]
-        check_rules(rules := self.places[STATE + key], tensors)
+        check_rules(rules := self.rules_at(STATE + key), tensors)
         rule = next((rule for rule in rules if rule.needs_weights), None)
         if rule is not None and any(t.shape != m.weight.shape for t, m in zip(tensors, holders, strict=True)):
             raise ValueError(
@@ -129,10 +176,22 @@ class Attachment:
         return holders
 
     def _run(
-        self, place: str, flow: Flow, optimizer: Optimizer, chosen: list[Member], weights: Any = None
+        self,
+        place: str,
+        flow: Flow,
+        optimizer: Optimizer,
+        chosen: list[Member],
+        weights: Any = None,
+        why_no_skip: str | None = sites.TOO_LATE_TO_SKIP,
     ) -> None:
-        for rule, key in zip(self.places[place], self.keys[place], strict=True):
-            run_rule(rule, flow, histories.context_for(optimizer, key, chosen, self._why_partial, weights))
+        weights, indices = weights or [m.weight for m in chosen], [m.number for m in chosen]
+        for rule, key in zip(self.rules_at(place), self.keys[place], strict=True):
+            sites.RuleSite([optimizer], key, weights, indices, self._why_partial, why_no_skip).run(rule, flow)
+
+
+def _selected(attachment: Attachment, members: list[Member]) -> list[Member]:
+    attachment.update_selection(members)
+    return attachment.chosen(members)
 
 
 def _refuse_quantised(optimizer: Optimizer, weights: list[Tensor], key: str | None) -> None:
@@ -174,41 +233,3 @@ def _unknown_key(optimizer: str, key: str, kept: list[str]) -> str:
         f"attach(state=...) names {key!r}, but {optimizer} keeps {' and '.join(map(repr, kept))}. "
         f'To clip {"its momentum" if best else "one"}, write state={{"{best or kept[0]}": ClipValue(1.0)}}.'
     )
-
-
-class _Selection:
-    """Keeps `params=` up to date: quantisation and sharding put new `Parameter`s into an existing optimizer."""
-
-    def __init__(self, members: list[Member], params: object) -> None:
-        self._remember(members)
-        self._module = weakref.ref(params) if isinstance(params, torch.nn.Module) else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_module": None}  # Pickling an optimizer must not pickle its model.
-
-    def update(self, chosen: list[Tensor], members: list[Member]) -> list[Tensor]:
-        """A new parameter is chosen if it is in the module, or has the position of a chosen one that has left."""
-        weights = [member.weight for member in members]
-        if len(weights) == len(self._weights) and all(map(operator.is_, weights, self._weights)):
-            return chosen
-        before, now, wanted = (set(map(id, tensors)) for tensors in (self._weights, weights, chosen))
-        gone = wanted - now
-        left = {n for n, weight in zip(self._numbers, self._weights, strict=True) if id(weight) in gone}
-        added = [member for member in members if id(member.weight) not in before]
-        if self._module is not None and (module := self._module()) is not None:
-            wanted |= set(map(id, module.parameters()))
-        if len(members) == len(self._weights):
-            wanted |= {id(member.weight) for member in added if member.number in left}
-        taken = [member.weight for member in added if id(member.weight) in wanted]
-        if len(taken) < min(len(left), len(added)):
-            warnings.warn(
-                f"{len(left)} of the parameters that attach(params=...) named have left the optimizer, and it is not "
-                "clear which of the new ones replace them, so those get no rules. Attach again, and name them.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._remember(members)
-        return [weight for weight in chosen if id(weight) in now or id(weight) not in before] + taken
-
-    def _remember(self, members: list[Member]) -> None:
-        self._weights, self._numbers = [m.weight for m in members], [m.number for m in members]

@@ -2,9 +2,9 @@
 
 import copy
 import functools
-import itertools
+import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,18 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from gradvalve import interrupts, trees
+from gradvalve import interrupts
 from gradvalve._torch import features
 from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.engine import shards
-from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import RuleLike, check_rules, resolve, run_rule
+from gradvalve.engine.context import SkipStep
+from gradvalve.engine.rule import RuleLike, at_step, check_rules
 from gradvalve.kernels import capture
 from gradvalve.kernels.program import Op
-from gradvalve.optim import checkpoints, freezing, histories, parameters
+from gradvalve.optim import checkpoints, freezing, histories, parameters, route, sites
+from gradvalve.optim.lanes import Lanes
 from gradvalve.optim.parameters import Member, OverlapCheck, members, refuse_partitions, writable_values
-from gradvalve.optim.step_state import Batch, PythonSteps, free_name, is_on_device_of, match_state
+from gradvalve.optim.route import Path, Route
+from gradvalve.optim.step_state import Batch, PythonSteps, is_on_device_of, match_state
 from gradvalve.optim.steps import (
     LR,
     Adam,
@@ -35,10 +37,8 @@ from gradvalve.optim.steps import (
     is_fused,
     warn_of_float16_squares,
 )
-from gradvalve.rules import ClipValue, Rule, SkipNonFinite
-from gradvalve.rules.skipping import SkipStep
+from gradvalve.rules import ClipValue, Rule
 
-_RESERVED = {"params", "param_names", histories.KEY}
 # Settings that a group may have, and the step without which each would be ignored.
 _NEEDS = {
     "weight_decay": "WeightDecay(...)",
@@ -70,7 +70,7 @@ class Chain(Optimizer):
 
     Args:
         params: Parameters, parameter groups or a module.
-        *steps: Steps and rules, with exactly one `LR` among them.
+        *steps: Steps, rules and `Route`s. Each parameter must pass exactly one `LR`.
         capturable: Keeps the step counts on the weights' device, so that `step()` can be captured in a CUDA graph.
 
     Attributes:
@@ -79,15 +79,15 @@ class Chain(Optimizer):
 
     _capturable = False  # On the class, since earlier pickles lack it.
 
-    def __init__(self, params: ParamsT, *steps: Step | RuleLike, capturable: bool = False) -> None:
-        if isinstance(params, (Step, Rule)):
+    def __init__(self, params: ParamsT, *steps: Step | Route | RuleLike, capturable: bool = False) -> None:
+        if isinstance(params, (Step, Route, Rule)):
             raise TypeError(
                 "Chain takes the parameters first. Write Chain(model.parameters(), Adam(), LR(1e-3))."
             )
         features.OPTIMIZERS.require()
-        self.steps = tuple(_flattened(steps))
-        _check_order(self.steps)
-        self._names = _stored_names(self.steps)
+        self.steps = tuple(route.flattened(steps))
+        route.check_order(self.steps)
+        self._names = route.stored_names(self._parts)
         defaults = {key: step.defaults[name] for step, name, key in self._settings}
         self._capturable = bool(capturable)
         if capturable:  # torch.optim reads it from the groups of a checkpoint.
@@ -98,21 +98,49 @@ class Chain(Optimizer):
         histories.learn_names(self, params)
         refuse_partitions(self._rules, [member.weight for member in members(self)])
         weights = parameters.trainable(members(self))
-        check_rules(self._rules, weights)
+        parts = [at_step(part, None) for part in self._parts]
+        for position, part in enumerate(parts):
+            passing = self._passing(position, weights)
+            if isinstance(part, Rule):
+                check_rules([part], passing)
+            for weight in passing if isinstance(part, BuiltInStep) else ():
+                part._check_weight(weight)
         parameters.refuse_overlaps(self, weights)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
-        freezing.warn_if_below_spacing(self._rules_after_lr(), weights)
-        warn_of_float16_squares(self.steps, weights)
+        for path in dict.fromkeys(paths := self._paths_of(weights)):
+            own = [weight for weight, other in zip(weights, paths, strict=True) if other == path]
+            freezing.warn_if_below_spacing(_rules_after_lr(parts, path), own)
+            warn_of_float16_squares([parts[position] for position in path], own)
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("steps", "_names", "_keys", "_alarm", "_overlaps", "_capturable")
+        names = ("steps", "_names", "_keys", "_alarm", "_overlaps", "_capturable", "_known_paths")
         own = {name: getattr(self, name) for name in names}
         return {**super().__getstate__(), **own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            param_group.update(self._settings_of(param_group, "A parameter group"))
-        super().add_param_group(param_group)
+        before = len(self.param_groups)
+        try:
+            for group in self._by_rate(param_group):
+                if isinstance(group, dict):
+                    group.update(self._settings_of(group, "A parameter group"))
+                super().add_param_group(group)
+        except BaseException:
+            del self.param_groups[before:]
+            raise
+
+    def _by_rate(self, group: Any) -> list[Any]:
+        """The group, or a part of it for each `LR` if its parameters pass different ones."""
+        rates: dict[int, list[Any]] = {i: [] for i, part in enumerate(self._parts) if isinstance(part, LR)}
+        if len(rates) == 1 or not isinstance(group, dict) or isinstance(given := group["params"], set):
+            return [group]
+        for item in [given] if isinstance(given, Tensor) else given:
+            if not isinstance(weight := item[1] if isinstance(item, tuple) else item, Tensor):
+                raise TypeError(
+                    f"A Chain takes parameters, but was given a {type(weight).__name__} among them."
+                )
+            rates[next(i for i in self._paths_of([weight])[0] if i in rates)].append(item)
+        parts = [{"lr": self._parts[i].defaults["lr"], **group, "params": x} for i, x in rates.items() if x]
+        return parts or [{**group, "params": []}]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, after calling `closure` if there is one, and returns what that returned."""
@@ -128,11 +156,14 @@ class Chain(Optimizer):
         everyone = members(self)
         why_partial = refuse_partitions(self._rules, [member.weight for member in everyone])
         if not (stepping := [member for member in everyone if member.weight.grad is not None]):
-            return
+            return self._count_step()
         weights = [member.weight for member in stepping]
         for group in self.param_groups:
             self._refuse_ignored_settings(group, "A parameter group")
-        check_rules(self._rules, weights)
+        step = functools.partial(sites.present_step, [self])
+        parts = [at_step(part, step) for part in self._parts]
+        for position in self._rule_keys:
+            check_rules([parts[position]], self._passing(position, weights))
         self._overlaps(self, weights)
         if capture.is_capturing(weights[0].device):
             self._check_capture(weights)
@@ -141,76 +172,90 @@ class Chain(Optimizer):
         deferral = interrupts.Deferral()
         try:
             deferral.start()
-            self._update(stepping, why_partial)
+            self._update(stepping, parts, why_partial)
+            self._count_step()
             deferral.end()
         except BaseException:
             deferral.end()
             raise
+        return None
+
+    def _count_step(self) -> None:
+        if companion(self, "hooks") is None:  # Or else those count it, after their own rules.
+            histories.count_step(self)
 
     def _check_capture(self, weights: list[Tensor]) -> None:
         """Refuses what a replay would get wrong. Rules and the user's steps are checked as they run."""
         refuse = functools.partial(capture.refuse, weights[0].device, "This Chain")
         if not self._capturable and any(key.startswith("step") for key in self._fused_keys):
             refuse("it counts its steps on the host", "Write Chain(..., capturable=True).")
-        for weight in weights:
+        for weight, path in zip(weights, paths := self._paths_of(weights), strict=True):
             state = self.state.get(weight, {})
-            if not all(is_on_device_of(weight, state.get(key)) for key in self._fused_keys):
+            if not all(is_on_device_of(weight, state.get(key)) for key in self._fused_keys_on(path)):
                 refuse(*capture.FIRST_STEP)
-        if self._python_steps and any(self._python_steps.first_states(self, weights)):
+        if self._python_steps and any(self._python_steps.first_states(self, weights, paths)):
             refuse(*capture.FIRST_STEP)
         if any(
             getattr(group[key], "is_cpu", False) for group in self.param_groups for *_, key in self._settings
         ):
             refuse(*capture.ON_THE_CPU)
 
-    def _update(self, stepping: list[Member], why_partial: str | None) -> None:
-        weights, groups = [member.weight for member in stepping], [member.group for member in stepping]
-        targets = writable_values(weights)
+    def _update(self, stepping: list[Member], parts: list[Any], why_partial: str | None) -> None:
+        weights = [member.weight for member in stepping]
         gradients: list[Any] = [weight.grad for weight in weights]
-        if targets is not weights:
+        if (targets := writable_values(weights)) is not weights:
             gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
-        flow = Flow(gradients, widen=True)
-        flow.densify()
-        python_steps, keys = self._python_steps, iter(self._keys)
-        firsts = python_steps.first_states(self, weights) if python_steps else []
-
-        @functools.cache
-        def states() -> list[dict[str, Any]]:
-            """Asking for a parameter's state creates it, which a skipped or stateless step must not do."""
-            for weight, first in zip(weights, firsts, strict=False):
-                self.state[weight].update(first)
-            return [self.state[weight] for weight in weights] if self._fused_keys or python_steps else []
-
-        rescaled: bool | Tensor = False  # Whether a rule after LR, other than ClipValue, has acted.
-        try:
-            for position, (step, names) in enumerate(zip(self.steps, self._names, strict=True)):
-                if isinstance(step, Rule):
-                    context = histories.context_for(self, next(keys), stepping, why_partial)
-                    acted = run_rule(step, flow, context)
-                    rescaled = rescaled if type(step) is ClipValue else rescaled | acted
+        lanes, python_steps = Lanes(stepping, paths := self._paths_of(weights), gradients), self._python_steps
+        firsts = python_steps.first_states(self, weights, paths) if python_steps else []
+        rescaling: dict[int, bool | Tensor] = {}  # Whether each rule, other than a ClipValue, has acted.
+        for position, part in enumerate(parts):
+            if position == self._first_step:  # Not before: a skipped step must create no state.
+                for weight, first in zip(weights, firsts, strict=False):
+                    if first:
+                        self.state[weight].update(first)
+            for chosen, _, flow in lanes.through(position, together=isinstance(part, Rule)):
+                own = weights if chosen is stepping else [member.weight for member in chosen]
+                if isinstance(part, Rule):
+                    why_no_skip = sites.TOO_LATE_TO_SKIP if position > self._first_step else None
+                    key, indices = self._rule_keys[position], [member.number for member in chosen]
+                    try:
+                        acted = sites.RuleSite([self], key, own, indices, why_partial, why_no_skip).run(
+                            part, flow
+                        )
+                    except SkipStep:
+                        if (hooks := companion(self, "hooks")) is not None:
+                            hooks.note_skipped_step()
+                        return
+                    rescaling[position] = type(part) is not ClipValue and acted
                     continue
-                batch = Batch(weights, groups, states(), names, self._capturable)
-                if python_steps and position in python_steps.steps:
+                is_python = python_steps is not None and position in python_steps.steps
+                # Asking for a parameter's state creates it, which a step that keeps none must not do.
+                states = [self.state[w] for w in own] if is_python or self._state_keys[position] else []
+                batch = Batch(own, [m.group for m in chosen], states, self._names[position], self._capturable)
+                if python_steps and is_python:
                     flow.restart(python_steps.run(position, flow.tensors(), batch))
-                elif isinstance(step, BuiltInStep):
-                    flow.add(step._fused(batch))
-                rescaled = False if isinstance(step, LR) else rescaled
-        except SkipStep:
-            if (hooks := companion(self, "hooks")) is not None:
-                hooks.note_skipped_step()
-            return
-        if limits := self._rules_after_lr():
-            scalars = freezing.tolerances(limits, targets), *freezing.final_bounds(self.steps), rescaled * 1.0
-            flow.finish(Op("subtract_limited", (targets,), scalars, self._alarm))
-        else:
-            flow.finish(Op("subtract", (targets,)))
+                else:
+                    flow.add(part._fused(batch))
+        for chosen, (path, *_), flow in lanes.split(lambda path: bool(_rules_after_lr(parts, path)) and path):
+            own = targets if chosen is stepping else writable_values([member.weight for member in chosen])
+            flow.finish(self._subtraction(own, parts, path, rescaling))
+
+    def _subtraction(
+        self, targets: list[Tensor], parts: list[Any], path: Path, rescaling: dict[int, Any]
+    ) -> Op:
+        if not (limits := _rules_after_lr(parts, path)):
+            return Op("subtract", (targets,))
+        rescaled = functools.reduce(operator.or_, (rescaling.get(i, False) for i in _after_lr(parts, path)))
+        bounds = freezing.final_bounds([parts[position] for position in path])
+        scalars = freezing.tolerances(limits, targets), *bounds, rescaled * 1.0
+        return Op("subtract_limited", (targets,), scalars, self._alarm)
 
     def state_dict(self) -> dict[str, Any]:
         """As `Optimizer.state_dict`. The equivalent `torch.optim` optimizer, if there is one, can load it too."""
         checkpoint = super().state_dict()
         # Keys that torch's optimizers expect of every group, with the values that do nothing.
         neutral: dict[str, Any] = {"weight_decay": 0.0}
-        if not any(isinstance(step, (Momentum, Adam)) for step in self.steps):
+        if not any(isinstance(step, (Momentum, Adam)) for step in self._parts):
             neutral |= {"momentum": 0.0, "dampening": 0.0}
         if (decoupled := self._decay_is_decoupled()) is not None:
             neutral["decoupled_weight_decay"] = decoupled
@@ -244,30 +289,71 @@ class Chain(Optimizer):
     @functools.cached_property
     def _settings(self) -> list[tuple[Step, str, str]]:
         """Every setting: its step, the step's name for it, and its key in a parameter group."""
-        pairs = zip(self.steps, self._names, strict=True)
+        pairs = zip(self._parts, self._names, strict=True)
         return [(s, name, keys[name]) for s, keys in pairs if isinstance(s, Step) for name in s.defaults]
 
     @functools.cached_property
     def _rules(self) -> list[Rule]:
-        return [step for step in self.steps if isinstance(step, Rule)]
+        return [part for part in self._parts if isinstance(part, Rule)]
+
+    @functools.cached_property
+    def _parts(self) -> list[Any]:
+        return route.parts_of(self.steps)
+
+    @functools.cached_property
+    def _first_step(self) -> int:
+        return route.first_step(self._parts)
+
+    @functools.cached_property
+    def _rule_keys(self) -> dict[int, str]:
+        """By their positions among the parts."""
+        positions = (i for i, part in enumerate(self._parts) if isinstance(part, Rule))
+        return dict(zip(positions, self._keys, strict=True))
+
+    @functools.cached_property
+    def _is_routed(self) -> bool:
+        return any(isinstance(step, Route) for step in self.steps)
+
+    @functools.cached_property
+    def _known_paths(self) -> dict[Tensor, Path]:
+        """A copy of the chain gets them too, since a test may know the parameters by identity."""
+        return {}
+
+    def _paths_of(self, weights: list[Tensor]) -> list[Path]:
+        if not self._is_routed:
+            return [tuple(range(len(self._parts)))] * len(weights)
+        known = self._known_paths
+        for weight in weights:
+            if weight not in known:
+                known[weight] = route.path_of(weight, self.steps)
+        return [known[weight] for weight in weights]
+
+    def _passing(self, position: int, weights: list[Tensor]) -> list[Tensor]:
+        if not self._is_routed:
+            return weights
+        return [w for w, path in zip(weights, self._paths_of(weights), strict=True) if position in path]
+
+    @functools.cached_property
+    def _state_keys(self) -> list[set[str]]:
+        """For each part, the keys that it uses in a parameter's state if it is fused."""
+        settings = {key for *_, key in self._settings}
+        return [set(names.values()) - settings for names in self._names]
+
+    def _fused_keys_on(self, path: Path) -> set[str]:
+        return set().union(*(self._state_keys[position] for position in path))
 
     @functools.cached_property
     def _fused_keys(self) -> set[str]:
-        """The keys that the fused steps use in each parameter's state."""
-        return {key for names in self._names for key in names.values()} - {key for *_, key in self._settings}
+        return set().union(*self._state_keys)
 
     @functools.cached_property
     def _python_steps(self) -> PythonSteps | None:
-        steps = {i: s for i, s in enumerate(self.steps) if isinstance(s, Step) and not is_fused(s)}
+        steps = {i: s for i, s in enumerate(self._parts) if isinstance(s, Step) and not is_fused(s)}
         return PythonSteps(steps, self._fused_keys) if steps else None
 
     def _step_names(self) -> tuple[str, ...]:
         """The steps that a checkpoint must have been saved with. Rules and weight decay may differ between runs."""
-        return tuple(type(step).__name__ for step in self.steps if not isinstance(step, (Rule, WeightDecay)))
-
-    def _rules_after_lr(self) -> list[Rule]:
-        after = itertools.dropwhile(lambda step: not isinstance(step, LR), self.steps)
-        return [step for step in after if isinstance(step, Rule)]
+        return tuple(type(step).__name__ for step in self._parts if not isinstance(step, (Rule, WeightDecay)))
 
     def _decay_is_decoupled(self) -> bool | None:
         """Whether `WeightDecay` comes after `Adam`, as in AdamW. None unless the chain has both."""
@@ -279,7 +365,7 @@ class Chain(Optimizer):
         settings = {}
         for step, name, key in self._settings:
             value = group.get(key, group.get(name, step.defaults[name]))
-            settings[key] = checked_setting(name, value) if isinstance(step, BuiltInStep) else value
+            settings[key] = step._checked(name, value) if isinstance(step, BuiltInStep) else value
         self._refuse_ignored_settings({**group, **settings}, source)
         return settings
 
@@ -316,18 +402,23 @@ class Chain(Optimizer):
             raise checkpoints.damaged("it does not name the steps of its chain")
         if not all(isinstance(entry, dict) for entry in state.values()):
             raise checkpoints.damaged("the state of a parameter is not a dict")
-        if saved is not None and tuple(saved) != (names := self._step_names()):
-            raise _misfit(f"was saved from a chain of {', '.join(saved)}, and this one is {', '.join(names)}")
+        if saved is not None and tuple(saved) != (ours := self._step_names()):
+            raise _misfit(f"was saved from a chain of {', '.join(saved)}, and this one is {', '.join(ours)}")
         # Another optimizer's checkpoint may lack a setting, and so may one from before a WeightDecay was added.
         own = [key for step, _, key in self._settings if not isinstance(step, WeightDecay)]
         for key in ["lr"] if saved is None else own:
             if any(key not in group for group in groups):
                 raise _misfit(f"has no {key!r}")
-        wanted = self._fused_keys
-        for entry in state.values():
-            held = {key for key, value in entry.items() if value is not None}
+        names = [name for group in groups for name in group["params"]]
+        weights = dict(zip(names, (w for group in self.param_groups for w in group["params"]), strict=False))
+        for name, entry in state.items():
+            if not (held := {key for key, value in entry.items() if value is not None}):
+                continue
+            wanted = (
+                self._fused_keys_on(*self._paths_of([weights[name]])) if name in weights else self._fused_keys
+            )
             # `PythonSteps` checks its own keys, at the next step.
-            if held and not (held >= wanted if self._python_steps else held == wanted):
+            if (held & self._fused_keys if self._python_steps else held) != wanted:
                 raise _misfit(f"keeps the state {sorted(held)}, and this chain keeps {sorted(wanted)}")
         if (decoupled := self._decay_is_decoupled()) is not None and any(
             checked_setting("decoupled", group.get("decoupled_weight_decay", decoupled)) != decoupled
@@ -338,53 +429,15 @@ class Chain(Optimizer):
             raise _misfit(f"has its weight decay {side} Adam, and this chain does not")
 
 
+def _after_lr(parts: list[Any], path: Path) -> Path:
+    return path[next(i for i, position in enumerate(path) if isinstance(parts[position], LR)) :]
+
+
+def _rules_after_lr(parts: list[Any], path: Path) -> list[Rule]:
+    return [parts[position] for position in _after_lr(parts, path) if isinstance(parts[position], Rule)]
+
+
 def _misfit(reason: str) -> ValueError:
     return ValueError(
         f"The checkpoint {reason}. Nothing was loaded. Build the chain as it was when it was saved."
     )
-
-
-def _flattened(steps: Any) -> Iterator[Step | Rule]:
-    for step in trees.unnested(steps):
-        if isinstance(step, Step):
-            name = type(step).__name__
-            if type(step).update is Step.update:
-                raise TypeError(f"{name} must implement update(self, tensor, weight, state, group).")
-            if not isinstance(step.defaults, dict) or step.defaults.keys() & _RESERVED:
-                raise TypeError(
-                    f"{name}.defaults must be a dict of settings, without the keys that a parameter "
-                    f"group has already: 'params', 'param_names' and {histories.KEY!r}."
-                )
-            yield step
-        elif isinstance(step, Optimizer):
-            raise TypeError(
-                f"A Chain cannot hold torch's {type(step).__name__}. Use the steps of gv.optim, "
-                "or add rules to that optimizer with gv.attach."
-            )
-        else:
-            yield from resolve(step, "Chain", at_optimizer=True)
-
-
-def _check_order(steps: tuple[Step | Rule, ...]) -> None:
-    rates = sum(isinstance(step, LR) for step in steps)
-    if rates != 1:
-        raise ValueError(
-            f"A Chain needs exactly one LR, and this one has {rates}. Write, say, "
-            "Chain(params, Adam(), LR(1e-3)); for a second factor there is gv.Scale."
-        )
-    if any(isinstance(step, SkipNonFinite) for step in steps[1:]):
-        raise ValueError(
-            "SkipNonFinite must come first in a Chain, before anything has changed the state or hidden an inf. "
-            "Write Chain(params, SkipNonFinite(), ...)."
-        )
-
-
-def _stored_names(steps: tuple[Any, ...]) -> list[dict[str, str]]:
-    """For each step, the stored key of each setting, and of each state if it is fused. Built-in steps go first."""
-    taken: set[str] = set()
-    names: list[dict[str, str]] = [{} for _ in steps]
-    for i, step in sorted(enumerate(steps), key=lambda pair: not isinstance(pair[1], BuiltInStep)):
-        if isinstance(step, Step):
-            state = step.init(torch.empty(0, device="cpu")) if is_fused(step) else ()
-            names[i] = {name: free_name(name, taken) for name in (*step.defaults, *state)}
-    return names

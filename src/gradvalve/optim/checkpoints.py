@@ -41,7 +41,7 @@ def damaged(reason: str, advice: str = "Load another copy, or an earlier checkpo
     return ValueError(f"The checkpoint is damaged: {reason}. Nothing was loaded. {advice}")
 
 
-def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[Path]) -> None:
+def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[Path], steps: int) -> None:
     """Records what the checkpoint holds, since a lost entry looks like a parameter that has never stepped.
 
     The list is an attribute of `checkpoint["state"]`, as a module's `state_dict` has its `_metadata`. As a key, it
@@ -53,7 +53,14 @@ def list_contents(optimizer: Optimizer, checkpoint: dict[str, Any], more: list[P
     settings = [key for key in optimizer.defaults if key not in _IMPLEMENTATIONS]
     paths += [("param_groups", i, key) for i, group in enumerate(groups) for key in settings if key in group]
     contents = {"params": [list(group["params"]) for group in groups], "paths": paths + more}
-    checkpoint["state"] = with_metadata(checkpoint["state"], {"gradvalve": contents})
+    checkpoint["state"] = with_metadata(
+        checkpoint["state"], {"gradvalve": {**contents, "steps_taken": steps}}
+    )
+
+
+def listed_steps(checkpoint: dict[str, Any]) -> int:
+    """The count of steps for a rule that asks for it only after this checkpoint was saved."""
+    return metadata_of(checkpoint["state"]).get("gradvalve", {}).get("steps_taken", 0)
 
 
 def check_structure(checkpoint: Any, optional: Path) -> None:

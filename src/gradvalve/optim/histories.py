@@ -3,28 +3,30 @@
 They lie in `param_groups[0]["gradvalve"]`, the one place that plain optimizers and
 torch.distributed.checkpoint both carry uncast:
 
-    {"version": 1, "histories": (("grads/ZClip/0", {...}), ...), "steps": ("Adam", "LR")}
+    {"version": 1, "histories": (("grads/ZClip/0", {...}), ...), "steps": ("Adam", "LR"), "steps_taken": 7}
 
 A key is the place, the rule's class, and an index among the rules of that class there. `steps` is for a Chain only.
 They are tuples because distributed checkpointing stores a tuple whole, whereas it wants every key and shape of a
-dict or list to be there before loading.
+dict or list to be there before loading. For the same reason `steps_taken` is there only once a rule has a use for it:
+otherwise distributed checkpoints that were saved without it would not load.
 """
 
-import functools
 import itertools
 import re
+import sys
 from typing import Any
 
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
-from gradvalve.engine.rule import fault_in_history, is_built_in
+from gradvalve.engine.rule import fault_in_history, is_built_in, schedules_of
 from gradvalve.optim import checkpoints
-from gradvalve.optim.parameters import Member, has_known_class, members, name_of, names_in
-from gradvalve.rules import Context, Rule
+from gradvalve.optim.parameters import has_known_class, members, names_in
+from gradvalve.rules import Rule, SkipSpike
 
 KEY = "gradvalve"
 VERSION = 1
+COUNT = "steps_taken"
 PATH = ("param_groups", 0, KEY)
 _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KEY}"] from the state_dict.'
 
@@ -32,10 +34,16 @@ _START_AFRESH = f'To start the histories afresh, delete ["param_groups"][0]["{KE
 class RuleRegistry:
     """All the rules of one optimizer, by key. Its methods are that optimizer's `state_dict` hooks."""
 
+    # Defaults on the class, since earlier pickles lack them.
+    steps_taken = 0
+    _steps_to_load = 0
+    shared: frozenset[str] = frozenset()  # The keys of the rules that also span other optimizers.
+    skipped_by: str | None = None  # The rule that has skipped a step, until a monitor has taken note.
+
     def __init__(self) -> None:
         self.rules: dict[str, Rule] = {}
         self.names: dict[int, str] = {}  # The parameters' names by number, for messages.
-        self.notes: dict[str, dict[str, Any]] = {}  # Each rule's `ops.scratch`.
+        self.notes: dict[str, dict[str, Any]] = {}  # Each rule's `Site.scratch`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"names": {}, "notes": {}, **state})  # 0.1.0 had neither.
@@ -52,7 +60,7 @@ class RuleRegistry:
                 for name, value in found.items():
                     last_item = (len(value) - 1,) if isinstance(value, list) and value else ()
                     paths.append((*at, name, *last_item))
-        checkpoints.list_contents(optimizer, checkpoint, paths)
+        checkpoints.list_contents(optimizer, checkpoint, paths, steps_taken(optimizer))
 
     def before_load(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_structure(checkpoint, PATH)
@@ -61,49 +69,64 @@ class RuleRegistry:
             _check_form(groups[0][KEY])
             stored = _renumbered(groups[0][KEY], self.rules)
             checkpoint["param_groups"] = [{**groups[0], KEY: stored}, *groups[1:]]
-            _check_histories(stored, self.rules, optimizer)
+            _check_histories(stored, self.rules, optimizer, self.shared)
         checkpoints.check_fit(optimizer, checkpoint)
+        self._steps_to_load = checkpoints.listed_steps(checkpoint)
 
     def after_load(self, optimizer: Optimizer) -> None:
+        self.steps_taken = self._steps_to_load
+        self.make_entries(optimizer)
+
+    def make_entries(self, optimizer: Optimizer) -> None:
         for key, rule in self.rules.items():
             if rule.keeps_history:
                 history(optimizer, key)
+            if isinstance(rule, SkipSpike) or schedules_of(rule):
+                record(optimizer).setdefault(COUNT, self.steps_taken)
 
 
-def register(optimizer: Optimizer, placed: list[tuple[str, Rule]]) -> list[str]:
+def registry_of(optimizer: Optimizer) -> Any:
+    return optimizers.companion(optimizer, "claims")
+
+
+def register(optimizer: Optimizer, placed: list[tuple[str, Rule]], *, shared: bool = False) -> list[str]:
     """Gives each (place, rule) its key, adopting a history that was loaded earlier."""
-    registry = optimizers.companion(optimizer, "claims") or RuleRegistry()
+    registry = registry_of(optimizer) or RuleRegistry()
     rules, keys = dict(registry.rules), []
     for place, rule in placed:
         candidates = (f"{place}/{type(rule).__name__}/{index}" for index in itertools.count())
         keys.append(next(key for key in candidates if key not in rules))
         rules[keys[-1]] = rule
+    spanning = registry.shared.union(keys if shared else ())
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
         _check_form(stored)
-        _check_histories(stored, rules, optimizer)
-    registry.rules = rules
+        _check_histories(stored, rules, optimizer, spanning)
+    registry.rules, registry.shared = rules, spanning
     optimizers.install(optimizer, "claims", registry)
-    registry.after_load(optimizer)
+    registry.make_entries(optimizer)
     return keys
 
 
 def learn_names(optimizer: Optimizer, module: object) -> None:
     """Lets messages name the parameters, if `module` is one. The longest name wins: it is from an outer module."""
-    if (registry := optimizers.companion(optimizer, "claims")) is not None and (names := names_in(module)):
+    if (registry := registry_of(optimizer)) is not None and (names := names_in(module)):
         for number, weight, _ in members(optimizer):
             registry.names[number] = max(registry.names.get(number, ""), names.get(id(weight), ""), key=len)
 
 
-def unregister(optimizer: Optimizer, keys: list[str]) -> None:
+def unregister(optimizer: Optimizer, keys: list[str], *, keeps_histories: bool = False) -> None:
     """The other rules keep their keys: a resumed run may attach all of them again, and remove these later."""
-    registry = optimizers.companion(optimizer, "claims")
+    registry = registry_of(optimizer)
     registry.rules = {key: rule for key, rule in registry.rules.items() if key not in keys}
     registry.notes = {key: notes for key, notes in registry.notes.items() if key not in keys}
+    registry.shared, registry.steps_taken = registry.shared.difference(keys), steps_taken(optimizer)
     if (stored := optimizer.param_groups[0].get(KEY)) is not None:
-        kept = tuple(pair for pair in stored["histories"] if pair[0] not in keys)
+        kept = tuple(
+            pair for pair in stored["histories"] if pair[0] not in keys or (keeps_histories and pair[1])
+        )
         # A new dict: a state_dict that was taken earlier holds the old one.
         optimizer.param_groups[0][KEY] = {**stored, "histories": kept}
-        if not kept and "steps" not in stored:
+        if not (kept or "steps" in stored or (COUNT in stored and registry.rules)):
             del optimizer.param_groups[0][KEY]
 
 
@@ -135,17 +158,17 @@ def history(optimizer: Optimizer, key: str) -> dict[str, Any]:
     return stored["histories"][-1][1]
 
 
-def context_for(
-    optimizer: Optimizer, key: str, chosen: list[Member], why_partial: str | None, weights: Any = None
-) -> Context:
-    return Context(
-        weights or [member.weight for member in chosen],
-        [member.number for member in chosen],
-        functools.partial(history, optimizer, key),
-        functools.partial(name_of, optimizer),
-        optimizers.companion(optimizer, "claims").notes.setdefault(key, {}),
-        why_partial,
-    )
+def steps_taken(optimizer: Optimizer) -> int:
+    """Since its first rule was attached. Those that a rule skipped count, and those that a GradScaler did do not."""
+    unsaved = getattr(registry_of(optimizer), "steps_taken", 0)
+    return optimizer.param_groups[0].get(KEY, {}).get(COUNT, unsaved)
+
+
+def count_step(optimizer: Optimizer) -> None:
+    if not parallel.is_making_state():
+        count = registry_of(optimizer).steps_taken = steps_taken(optimizer) + 1
+        if COUNT in (stored := optimizer.param_groups[0].get(KEY, {})):
+            stored[COUNT] = count
 
 
 def _check_form(stored: Any) -> None:
@@ -157,7 +180,8 @@ def _check_form(stored: Any) -> None:
         )
     pairs: Any = stored.get("histories") if type(version) is int and version == VERSION else None
     is_list = isinstance(pairs, (tuple, list)) and all(map(_is_history, pairs))
-    if not is_list or len(dict(pairs)) != len(pairs):
+    is_whole = is_list and type(count := stored.get(COUNT, 0)) is int and count >= 0
+    if not is_whole or len(dict(pairs)) != len(pairs):
         raise ValueError(
             f"The checkpoint's gradvalve record is damaged. Nothing was changed. {_START_AFRESH}"
         )
@@ -168,7 +192,9 @@ def _is_history(pair: Any) -> bool:
     return is_pair and isinstance(pair[0], str) and re.fullmatch(r".+/.+/\d+", pair[0]) is not None
 
 
-def _check_histories(stored: dict[str, Any], rules: dict[str, Rule], optimizer: Optimizer) -> None:
+def _check_histories(
+    stored: dict[str, Any], rules: dict[str, Rule], optimizer: Optimizer, shared: frozenset[str]
+) -> None:
     saved = dict(stored["histories"])
     # Either alone is fine: a rule that is yet to be attached, or one that is new in this run.
     unused = [key for key in saved if key not in rules]
@@ -180,7 +206,8 @@ def _check_histories(stored: dict[str, Any], rules: dict[str, Rule], optimizer: 
         )
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     for key, found in saved.items():
-        if found and key in rules and (reason := fault_in_history(rules[key], found, count)):
+        most = sys.maxsize if key in shared else count
+        if found and key in rules and (reason := fault_in_history(rules[key], found, most)):
             raise ValueError(
                 f"The checkpoint's history does not fit {rules[key]!r}: {reason}. Nothing was changed. "
                 f"Give the rule the settings that it was saved with. {_START_AFRESH}"
@@ -189,4 +216,4 @@ def _check_histories(stored: dict[str, Any], rules: dict[str, Rule], optimizer: 
 
 def rules_of(optimizer: Optimizer) -> dict[str, Rule]:
     """All the rules that are attached to it or chained in it, by keys such as "updates/ClipValue/0"."""
-    return getattr(optimizers.companion(optimizer, "claims"), "rules", {})
+    return getattr(registry_of(optimizer), "rules", {})

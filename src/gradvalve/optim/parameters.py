@@ -23,6 +23,7 @@ Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
 # The moments and other state of torch.optim's optimizers and of a chain.
 SHAPED_LIKE_THE_WEIGHT = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
 SHAPED_LIKE_THE_WEIGHT |= {"grad_avg", "sum", "exp_inf", "acc_delta", "ax", "prev"}
+_BY_ELEMENT = (ClipValue, Scale, NanToNum)
 
 
 class Member(NamedTuple):
@@ -83,19 +84,23 @@ def names_in(module: object) -> dict[int, str]:
     return {id(weight): name for name, weight in named}
 
 
+def names_of(optimizer: Optimizer) -> list[tuple[str, bool]]:
+    """Each parameter's name and True: from the groups, or from a module that gradvalve has seen. Else its position."""
+    learned = getattr(companion(optimizer, "claims"), "names", {})
+    found: list[tuple[str, bool]] = []
+    for position, group in enumerate(optimizer.param_groups):
+        for i in range(len(group["params"])):
+            name = group["param_names"][i] if "param_names" in group else learned.get(len(found))
+            found.append((name or f"param_groups[{position}]['params'][{i}]", bool(name)))
+    return found
+
+
 def name_of(optimizer: Optimizer, number: int) -> str:
-    """For messages: the name from the optimizer's groups, or from a module given to `attach` or `Chain`."""
-    learned = getattr(companion(optimizer, "claims"), "names", {}).get(number)
-    for group in optimizer.param_groups:
-        if number < len(group["params"]):
-            break
-        number -= len(group["params"])
-    if "param_names" in group:
-        return repr(group["param_names"][number])
-    position = next(i for i, other in enumerate(optimizer.param_groups) if other is group)
-    name = repr(learned) if learned else f"param_groups[{position}]['params'][{number}]"
-    weight = group["params"][number]
-    return name if is_lazy(weight) else f"{name} of shape {list(weight.shape)}"
+    """For messages."""
+    name, is_known = names_of(optimizer)[number]
+    weight, group = [(w, group) for group in optimizer.param_groups for w in group["params"]][number]
+    name = repr(name) if is_known else name
+    return name if "param_names" in group or is_lazy(weight) else f"{name} of shape {list(weight.shape)}"
 
 
 def describe(optimizer: Optimizer, weight: Tensor) -> str:
@@ -157,6 +162,13 @@ def transform_gradients(weights: list[Any], work: Callable[[Flow], Any], others:
         flow.write_back(lambda i, result: setattr(weights[i], "grad", result), untouched)
 
 
+def is_per_tensor(rule: Rule) -> bool:
+    """Whether it is known to treat each tensor by itself."""
+    if isinstance(rule, (ClipNorm, Normalize)):
+        return bool(rule.per_tensor)
+    return isinstance(rule, (AGC, ClipRMS, Each, *_BY_ELEMENT))
+
+
 def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | None:
     """Refuses a built-in rule that would take one rank's share of the model for the whole, and warns of a user's.
 
@@ -175,9 +187,7 @@ def refuse_partitions(rules: Iterable[Rule], weights: list[Tensor]) -> str | Non
         reason = f"{name} gives this optimizer only one rank's parameters"
         advice = f"Call gv.attach on the {name}, not on the optimizer inside it."
     for rule in rules:
-        is_per_tensor = isinstance(rule, (AGC, ClipRMS, Each))
-        is_per_tensor |= isinstance(rule, (ClipNorm, Normalize)) and bool(rule.per_tensor)
-        if isinstance(rule, (ClipValue, Scale, NanToNum)) or (is_per_tensor and not splits_tensors):
+        if isinstance(rule, _BY_ELEMENT) or (is_per_tensor(rule) and not splits_tensors):
             continue
         if isinstance(rule, BuiltIn):
             raise ValueError(f"{reason}, so {rule!r} would judge a part as if it were the whole. {advice}")

@@ -93,20 +93,25 @@ class PythonSteps:
         # For each parameter and step, the stored key of each state. A weak reference would break `swap_tensors`.
         self._names: dict[Tensor, dict[int, dict[str, str]]] = {}
 
-    def first_states(self, optimizer: Optimizer, weights: list[Tensor]) -> list[dict[str, Any]]:
-        """For each parameter, its first state if it has none. Otherwise {}, after a check of the one that it has."""
+    def first_states(
+        self, optimizer: Optimizer, weights: list[Tensor], paths: list[Any]
+    ) -> list[dict[str, Any]]:
+        """For each parameter, its first state if it has none. Otherwise {}, after a check of the one that it has.
+
+        A parameter's path holds the positions of the steps that it passes.
+        """
         if len(self._names) > len(optimizer.state):  # Some have left, and must not be kept alive.
             self._names = {w: names for w, names in self._names.items() if w in optimizer.state}
-        return [self._first_state(optimizer, weight) for weight in weights]
+        return [self._first_state(optimizer, *pair) for pair in zip(weights, paths, strict=True)]
 
-    def _first_state(self, optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+    def _first_state(self, optimizer: Optimizer, weight: Tensor, path: tuple[int, ...]) -> dict[str, Any]:
         state, names = optimizer.state.get(weight, {}), self._names.get(weight)
         first: dict[str, Any] = {}
         if names is None or (not state and any(names.values())):
             names, taken = {}, set(self._fused_keys)
             # A resumed run must draw the same random numbers as one that was never stopped.
             with random_state_restored({weight.device}) if state else contextlib.nullcontext():
-                for position, step in self.steps.items():
+                for position, step in ((i, self.steps[i]) for i in path if i in self.steps):
                     if not isinstance(made := step.init(weight), dict):
                         kind = type(made).__name__
                         raise TypeError(f"{step!r}.init must return a dict of state, not {kind}.")

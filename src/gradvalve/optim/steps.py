@@ -87,7 +87,7 @@ class Step:
 
 
 class BuiltInStep(Step):
-    """A step that also has `_fused`: the same as `update` for all parameters at once, as one kernel operation."""
+    """Most also have `_fused`: the same as `update` for all parameters at once, as one kernel operation."""
 
     # Settings that decide which state there is, so they are the same for all groups.
     _fixed: ClassVar[tuple[str, ...]] = ()
@@ -96,7 +96,7 @@ class BuiltInStep(Step):
         first = args[0] if args else None
         items = first if isinstance(first, (list, tuple)) else ()
         # Refuses the arguments of a torch.optim optimizer, unless a subclass has an `__init__` that may want them.
-        if cls.__init__.__module__ == __name__ and (
+        if cls.__init__.__module__.startswith("gradvalve.optim.") and (
             (isinstance(first, Iterable) and not isinstance(first, (Tensor, list, tuple, str)))
             or isinstance(first, (torch.nn.Module, torch.nn.Parameter))
             or any(isinstance(item, (Tensor, dict, tuple)) for item in items)
@@ -112,11 +112,17 @@ class BuiltInStep(Step):
         return super().__new__(cls)
 
     def __init__(self, **defaults: Any) -> None:
-        super().__init__(**{name: checked_setting(name, value) for name, value in defaults.items()})
+        super().__init__(**{name: self._checked(name, value) for name, value in defaults.items()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The pickles of 0.1.0 have `defaults` under the name `_settings`.
         vars(self).update({"defaults" if key == "_settings" else key: value for key, value in state.items()})
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return checked_setting(name, value)
+
+    def _check_weight(self, weight: Tensor) -> None:
+        """Raises if the step cannot take this parameter."""
 
     def _fused(self, batch: Batch) -> Op:
         raise NotImplementedError
@@ -299,7 +305,7 @@ class WeightDecay(BuiltInStep):
 
 
 class LR(BuiltInStep):
-    """Multiplies by the group's learning rate. A chain has exactly one; after it, x is in the weights' units.
+    """Multiplies by the group's learning rate. Each parameter passes exactly one; after it, x is in the weights' units.
 
     >>> sgd = gv.optim.Chain(torch.nn.Linear(3, 2).parameters(), gv.optim.LR(0.1))
     """

@@ -25,7 +25,8 @@ _MOMENTS = frozenset(SHAPED_LIKE_THE_WEIGHT) - {"ax"}
 def refusal(optimizer: Optimizer, where: str) -> ValueError:
     return ValueError(
         f"{type(optimizer).__name__} keeps its own copy of the weights ({where}), which would keep what "
-        "attach(updates=...) takes away. Use grads= or state= instead; if it wraps another optimizer, attach to that."
+        "attach(updates=...) or weights= takes away. Use grads= or state= instead; if it wraps another optimizer, "
+        "attach to that."
     )
 
 

@@ -1,13 +1,13 @@
 """The built-in rules: formulas only, the same in a hook and at an optimizer."""
 
-from gradvalve.engine.ops import Context
+from gradvalve.engine.context import Context
 from gradvalve.engine.rule import Rule
 from gradvalve.engine.stats import Stats
 from gradvalve.rules.adaptive import AGC, AdaGC, AutoClip, ZClip
 from gradvalve.rules.by_norm import ClipNorm, ClipRMS, Normalize
 from gradvalve.rules.by_value import ClipValue, NanToNum, Scale
 from gradvalve.rules.functions import each
-from gradvalve.rules.skipping import SkipNonFinite
+from gradvalve.rules.skipping import SkipNonFinite, SkipSpike
 
 __all__ = [
     "AGC",
@@ -22,6 +22,7 @@ __all__ = [
     "Rule",
     "Scale",
     "SkipNonFinite",
+    "SkipSpike",
     "Stats",
     "ZClip",
     "each",

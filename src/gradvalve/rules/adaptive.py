@@ -14,14 +14,15 @@ from torch import Tensor
 
 from gradvalve import checks
 from gradvalve._torch.tensors import foreach_copy_
-from gradvalve.checks import Number
+from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
-from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.context import Context, site_of
+from gradvalve.engine.ops import Tensors
 from gradvalve.engine.rule import BuiltIn
 from gradvalve.engine.stats import Alarm
 from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import constants, joint_norm, moved
-from gradvalve.rules.by_norm import clip_factors, to_like
+from gradvalve.rules.by_norm import UNLIMITED, clip_factors, to_like
 
 History = dict[str, Any]
 _NON_NEGATIVE = "finite and zero or more"
@@ -37,14 +38,15 @@ class AGC(BuiltIn):
     >>> handle = gv.attach(optimizer, grads=gv.AGC(0.01))
     """
 
-    needs_weights = True
+    needs_weights, _schedulable = True, UNLIMITED
+    limit: Any
 
-    def __init__(self, limit: Number = 0.01, eps: float = 1e-3) -> None:
+    def __init__(self, limit: Limit = 0.01, eps: float = 1e-3) -> None:
         self.limit, self.eps = limit, eps
         super().__init__()
 
     def _validate(self) -> None:
-        self.limit = checks.number("AGC's limit", self.limit, "zero or more", "AGC(0.01)")
+        self.limit = checks.limit("AGC's limit", self.limit, "zero or more", "AGC(0.01)")
         self.eps = checks.real("AGC's eps", self.eps, _NON_NEGATIVE, "eps=1e-3")
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
@@ -143,14 +145,15 @@ class ZClip(BuiltIn):
     >>> handle = gv.attach(optimizer, grads=gv.ZClip(max_norm=None))
     """
 
-    keeps_history = True
+    keeps_history, _schedulable = True, (("max_norm", math.inf),)
+    max_norm: Any
 
     def __init__(
         self,
         alpha: float = 0.97,
         z: float = 2.5,
         warmup: int = 25,
-        max_norm: Number | None = 1.0,
+        max_norm: Limit | None = 1.0,
         eps: float = 1e-6,
         *,
         min_relative_std: float = 0.0,
@@ -202,7 +205,7 @@ class ZClip(BuiltIn):
 
         limit = target if self.max_norm is None else target.clamp(max=to_like(self.max_norm, total))
         if not (self.min_relative_std or capture.is_capturing(total.device)):
-            self._warn_if_stuck(ops.scratch(context), is_outlier & (limit == target))
+            self._warn_if_stuck(site_of(context).scratch(), is_outlier & (limit == target))
         return ops.rescale(tensors, clip_factors(measured, limit), context)
 
     def _warn_if_stuck(self, scratch: dict[str, Any], is_clipped: Tensor) -> None:
@@ -227,10 +230,11 @@ class AdaGC(BuiltIn):
     >>> handle = gv.attach(optimizer, grads=gv.AdaGC())
     """
 
-    keeps_history = True
+    keeps_history, _schedulable = True, (("max_norm", math.inf),)
+    max_norm: Any
 
     def __init__(
-        self, relative: float = 1.05, beta: float = 0.98, warmup: int = 100, max_norm: Number | None = 1.0
+        self, relative: float = 1.05, beta: float = 0.98, warmup: int = 100, max_norm: Limit | None = 1.0
     ) -> None:
         self.relative, self.beta, self.warmup, self.max_norm = relative, beta, warmup, max_norm
         super().__init__()
@@ -274,7 +278,7 @@ def _enters_history(norms: Tensor) -> Tensor:
 def _checked_max_norm(rule: str, max_norm: Number | None) -> Number | None:
     if max_norm is None:
         return None
-    return checks.number(f"{rule}'s max_norm", max_norm, "positive", "max_norm=1.0")
+    return checks.limit(f"{rule}'s max_norm", max_norm, "positive", "max_norm=1.0")
 
 
 def _stored(history: History, key: str, like: Tensor, start: float, shape: tuple[int, ...] = ()) -> Tensor:

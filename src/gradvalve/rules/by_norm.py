@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradvalve import checks
 from gradvalve._torch.tensors import is_readable
-from gradvalve.checks import Number
+from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
-from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.context import Context
+from gradvalve.engine.ops import Tensors
 from gradvalve.engine.rule import BuiltIn
 from gradvalve.kernels.numerics import detached, joint_norm, moved, norm, scalar, stacked
 
 Dims = int | Sequence[int] | None
+UNLIMITED = (("limit", math.inf),)
 
 
 def to_like(value: Number, norms: Tensor) -> Number:
@@ -115,12 +118,14 @@ class ClipNorm(_ByNorm):
     (tensor(0.6000), tensor(0.8000))
     """
 
-    def __init__(self, limit: Number, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False) -> None:
-        self.limit = limit
+    _schedulable = UNLIMITED
+
+    def __init__(self, limit: Limit, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False) -> None:
+        self.limit: Any = limit
         super().__init__(ord, dim, per_tensor)
 
     def _validate(self) -> None:
-        self.limit = checks.number("ClipNorm's limit", self.limit, "zero or more", "ClipNorm(1.0)")
+        self.limit = checks.limit("ClipNorm's limit", self.limit, "zero or more", "ClipNorm(1.0)")
         super()._validate()
 
     def _factors(self, norms: Tensor) -> Tensor:
@@ -134,14 +139,16 @@ class Normalize(_ByNorm):
     tensor([0.6000, 0.8000])
     """
 
+    _schedulable = (("norm", 1.0),)
+
     def __init__(
-        self, norm: Number = 1.0, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False
+        self, norm: Limit = 1.0, *, ord: float = 2, dim: Dims = None, per_tensor: bool = False
     ) -> None:
-        self.norm = norm
+        self.norm: Any = norm
         super().__init__(ord, dim, per_tensor)
 
     def _validate(self) -> None:
-        self.norm = checks.number("Normalize's norm", self.norm, "finite and zero or more", "Normalize(1.0)")
+        self.norm = checks.limit("Normalize's norm", self.norm, "finite and zero or more", "Normalize(1.0)")
         super()._validate()
 
     def _factors(self, norms: Tensor) -> Tensor:
@@ -158,12 +165,14 @@ class ClipRMS(BuiltIn):
     tensor([2., 0., 0., 0.])
     """
 
-    def __init__(self, limit: Number) -> None:
-        self.limit = limit
+    _schedulable = UNLIMITED
+
+    def __init__(self, limit: Limit) -> None:
+        self.limit: Any = limit
         super().__init__()
 
     def _validate(self) -> None:
-        self.limit = checks.number("ClipRMS's limit", self.limit, "zero or more", "ClipRMS(1.0)")
+        self.limit = checks.limit("ClipRMS's limit", self.limit, "zero or more", "ClipRMS(1.0)")
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         return ops.rescale(tensors, clip_factors(ops.rms(tensors, context), self.limit), context)

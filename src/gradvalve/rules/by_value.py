@@ -1,13 +1,15 @@
 """Rules that treat each element on its own."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from gradvalve import checks
-from gradvalve.checks import Number
+from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
-from gradvalve.engine.ops import Context, Tensors
+from gradvalve.engine.context import Context
+from gradvalve.engine.ops import Tensors
 from gradvalve.engine.rule import BuiltIn
 
 _CLIP_VALUE = "ClipValue(1.0) or ClipValue(-0.5, 2.0)"
@@ -24,13 +26,14 @@ class ClipValue(BuiltIn):
     """
 
     _arguments, _is_elementwise = ("limit", "_min", "_max"), True
+    _schedulable = (("limit", math.inf), ("_min", -math.inf), ("_max", math.inf))
 
     def __init__(
         self,
-        *bounds: Number | None,
-        limit: Number | None = None,
-        min: Number | None = None,
-        max: Number | None = None,
+        *bounds: Limit | None,
+        limit: Limit | None = None,
+        min: Limit | None = None,
+        max: Limit | None = None,
     ) -> None:
         named = [value is not None for value in (limit, min, max)]
         if len(bounds) == 2 and not any(named):
@@ -41,7 +44,9 @@ class ClipValue(BuiltIn):
             min = bounds[0]
         elif bounds:
             raise TypeError(f"ClipValue takes one limit or two bounds. Write, say, {_CLIP_VALUE}.")
-        self.limit, self._min, self._max = limit, min, max
+        self.limit: Any = limit
+        self._min: Any = min
+        self._max: Any = max
         super().__init__()
 
     def __repr__(self) -> str:
@@ -49,12 +54,14 @@ class ClipValue(BuiltIn):
         return f"{type(self).__name__}({bounds})"
 
     @property
-    def min(self) -> Number | None:
+    def min(self) -> Any:
         """The lower bound."""
+        if checks.is_schedule(limit := self.limit):
+            return lambda step: -limit(step)
         return self._min if self.limit is None else -self.limit
 
     @property
-    def max(self) -> Number | None:
+    def max(self) -> Any:
         """The upper bound."""
         return self._max if self.limit is None else self.limit
 
@@ -62,11 +69,11 @@ class ClipValue(BuiltIn):
         if (self.limit is None) == (self._min is None and self._max is None):
             raise TypeError(f"ClipValue takes either a limit or min and max. Write, say, {_CLIP_VALUE}.")
         if self.limit is not None:
-            self.limit = checks.number("ClipValue's limit", self.limit, "zero or more", _CLIP_VALUE)
+            self.limit = checks.limit("ClipValue's limit", self.limit, "zero or more", _CLIP_VALUE)
         if self._min is not None:
-            self._min = checks.number("ClipValue's min", self._min, "a number", _CLIP_VALUE)
+            self._min = checks.limit("ClipValue's min", self._min, "a number", _CLIP_VALUE)
         if self._max is not None:
-            self._max = checks.number("ClipValue's max", self._max, "a number", _CLIP_VALUE)
+            self._max = checks.limit("ClipValue's max", self._max, "a number", _CLIP_VALUE)
         if self._min is not None and self._max is not None:
             message = "ClipValue's min is above its max. Write the lower bound first."
             checks.require(self._min <= self._max, message)
@@ -87,14 +94,14 @@ class Scale(BuiltIn):
     tensor([-2., -6.])
     """
 
-    _is_elementwise = True
+    _is_elementwise, _schedulable = True, (("factor", 1.0),)
 
-    def __init__(self, factor: Number) -> None:
-        self.factor = factor
+    def __init__(self, factor: Limit) -> None:
+        self.factor: Any = factor
         super().__init__()
 
     def _validate(self) -> None:
-        self.factor = checks.number("Scale's factor", self.factor, "finite", "Scale(0.5)")
+        self.factor = checks.limit("Scale's factor", self.factor, "finite", "Scale(0.5)")
 
     def apply(self, tensors: Tensors, context: Context) -> Tensors:
         return ops.multiply(tensors, self.factor, context)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gradvalve.engine.ops import Context
+from gradvalve.engine.context import Context
 from gradvalve.engine.rule import Function, Rule
 
 
