@@ -2,6 +2,7 @@
 
 from gradvalve import _moved, nn, optim, self_checks  # noqa: F401  (self_checks registers them)
 from gradvalve._doctor import check_gradients, doctor
+from gradvalve._monitor import monitor
 from gradvalve.engine.scaling import loss_scale, set_loss_scale
 from gradvalve.hooks import hook, hook_module
 from gradvalve.masks import branch, respect_masks, where
@@ -58,6 +59,7 @@ __all__ = [
     "hook",
     "hook_module",
     "loss_scale",
+    "monitor",
     "nn",
     "optim",
     "respect_masks",

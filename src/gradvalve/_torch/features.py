@@ -201,3 +201,4 @@ DOCTOR = Feature(
     """,
     needs=(_BACKWARD_PASSES,),
 )
+MONITOR = Feature("the monitor", "", needs=(OPTIMIZERS, DOCTOR))

@@ -57,6 +57,13 @@ def uninstall(optimizer: Optimizer, name: str) -> None:
         vars(optimizer).pop("__reduce_ex__", None)
 
 
+def observe(optimizer: Optimizer, before: Callable[..., Any], after: Callable[..., Any]) -> list[Any]:
+    """Registers step hooks, the first ahead of all others. Copies of the optimizer do not get them."""
+    first = optimizer.register_step_pre_hook(before)
+    getattr(optimizer, _HOOK_TABLES["before_step"]).move_to_end(first.id, last=False)
+    return [first, optimizer.register_step_post_hook(after)]
+
+
 def wrap_step(owner: Any) -> None:
     """Sends `owner.step()` through the `around_step` of the "hooks" companion: no hook runs when a step raises.
 

@@ -1,9 +1,11 @@
 """What PyTorch's ways of sharding do to parameters, modules and checkpoints, and collectives that can be traced."""
 
+import contextlib
 import copy
 import gc
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -87,6 +89,35 @@ def groups_sharing(weights: list[Any]) -> tuple[str, ...]:
     names = [name for mesh in meshes.values() for name in groups_of(mesh)]
     replicas = (wrapper.process_group for wrapper in replicating_modules(weights))
     return tuple(dict.fromkeys([*names, *(group.group_name for group in replicas if group.size() > 1)]))
+
+
+def gather_objects(value: Any, groups: tuple[str, ...]) -> dict[int, Any]:
+    """Every rank's value, by its global rank."""
+    found = {dist.get_rank() if has_other_ranks() else 0: value}
+    for group in map(dist.distributed_c10d._resolve_process_group, groups):  # type: ignore[arg-type]
+        parts: list[Any] = [None] * group.size()
+        dist.all_gather_object(parts, found, group)
+        found = {rank: one for part in parts for rank, one in part.items()}
+    return dict(sorted(found.items()))
+
+
+@contextlib.contextmanager
+def replicas_apart(wrapper: Any) -> Iterator[None]:
+    """Lets a DistributedDataParallel module run forward and backward by itself, and leave no trace in its reducer."""
+    before = wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync
+    tables = [module._parameters for module in wrapper.modules()] if wrapper.find_unused_parameters else []
+    originals = list(map(dict, tables))
+    # Even under `no_sync` the reducer notes which parameters were used, so it must not see the real ones.
+    aliases = {w: torch.nn.Parameter(w.detach(), w.requires_grad) for w in wrapper.parameters() if tables}
+    try:
+        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        for table in tables:
+            table.update({name: aliases.get(weight) for name, weight in table.items()})
+        yield
+    finally:
+        wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = before
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
 
 
 def is_making_state() -> bool:

@@ -15,6 +15,7 @@ Patches that follow from a call of the user's:
     wrap_step            one optimizer's `step`, to undo a step that raises
     start                the SIGINT handler, for the length of an optimizer step
     edit_tangents        the `backward` of each graph that our backends compile, to give it the arriving masks
+    tell_of_skips        `GradScaler.step`, while there is a monitor, since a step that it skips runs no hook
     on_train_begin       one Hugging Face trainer's `training_step`, to declare its loss scale
     _before              one accelerator's `backward` and clipping methods, likewise
 

@@ -266,3 +266,7 @@ def is_known_equal(first: Any, second: Any) -> bool:
 def has_fast_bfloat16_products(device: torch.device) -> bool:
     """False for a CPU on which oneDNN has no bfloat16 kernels, so that PyTorch multiplies with a plain loop."""
     return device.type != "cpu" or getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)()
+
+
+def buffer_table(module: Any) -> dict[str, Any]:
+    return module._buffers

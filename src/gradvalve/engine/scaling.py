@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import torch
 from torch import Tensor
@@ -145,6 +145,19 @@ def set_loss_scale(scale: GradScaler | float | Tensor | None) -> None:
         _process.refresh()
     finally:
         _process.refresh()  # Again, since Ctrl-C may have cut the first call short.
+
+
+@contextlib.contextmanager
+def only(scale: LossScale | None) -> Iterator[None]:
+    """Puts an earlier result of `declared` in the place of all declarations, for the block."""
+    before = _process.lasting, _process.blocks
+    try:
+        _process.lasting, _process.blocks = scale, []
+        _process.refresh()
+        yield
+    finally:
+        _process.lasting, _process.blocks = before
+        _process.refresh()
 
 
 def declared() -> LossScale | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradvalve._torch import watching
 from gradvalve._torch.backward import hooks_registered, running_node
 from gradvalve._torch.nodes import Gradients, Node
+from gradvalve._torch.parallel import has_other_ranks
 from gradvalve._torch.tensors import has_values
 from gradvalve.diagnosis.capture import fused_rnn, measure
 from gradvalve.diagnosis.capture.events import (
@@ -23,7 +24,7 @@ from gradvalve.diagnosis.capture.events import (
 from gradvalve.diagnosis.capture.forward import ForwardWatcher
 from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, Vertex, oldest_of
 from gradvalve.diagnosis.capture.pace import Outline, outline_of
-from gradvalve.diagnosis.capture.replay import Engine, Pass, has_other_ranks, measuring, replay
+from gradvalve.diagnosis.capture.replay import Engine, Pass, measuring, replay
 from gradvalve.diagnosis.capture.steps import StepWatcher
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.capture.weights import Weight

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradvalve._torch.nodes import Gradients
+from gradvalve._torch.parallel import has_other_ranks
 from gradvalve._torch.tensors import random_state_restored
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure, side_effects
@@ -91,7 +91,3 @@ def _count_zeros(vertex: Vertex, sent: Gradients, received: Gradients) -> None:
 def _most_zeros(gradients: Gradients) -> float:
     readable = (data for data in map(measure.values, gradients) if data is not None)
     return max((1 - int(data.count_nonzero()) / data.numel() for data in readable), default=0.0)
-
-
-def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

@@ -1,4 +1,4 @@
-"""Undoes what the script's code changes when the doctor makes a checkpoint recompute once more than it would have."""
+"""Undoes what the script's code changes when it is run once more than it would have been."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradvalve._torch.backward import AroundEachOperation, Operator, Signature
-from gradvalve._torch.tensors import storage_of
+from gradvalve._torch.tensors import is_in_memory, storage_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture.measure import tensors_in
 
@@ -22,7 +22,7 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")  # Batch norm's schemas do 
 _signature = functools.lru_cache(maxsize=1024)(Signature)
 
 
-class _Journal:
+class Journal:
     def __init__(self) -> None:
         self.undo = contextlib.ExitStack()  # Latest first.
         self._temporaries: WeakIdDict[bool] = WeakIdDict()  # The storages that the recomputation has made.
@@ -63,6 +63,15 @@ class _Journal:
                     self._temporaries[storage] = True
         return result
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls the function, and drops what it prints.
+
+        It records writes to tensors, attributes of modules, and random generators other than PyTorch's default ones.
+        """
+        self.note_objects()
+        with AroundEachOperation(self.run), contextlib.redirect_stdout(io.StringIO()):
+            return function(*args)
+
 
 def _restore_entries(table: dict[str, Any], before: dict[str, Any]) -> None:
     for name in table.keys() - before.keys():
@@ -71,18 +80,19 @@ def _restore_entries(table: dict[str, Any], before: dict[str, Any]) -> None:
 
 
 def _restore_values(tensor: Tensor, before: Tensor) -> None:
-    if tensor.shape == before.shape:  # An `out=` argument may have been resized.
+    # An `out=` argument may have been resized, and FSDP frees the memory of its gathered parameters.
+    if tensor.shape == before.shape and (is_in_memory(tensor) or storage_of(tensor) is None):
         with torch.no_grad():
             tensor.data.copy_(before)
 
 
-_journals: list[_Journal] = []
+_journals: list[Journal] = []
 
 
 @contextlib.contextmanager
 def undone() -> Iterator[None]:
     """At its end, undoes what was `recorded` meanwhile."""
-    _journals.append(journal := _Journal())
+    _journals.append(journal := Journal())
     try:
         with journal.undo:
             yield
@@ -95,11 +105,5 @@ def is_undoing() -> bool:
 
 
 def recorded(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls the function inside `undone`, and drops what it prints.
-
-    It records writes to tensors, attributes of modules, and random generators other than PyTorch's default ones.
-    """
-    journal = _journals[-1]
-    journal.note_objects()
-    with AroundEachOperation(journal.run), contextlib.redirect_stdout(io.StringIO()):
-        return function(*args)
+    """`Journal.call`, inside `undone`."""
+    return _journals[-1].call(function, *args)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradvalve._torch.parallel import has_other_ranks
 from gradvalve._torch.tensors import node_of
 from gradvalve._torch.weak import WeakIdDict
 from gradvalve.diagnosis.capture import measure
 from gradvalve.diagnosis.capture.events import BackwardEnded, BackwardRaised, BadLossTested
 from gradvalve.diagnosis.capture.graph import ForwardCall, Graph, call_of
 from gradvalve.diagnosis.capture.nan_sources import NanSource
-from gradvalve.diagnosis.capture.replay import Pass, has_other_ranks, replay
+from gradvalve.diagnosis.capture.replay import Pass, replay
 from gradvalve.diagnosis.capture.watch import Watch
 from gradvalve.diagnosis.findings import Line
 

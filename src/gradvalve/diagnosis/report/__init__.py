@@ -76,14 +76,18 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the page to a path that ends in `.html`, or the JSON to one that ends in `.json`."""
-        renderers = {".html": self.to_html, ".htm": self.to_html, ".json": self.to_json}
-        name = os.fspath(path)
-        if (render := renderers.get(Path(name).suffix.lower())) is None:
-            raise ValueError(f"Cannot tell the format from {name!r}. End the name in .html or .json.")
-        Path(path).write_text(render(), encoding="utf-8", errors="replace")
+        Path(path).write_text(render_for(self, path), encoding="utf-8", errors="replace")
 
     def __repr__(self) -> str:
         return terminal.render(self._session.conclude(), colour=False)
 
     def _repr_html_(self) -> str:
         return page.fragment(self._session.conclude(), self._session.charts())
+
+
+def render_for(report: Report, path: str | os.PathLike[str]) -> str:
+    renderers = {".html": report.to_html, ".htm": report.to_html, ".json": report.to_json}
+    name = os.fspath(path)
+    if (render := renderers.get(Path(name).suffix.lower())) is None:
+        raise ValueError(f"Cannot tell the format from {name!r}. End the name in .html or .json.")
+    return render()

@@ -53,17 +53,15 @@ class LayerMaps:
         exponents = [math.log10(x) for values in rows.values() for x in values if x and x < math.inf]
         low = math.floor(min(exponents, default=0))
         decades = low, max(math.ceil(max(exponents, default=0)), low + 1)
-        meaning = (
-            f"As each backward pass gave it, before any clip. A cell is the largest in its row{self._span()}."
-        )
+        meaning = f"As backward gave it, before any clip. A cell is the largest in its row{self._span()}."
         return self._census() + caption(meaning) + self._chart(_Map(rows, decades, True))
 
     def updates(self) -> str:
         if not (rows := self._data.updates[0]):
             return ""
         meaning = (
-            "The norm of a step over that of the layer's largest parameter; about 0.001 is usual. It is measured "
-            f"only in steps that are examined in full. A cell is the largest in its row{self._span()}."
+            "The norm of a step over that of the layer's weights; about 0.001 is usual. It is measured "
+            f"only in steps that are examined in full, or logged. A cell is the largest in its row{self._span()}."
         )
         return caption(meaning) + self._chart(_Map(rows, _USUAL_RATIOS, False))
 
