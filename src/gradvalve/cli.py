@@ -40,11 +40,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _step(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not the number of a step. Write, say, --from-step 5000."
+        )
+    return int(text)
+
+
 def _add_doctor(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="run a script, and name the lines that break its gradients",
-        usage="gradvalve doctor [--json FILE] [--html FILE] [--steps N] (script.py | -m module) [args ...]",
+        usage="gradvalve doctor [--json FILE] [--html FILE] [--from-step N] [--steps N] "
+        "(script.py | -m module) [args ...]",
         description="Runs a training script as it is, and names the lines that break its gradients.",
         epilog="The report ends by saying whether the run is learning, and what was not checked. Exit status: "
         "0 if nothing was found, 1 if there are findings, 2 if the script failed or ran no backward pass, or if "
@@ -53,7 +62,14 @@ def _add_doctor(commands: Any) -> None:
     )
     parser.add_argument("--json", metavar="FILE", help="write the findings as JSON")
     parser.add_argument("--html", metavar="FILE", help="write one page with the findings and charts")
-    parser.add_argument("--steps", metavar="N", type=_positive, help="stop after N optimizer steps")
+    parser.add_argument(
+        "--from-step",
+        metavar="N",
+        type=_step,
+        default=0,
+        help="run at full speed until step N, counted from 0",
+    )
+    parser.add_argument("--steps", metavar="N", type=_positive, help="stop after watching N optimizer steps")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("target", metavar="script.py", help="all that follows it is the script's own")
 
@@ -62,7 +78,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """The command's own arguments, up to the script's name, and the script's, which argparse must not see."""
     position = 1
     while position < len(words) and words[position].startswith("-"):
-        position += 2 if words[position] in ("--json", "--html", "--steps") else 1
+        position += 2 if words[position] in ("--json", "--html", "--steps", "--from-step") else 1
     return words[: position + 1], words[position + 1 :]
 
 
@@ -84,4 +100,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     from gradvalve.diagnosis.command import run_script
 
-    return run_script(options.target, theirs, options.is_module, options.json, options.html, options.steps)
+    reports, steps = (options.json, options.html), (options.steps, options.from_step)
+    return run_script(options.target, theirs, options.is_module, *reports, *steps)

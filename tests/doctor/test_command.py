@@ -253,3 +253,47 @@ def test_children_end_as_they_would_and_a_bare_except_cannot_outlast_the_steps(t
     assert result.returncode == 0 and "Traceback" not in result.stderr
     assert "ends -15 7" in result.stdout and "stopped after 3 steps" in result.stdout
     assert result.stdout.count("No findings") == 1
+
+
+LATE_NAN = """\
+import torch
+w, v = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+{made}
+for step in range(40):
+    print(step, torch.overrides._get_current_function_mode() is not None)
+    w.grad = v.grad = None
+    loss = v.square().sum() * (float("inf") if scaled and step == 3 else 1)
+    loss = loss + (w * (step != 30)).sqrt().sum()
+    {stepped}
+"""
+WAYS_TO_STEP = {
+    "one": ("scaled, opt = 0, torch.optim.SGD([w, v], 1e-3)", "loss.backward(), opt.step()"),
+    "two": (
+        "scaled, a, b = 0, torch.optim.SGD([w], 1e-3), torch.optim.Adam([v])",
+        "loss.backward(), a.step(), b.step()",
+    ),
+    "closure": ("scaled, opt = 0, torch.optim.SGD([w, v], 1e-3)", "opt.step(loss.backward)"),
+    "scaler": (
+        "scaled, opt, s = 1, torch.optim.SGD([w, v], 1e-3), torch.amp.GradScaler('cpu')",
+        "s.scale(loss).backward(), s.step(opt) if step != 30 else opt.step(), s.update(64.0)",
+    ),
+    "by hand": ("scaled = 0", "loss.backward(), w.data.sub_(1e-3 * w.grad), v.data.sub_(1e-3 * v.grad)"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STEP)
+@pytest.mark.parametrize("first", [4, 30])
+def test_from_step_watches_nothing_before_it_and_names_the_scripts_own_step(doctor, tmp_path, way, first):
+    source = LATE_NAN.format(**dict(zip(("made", "stepped"), WAYS_TO_STEP[way], strict=True)))
+    status, out, _ = doctor(source, "--from-step", str(first), "--json", "a.json", "--html", "a.html")
+    assert status == 1 and f"The first {first} steps ran unwatched" in out
+    assert out.splitlines()[:40] == [f"{step} {step >= first}" for step in range(40)]
+    (finding,) = json.loads((tmp_path / "a.json").read_text())["findings"]
+    assert (finding["line"], finding["step"]) == (8, 30)
+
+
+def test_from_step_with_steps_and_past_the_end(doctor):
+    status, out, _ = doctor(FOREVER, "--from-step=5", "--steps", "3")
+    assert (status, out.count("stepped\n")) == (1, 8)
+    status, out, _ = doctor(HEALTHY, "--from-step", "9")
+    assert status == 2 and "ended after 1 step," in out

@@ -101,7 +101,10 @@ def test_the_hybrid_with_one_rate_keeps_its_groups():
     assert len(chain.param_groups) == 1
     train(theirs, *torchs(theirs, (0.01, 0.01), (0.05, 0.05)))
     assert_same_moves(train(ours, chain), theirs, weights_of())
-    assert [sorted(chain.state[w]) for w in ours[:2]] == [["momentum_buffer"], ["exp_avg", "exp_avg_sq", "step"]]
+    assert [sorted(chain.state[w]) for w in ours[:2]] == [
+        ["momentum_buffer"],
+        ["exp_avg", "exp_avg_sq", "step"],
+    ]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -166,7 +169,9 @@ def test_a_checkpoint_that_was_routed_otherwise_is_refused():
     weights = weights_of([(2, 2), (3, 3)])
     train(weights, first := Chain(weights, Route(lambda w: len(w) == 2, Muon(), Adam()), LR(1)))
     with pytest.raises(ValueError, match="keeps the state"):
-        Chain(weights, Route(lambda w: len(w) == 3, Muon(), Adam()), LR(1)).load_state_dict(first.state_dict())
+        Chain(weights, Route(lambda w: len(w) == 3, Muon(), Adam()), LR(1)).load_state_dict(
+            first.state_dict()
+        )
 
 
 def test_a_skip_holds_for_both_sides_and_missing_gradients_are_left_out():
@@ -175,7 +180,9 @@ def test_a_skip_holds_for_both_sides_and_missing_gradients_are_left_out():
     train(weights, chain, before=lambda: weights[1].grad.fill_(math.nan))
     assert not chain.state
     train(weights[:1], chain, before=lambda: [setattr(weight, "grad", None) for weight in weights[1:]])
-    assert [not torch.equal(*pair) for pair in zip(weights, weights_of(), strict=True)] == [True] + [False] * 6
+    assert [not torch.equal(*pair) for pair in zip(weights, weights_of(), strict=True)] == [True] + [
+        False
+    ] * 6
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,12 @@ def model_and(count, fused=False):
 
 
 def rules():
-    return [gv.SkipNonFinite(), gv.SkipSpike(warmup=3), gv.AdaGC(warmup=2), gv.ClipNorm(lambda n: 1 / (n + 1))]
+    return [
+        gv.SkipNonFinite(),
+        gv.SkipSpike(warmup=3),
+        gv.AdaGC(warmup=2),
+        gv.ClipNorm(lambda n: 1 / (n + 1)),
+    ]
 
 
 FACTORS = [1, 1, math.nan, 1, 1, 300, 1, 1]
@@ -133,7 +138,11 @@ def test_the_other_places_params_a_chain_and_removal():
     def run(count):
         model, optimizers = model_and(count)
         optimizers[-1] = Chain(optimizers[-1].param_groups[0]["params"], Adam(), LR(0.05))
-        late = {"updates": gv.ClipValue(0.01), "weights": gv.ClipRMS(0.2), "state": {"exp_avg": gv.Scale(0.9)}}
+        late = {
+            "updates": gv.ClipValue(0.01),
+            "weights": gv.ClipRMS(0.2),
+            "state": {"exp_avg": gv.Scale(0.9)},
+        }
         with gv.attach(optimizers, grads=gv.ClipNorm(0.1), params=model[0], **late):
             train(model, optimizers, in_order, [1, 2, 3])
         assert not any("_gradvalve_hooks" in vars(optimizer) for optimizer in optimizers)

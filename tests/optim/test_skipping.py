@@ -52,7 +52,9 @@ def by_formula(norms, z, window, warmup, patience):
     history, skipped, taken = [], [], []
     for norm in norms:
         recent = np.array(history[-window:])
-        is_spike = len(recent) >= warmup and norm > recent.mean() + z * max(recent.std(), 0.05 * recent.mean())
+        is_spike = len(recent) >= warmup and norm > recent.mean() + z * max(
+            recent.std(), 0.05 * recent.mean()
+        )
         taken.append(not is_spike)
         history, skipped = (history, [*skipped, norm]) if is_spike else ([*history, norm], [])
         if len(skipped) == patience:

@@ -31,6 +31,7 @@ Patches that last while the doctor watches:
     watch_scalers           `GradScaler.scale`, `get_scale`, `unscale_` and `step`
     watch_function_rules    `apply` of our own rules that run a plain function, to learn whether it clips
     _rebind                 the `clip_grad_*` functions, in every module that has imported them
+    __enter__               the engine, `add_param_group` and `GradScaler.step`, to count steps until `--from-step`
     run_script              `os._exit`, so that the command still reports
     _signal                 the SIGTERM handler, likewise
     _run_as_main            `__main__`, with `sys.argv` and `sys.path`, to run the script as Python would

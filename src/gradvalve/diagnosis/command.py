@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from gradvalve._torch.patches import Patch
 from gradvalve.diagnosis import script
+from gradvalve.diagnosis.capture.waiting import Countdown
 from gradvalve.diagnosis.capture.watch import StopScript
 from gradvalve.diagnosis.findings import counted
 from gradvalve.diagnosis.report import Report, terminal
@@ -24,7 +25,13 @@ class _Terminated(BaseException):
 
 
 def run_script(
-    target: str, arguments: list[str], is_module: bool, json: str | None, html: str | None, steps: int | None
+    target: str,
+    arguments: list[str],
+    is_module: bool,
+    json: str | None,
+    html: str | None,
+    steps: int | None,
+    first_step: int = 0,
 ) -> int:
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
     session = Session(steps, f"{target}, rank {rank}" if rank else target)
@@ -51,7 +58,11 @@ def run_script(
         leave(finish(status != 0) if os.getpid() == process else status)
 
     try:
-        with session.watching(), _signal(signal.SIGTERM, _terminate), Patch(os, "_exit", hard_exit):
+        with (
+            _watching_from(session, first_step),
+            _signal(signal.SIGTERM, _terminate),
+            Patch(os, "_exit", hard_exit),
+        ):
             (script.run_module if is_module else script.run_file)(target, arguments, session.watch.frames)
             _join_threads()
     except script.CannotRunError as error:
@@ -75,6 +86,25 @@ def run_script(
         session.remarks.append(f"The script {ending}. This report covers what ran until then.")
         return finish(True)
     return finish(False)
+
+
+@contextlib.contextmanager
+def _watching_from(session: Session, first_step: int) -> Iterator[None]:
+    def begin(step: int) -> None:
+        session.watch.run.first_step = step
+        stack.enter_context(session.watching())
+
+    with contextlib.ExitStack() as stack:
+        countdown = Countdown(first_step, begin)
+        stack.enter_context(countdown if first_step else session.watching())
+        try:
+            yield
+        finally:
+            if first_step and not session.watch.run.passes:
+                session.remarks.append(
+                    f"The script ended after {counted(countdown.steps, 'step')}, and the doctor was to watch from "
+                    f"step {first_step:,}, counted from 0 at the script's start."
+                )
 
 
 def _for_rank(name: str, rank: str | None) -> Path:

@@ -62,6 +62,7 @@ class Conclusions(NamedTuple):
     verdict: str = ""  # Whether the run is learning.
     unchecked: Sequence[str] = ()
     is_complete: bool = True  # False if a check failed or could tell nothing, so that the run is not clean.
+    first_step: int = 0  # Where the doctor began to watch. The charts count from there.
 
     def summary(self) -> str:
         if not (self.findings or self.passes):

@@ -1,6 +1,7 @@
 """One doctor: the capture, with every check and the history listening to it."""
 
 import contextlib
+import dataclasses
 import importlib
 import pkgutil
 from collections.abc import Iterator
@@ -49,13 +50,21 @@ class Session:
                 found += watch.guarded(lambda check: list(check.conclude()), check) or ()
             self._verdict = watch.guarded(self._history.verdict) or ""
             self._final = None if watch.is_open else found
-        findings = ranked([one for one in found if isinstance(one, Finding)])
+        first, findings = watch.run.first_step, ranked([one for one in found if isinstance(one, Finding)])
+        findings = [dataclasses.replace(one, step=first + one.step) for one in findings]
         obstacles = list(self._obstacles())
         notes = [*self.remarks, *(one for one in found if isinstance(one, str)), *obstacles]
         gaps = [one for one in found if isinstance(one, Unchecked)]
         unchecked = [*self.remarks, *obstacles, *gaps, *self._limits()]
         return Conclusions(
-            self._title, *self.progress(), findings, notes, self._verdict, unchecked, not watch.failures
+            self._title,
+            *self.progress(),
+            findings,
+            notes,
+            self._verdict,
+            unchecked,
+            not watch.failures,
+            first,
         )
 
     def _obstacles(self) -> Iterator[str]:
@@ -75,6 +84,8 @@ class Session:
             yield "The run was cut short. This report covers what ran until then."
         if not run.passes:
             return
+        if run.first_step:
+            yield f"The first {counted(run.first_step, 'step')} ran unwatched, as asked."
         if not run.step_calls:
             why = "No optimizer took a step" if run.weights.saw_optimizer else "No optimizer was seen"
             yield f"{why}, so learning rates and the sizes of updates were not checked."

@@ -16,6 +16,7 @@ from gradvalve.diagnosis.capture.events import PassEnded
 from gradvalve.diagnosis.capture.side_effects import Journal
 from gradvalve.diagnosis.findings import Finding, Line
 from gradvalve.diagnosis.session import Session
+from gradvalve.engine import storage
 from gradvalve.engine.stats import counts_restored
 from gradvalve.monitoring.calls import Call, RandomStates, Recorder, SavedBuffer, copied, loss_in
 
@@ -50,13 +51,14 @@ def replay(recorder: Recorder, weights: list[Tensor], scaler: Any) -> list[Outco
     with contextlib.ExitStack() as undo:
         undo.callback(RandomStates(first.devices, generators).restore)
         undo.callback(_set_gradients, weights, [weight.grad for weight in weights])
-        for block in (suspended(), counts_restored(), warnings.catch_warnings(record=True), journal.undo):
+        for block in (suspended(), counts_restored(), warnings.catch_warnings(record=True)):
             undo.enter_context(block)
-        journal.note_objects()
         for buffer in recorder.buffers.values():
             undo.enter_context(_as_it_was(buffer))
         if scaler is not None:
             undo.enter_context(_holding(amp.live_scale(scaler), 1.0))
+        undo.enter_context(journal.undo)
+        journal.note_objects()
         replicas, outcomes = parallel.replicating_modules(weights), []
         for call in recorder.calls:
             _set_gradients(weights, [None] * len(weights))
@@ -85,11 +87,16 @@ def _holding(tensor: Tensor, values: Tensor | float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_it_was(buffer: SavedBuffer) -> Iterator[None]:
-    """The journal puts back which tensor the module has under that name."""
-    buffer.table[buffer.name] = tensor = buffer.tensor
-    is_alike = tensor.shape == buffer.values.shape and tensor.layout is torch.strided
-    with _holding(tensor, buffer.values) if is_alike and tensor.is_contiguous() else contextlib.nullcontext():
-        yield
+    tensor, present = buffer.tensor, buffer.table.get(buffer.name)
+    is_writable = tensor.layout is torch.strided and not storage.overlapping([tensor])
+    try:
+        buffer.table[buffer.name] = tensor
+        with contextlib.ExitStack() as undo:
+            if is_writable and tensor.shape == buffer.values.shape and not tensor.is_inference():
+                undo.enter_context(_holding(tensor, buffer.values))
+            yield
+    finally:
+        buffer.table[buffer.name] = present
 
 
 def _examine(call: Call, journal: Journal) -> Outcome:

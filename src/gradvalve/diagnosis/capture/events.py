@@ -27,6 +27,7 @@ class Run:
     def __init__(self, weights: WeightRegistry) -> None:
         self.weights = weights
         self.step = 0  # The optimizer step that is under way. With no optimizer, each backward pass is one.
+        self.first_step = 0  # The script's own number for step 0, which a report adds to each that it names.
         self.passes = 0
         self.examined_passes = 0  # Those that have ended with a `BackwardEnded`.
         self.is_examining = True  # Whether the step that is under way is examined.

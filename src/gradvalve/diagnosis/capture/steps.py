@@ -187,7 +187,8 @@ class StepWatcher:
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         watch, stepper = self._watch, self._stepper_of(optimizer)
-        if watch.is_open and not (stepper.calls_super and in_nested_step(optimizer)):
+        # The doctor may have begun to watch in the middle of this step.
+        if watch.is_open and stepper.is_under_way and not (stepper.calls_super and in_nested_step(optimizer)):
             watch.is_stepping = stepper.is_under_way = False
             watch.guarded(self._end, optimizer, stepper)
             watch.mode.put_back()

@@ -154,7 +154,11 @@ class DeadGradient(Check):
                 by_line.setdefault(line or death.line, []).append(weight)
         for line, weights in by_line.items():
             death = min((self._deaths[weight] for weight in weights), key=lambda death: death.first_step)
-            since = f"from step {death.first_step} on" if death.was_alive else "in every step"
+            since = (
+                f"from step {self.run.first_step + death.first_step} on"
+                if death.was_alive
+                else "in every step"
+            )
             if death.zeros:
                 names = self.run.weights.names(death.zeros)
                 why, fix = _zero_start.explained(

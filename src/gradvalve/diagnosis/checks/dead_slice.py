@@ -118,7 +118,11 @@ class DeadSlice(Check):
                 by_line.setdefault(dead.cause.line, []).append(weight)
         for line, weights in by_line.items():
             dead = self._slices[weights[0]]
-            since = "in every step" if dead.is_from_start else f"from step {dead.first_step} on"
+            since = (
+                "in every step"
+                if dead.is_from_start
+                else f"from step {self.run.first_step + dead.first_step} on"
+            )
             rows = sorted(dead.rows or ())
             part = f"{len(rows)} of the {dead.size} outputs of {{names}} (from index {rows[0]})"
             zero = "zero" if dead.cause.rounding else "exactly zero"

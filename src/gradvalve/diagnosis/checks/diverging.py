@@ -165,8 +165,8 @@ class Diverging(Check):
             elif blame is not None and harm and self._is_the_rates_doing(curve, blame.rise):
                 if self._is_a_trial(curve, blame):
                     yield (
-                        f"The updates of {blame.line} drove the loss up from step {blame.rise.step}. That looks "
-                        "like a search for the learning rate, so it is no finding."
+                        f"The updates of {blame.line} drove the loss up from step "
+                        f"{self.run.first_step + blame.rise.step}. That looks like a search for the learning rate, so it is no finding."
                     )
                 else:
                     found.setdefault(blame.line, self._of_rate(curve, blame, harm))
@@ -243,7 +243,8 @@ class Diverging(Check):
     def _of_outlier(self, curve: LossCurve, outlier: Outlier) -> Finding:
         end = "in NaN or inf" if curve.has_overflowed else f"near {curve.level:.3g}"
         message = (
-            f"The batch of step {outlier.step} is an outlier: its loss is {outlier.loss:.3g}, and its gradient is "
+            f"The batch of step {self.run.first_step + outlier.step} is an outlier: its loss is "
+            f"{outlier.loss:.3g}, and its gradient is "
             f"{outlier.norm / (outlier.usual_norm or outlier.norm):,.0f} times the usual. The update of {{names}} has "
             f"done lasting harm: the loss was near {outlier.level:.3g} before it, and ends {end}."
         )

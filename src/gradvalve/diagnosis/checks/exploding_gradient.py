@@ -133,8 +133,8 @@ class ExplodingGradient(Check):
             way = "this layer's timesteps" if one.is_layer else f"{one.repeats:,} repeats of this call"
             if self._has_passed(one):
                 yield (
-                    f"In step {one.step} the gradient grew by a factor of {one.growth:.1e} through {one.line}. "
-                    "That did not last, and the run went on to learn."
+                    f"In step {self.run.first_step + one.step} the gradient grew by a factor of {one.growth:.1e} "
+                    f"through {one.line}. That did not last, and the run went on to learn."
                 )
                 continue
             message = (

@@ -23,7 +23,7 @@ def verdict_on(run: Run, losses: list[tuple[Line, Series]], tally: Tally, optimi
     for index in shown[:_MOST_DESCRIBED]:
         (line, trend), series = trends[index], losses[index][1]
         name = "the loss" if len(trends) == 1 else f"the loss at {line}"
-        clauses.append(f"{name} {_described(trend, series)}")
+        clauses.append(f"{name} {_described(trend, series, run.first_step)}")
     if len(shown) > _MOST_DESCRIBED:
         clauses.append(f"there are {len(shown) - _MOST_DESCRIBED} more")
     clauses = clauses or ["no loss could be read from the backward passes"]
@@ -68,10 +68,10 @@ def _has_blown_up(trend: Trend) -> bool:
     return not trend.has_negatives and trend.end > _BLOW_UP * max(trend.start, 1.0)
 
 
-def _described(trend: Trend, series: Series) -> str:
+def _described(trend: Trend, series: Series, first_step: int) -> str:
     start, end = _number(trend.start), _number(trend.end)
     if trend.direction is Direction.NONFINITE:
-        return f"has been NaN or inf since step {series.nonfinite_since:,}"
+        return f"has been NaN or inf since step {first_step + series.nonfinite_since:,}"
     if trend.direction is Direction.TOO_SHORT:
         return f"was {start}" if start == end else f"went from {start} to {end}"
     if trend.direction is Direction.REBOUNDED:

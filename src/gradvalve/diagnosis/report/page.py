@@ -1,5 +1,6 @@
 """The report as HTML: no script, nothing fetched, and styles that stay inside it in a notebook."""
 
+import dataclasses
 import linecache
 from collections.abc import Sequence
 
@@ -29,14 +30,16 @@ def document(title: str, body: str) -> str:
 def fragment(found: Conclusions, data: Charts) -> str:
     last_steps = [curve.points[-1].step for curve in (*data.losses, *data.rates)]
     steps = max(1, found.steps, *last_steps)
-    maps = layer_map.LayerMaps(data, found.findings, steps)
+    marked = [dataclasses.replace(one, step=one.step - found.first_step) for one in found.findings]
+    maps = layer_map.LayerMaps(data, marked, steps)
     parts = [
         f'<h1>gradvalve doctor <span class="soft">{text(found.title)}</span></h1><p>{text(found.summary())}</p>',
         _verdict(found),
         *(caption(note) for note in found.other_notes()),
         *(_finding(rank, finding) for rank, finding in enumerate(found.findings, 1)),
-        _section("Loss", _curves(data.losses, found.findings, steps, is_rate=False)),
-        _section("Learning rate", _curves(data.rates, found.findings, steps, is_rate=True)),
+        caption(f"In the charts, 0 is the run's step {found.first_step:,}.") if found.first_step else "",
+        _section("Loss", _curves(data.losses, marked, steps, is_rate=False)),
+        _section("Learning rate", _curves(data.rates, marked, steps, is_rate=True)),
         _section("Gradient norm by layer and step", maps.gradients()),
         _section("Gradient norm back through time", _profiles(data)),
         _section("Update-to-weight ratio", maps.updates()),
