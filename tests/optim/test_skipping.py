@@ -190,7 +190,7 @@ def test_a_skip_that_comes_too_late_is_an_error_and_moves_nothing(place):
 def test_may_skip_is_set_by_a_call_of_skip_alone():
     class HasItsOwn(gv.Rule):
         def apply(self, tensors, context):
-            return tensors[self.skip :] + ["skip"]
+            return [*tensors[self.skip :], "skip"]
 
     assert SkipsAt.may_skip and not HasItsOwn.may_skip and not gv.ClipNorm.may_skip
 

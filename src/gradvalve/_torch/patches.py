@@ -16,7 +16,9 @@ Patches that follow from a call of the user's:
     start                the SIGINT handler, for the length of an optimizer step
     edit_tangents        the `backward` of each graph that our backends compile, to give it the arriving masks
     tell_of_skips        `GradScaler.step`, while there is a monitor, since a step that it skips runs no hook
-    on_train_begin       one Hugging Face trainer's `training_step`, to declare its loss scale
+    on_train_begin       one Hugging Face trainer's `training_step`, to declare its loss scale and record it
+    on_train_batch_start one Lightning strategy's `training_step`, to record it for a monitor
+    _logging_nothing     one Lightning module's `log`, for the length of a replay
     _before              one accelerator's `backward` and clipping methods, likewise
 
 Patches that last while the doctor watches:

@@ -17,9 +17,11 @@ __all__ = ["GradvalveCallback"]
 class GradvalveCallback(CallbackBase):
     """Attaches rules to prepared optimizers and declares the accelerator's loss scale, until `remove()`.
 
-    Make it after `prepare` and before `load_state`. It is also a context manager. `grads`, `updates`, `state`
-    and `params` are those of `gv.attach`. `watch` names more rules to log, such as those of hooks. Limits
-    inside backprop apply to the gradient of the loss that is passed to `accelerator.backward`.
+    Make it after `prepare` and before `load_state`. It is also a context manager.
+    `grads`, `updates`, `weights`, `state` and `params` are those of `gv.attach`, and `rules` is a list of dicts of
+    them, for further sets of parameters. `watch` names more rules to log, such as those of hooks. With a `monitor`,
+    its incidents need no decorator. Limits inside backprop apply to the gradient of the loss that is passed to
+    `accelerator.backward`.
 
     >>> from accelerate import Accelerator
     >>> from gradvalve.integrations.accelerate import GradvalveCallback
@@ -31,7 +33,7 @@ class GradvalveCallback(CallbackBase):
 
     def __init__(self, accelerator: Accelerator, *optimizers: Optimizer, **rules: Any) -> None:
         super().__init__(**rules)
-        if not isinstance(accelerator, Accelerator) or (self._arguments and not optimizers):
+        if not isinstance(accelerator, Accelerator) or ((self._arguments or self._sets) and not optimizers):
             raise TypeError(
                 "GradvalveCallback takes the accelerator, then the optimizer. "
                 "Write GradvalveCallback(accelerator, optimizer, grads=rule)."
@@ -46,13 +48,21 @@ class GradvalveCallback(CallbackBase):
         share = torch.tensor(1 / accelerator.gradient_accumulation_steps, dtype=torch.float64, device="cpu")
         self._undo.callback(TrainerScale(accelerator.scaler, share).close)
 
-        def follow_accumulation() -> None:
+        def follow_accumulation(*args: Any, **kwargs: Any) -> None:
             if share.item() != 1 / accelerator.gradient_accumulation_steps:
                 share.fill_(1 / accelerator.gradient_accumulation_steps)
 
         self._before("backward", follow_accumulation)
         self._before("clip_grad_norm_", self._warn_of_the_call)
         self._before("clip_grad_value_", self._warn_of_the_call)
+        if self._link is not None:
+            self._link.start(None, lambda values, step: accelerator.log(values, step=step))
+            self._undo.callback((calls := self._link.model_calls()).remove)
+
+            def note_loss(loss: torch.Tensor, **options: Any) -> None:
+                calls.before_backward(loss, 1 / accelerator.gradient_accumulation_steps, accelerator.scaler)
+
+            self._before("backward", note_loss)
 
     def log(self, step: int | None = None) -> None:
         """Sends `stats()` to the accelerator's trackers."""
@@ -68,15 +78,15 @@ class GradvalveCallback(CallbackBase):
     def __exit__(self, *error: object) -> None:
         self.remove()
 
-    def _warn_of_the_call(self) -> None:
+    def _warn_of_the_call(self, *args: Any, **kwargs: Any) -> None:
         self._warn_of_clipping("The accelerator's clip_grad_norm_ or clip_grad_value_", "Remove that call.")
 
-    def _before(self, name: str, action: Callable[[], None]) -> None:
+    def _before(self, name: str, action: Callable[..., None]) -> None:
         method = getattr(self._accelerator, name)
 
         def preceded(*args: Any, **kwargs: Any) -> Any:
             if patch.is_active:
-                action()
+                action(*args, **kwargs)
             return method(*args, **kwargs)
 
         patch = self._undo.enter_context(Patch(self._accelerator, name, preceded))

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -13,8 +13,12 @@ from gradvalve.engine.rule import RuleLike
 from gradvalve.engine.scaling import loss_scale
 from gradvalve.optim import histories
 from gradvalve.optim.attach import OptimizerHandle, attach, stepping_optimizer
-from gradvalve.optim.parameters import Parameters
+from gradvalve.optim.parameters import Parameters, listed, members
 from gradvalve.rules import Rule
+
+if TYPE_CHECKING:
+    from gradvalve.monitoring import Monitor
+    from gradvalve.monitoring.trainers import TrainerLink
 
 
 class TrainerScale:
@@ -49,14 +53,21 @@ class CallbackBase:
         state: Mapping[str, RuleLike] | None = None,
         params: Parameters | None = None,
         watch: Mapping[str, Rule] | None = None,
+        weights: RuleLike | None = None,
+        rules: Sequence[Mapping[str, Any]] = (),
+        monitor: "Monitor | None" = None,
     ) -> None:
         if watch is not None and not (
             isinstance(watch, Mapping) and all(isinstance(rule, Rule) for rule in watch.values())
         ):
             raise TypeError('watch takes rules by name. Write, say, watch={"gates": lstm.gate_grad}.')
-        # The rules may be attached more than once, and an iterator can be read only once.
-        given = {"grads": grads, "updates": updates, "state": state, "params": _lasting(params)}
-        self._arguments: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        given = {"grads": grads, "updates": updates, "state": state, "params": params, "weights": weights}
+        self._arguments, self._sets = _lasting(given), _checked_sets(rules)
+        self._link: TrainerLink | None = None
+        if monitor is not None:
+            from gradvalve.monitoring import trainers
+
+            self._link = trainers.TrainerLink(monitor)
         self._watched = dict(watch or {})
         self._optimizers: list[Optimizer] = []
         self._handles: list[OptimizerHandle] = []
@@ -71,15 +82,20 @@ class CallbackBase:
                     values[f"gradvalve/{name}/{field}"] = float(value)
         return values
 
+    def _stats_among(self, callbacks: Sequence[object]) -> dict[str, float]:
+        """The first of a trainer's callbacks logs for all, so that no value is logged twice."""
+        ours = [callback for callback in callbacks if isinstance(callback, CallbackBase)] or [self]
+        return {key: x for one in ours for key, x in one.stats().items()} if ours[0] is self else {}
+
     def _attach(self, optimizers: Sequence[Any], model: object = None, *, resumed: bool = False) -> None:
         """The rules stay attached when training ends, so that a later checkpoint has their histories."""
         given = {stepping_optimizer(optimizer): optimizer for optimizer in optimizers}
         fresh = [optimizer for optimizer in given if optimizer not in self._optimizers]
         lost = resumed and any(histories.KEY not in optimizer.param_groups[0] for optimizer in fresh)
         with contextlib.ExitStack() as undo:
-            self._handles = [
-                undo.enter_context(attach(given[o], **self._arguments)) for o in fresh if self._arguments
-            ]
+            calls = [(o, self._arguments) for o in fresh if self._arguments]
+            calls += [call for one in self._sets if fresh for call in _shares(one, list(given), fresh)]
+            self._handles = [undo.enter_context(attach(given[o], **arguments)) for o, arguments in calls]
             undo.pop_all()
         self._optimizers = list(given)
         for optimizer in fresh:
@@ -93,13 +109,7 @@ class CallbackBase:
             )
 
     def _rules(self) -> dict[str, Rule]:
-        rules: dict[str, Rule] = {}
-        for i, optimizer in enumerate(self._optimizers):
-            rules |= {
-                f"{key}/optimizer{i}" if i else key: rule
-                for key, rule in histories.rules_of(optimizer).items()
-            }
-        return rules
+        return histories.labelled_rules(self._optimizers)
 
     def _warn_of_clipping(self, setting: str, remedy: str) -> None:
         if any(key.startswith(("grads/", "chain/")) for key in self._rules()):
@@ -125,5 +135,32 @@ def check_accelerator(accelerator: Any) -> None:
         refuse_engine("LOMO")
 
 
-def _lasting(params: Any) -> Any:
-    return list(params) if hasattr(params, "__next__") else params
+def _lasting(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are given. The rules may be attached more than once, and an iterator can be read only once."""
+    return {name: list(x) if hasattr(x, "__next__") else x for name, x in arguments.items() if x is not None}
+
+
+def _checked_sets(sets: Any) -> list[dict[str, Any]]:
+    known = {"grads", "updates", "state", "params", "weights"}
+    if not (
+        isinstance(sets, (list, tuple)) and all(isinstance(x, Mapping) and x.keys() <= known for x in sets)
+    ):
+        raise TypeError(
+            "rules takes a list of dicts, each with the arguments of one gv.attach. "
+            'Write, say, rules=[{"params": model.head, "grads": gv.ClipNorm(0.1)}].'
+        )
+    return list(map(_lasting, sets))
+
+
+def _shares(arguments: dict[str, Any], optimizers: list[Optimizer], fresh: list[Optimizer]) -> list[Any]:
+    """The calls of `attach` for one set: an optimizer gets the part of its parameters that it holds."""
+    if "params" not in arguments or len(optimizers) == 1:
+        return [(optimizer, arguments) for optimizer in fresh]
+    held = {optimizer: {id(member.weight) for member in members(optimizer)} for optimizer in optimizers}
+    weights = listed(arguments["params"], "rules")
+    if any(w.requires_grad and not any(id(w) in own for own in held.values()) for w in weights):
+        raise ValueError(
+            "rules names parameters that none of the trainer's optimizers holds. Leave those out."
+        )
+    shares = ((optimizer, [w for w in weights if id(w) in held[optimizer]]) for optimizer in fresh)
+    return [(optimizer, {**arguments, "params": own}) for optimizer, own in shares if own]

@@ -14,8 +14,9 @@ __all__ = ["GradvalveCallback"]
 class GradvalveCallback(CallbackBase, TrainerCallback):
     """Attaches rules to the trainer's optimizer, declares its loss scale and logs the rules' stats.
 
-    `grads`, `updates`, `state` and `params` are those of `gv.attach`. `watch` names more rules to log, such
-    as those of hooks. Limits inside backprop apply to the gradient of one micro-batch's mean loss.
+    `grads`, `updates`, `weights`, `state` and `params` are those of `gv.attach`, and `rules` is a list of dicts of
+    them, for further sets of parameters. `watch` names more rules to log, such as those of hooks. With a `monitor`,
+    its incidents need no decorator. Limits inside backprop apply to the gradient of one micro-batch's mean loss.
 
     >>> from gradvalve.integrations.transformers import GradvalveCallback
     >>> def add_rules(trainer):
@@ -40,10 +41,16 @@ class GradvalveCallback(CallbackBase, TrainerCallback):
             self._warn_of_clipping(f"max_grad_norm={args.max_grad_norm}", "Set max_grad_norm=0.")
         if not isinstance(trainer.training_step, _DeclaredStep):
             self._undo.enter_context(Patch(trainer, "training_step", _DeclaredStep(trainer)))
+        if self._link is not None:
+            self._link.start(state.global_step, lambda values, step: trainer.log(values))
+            declared: Any = trainer.training_step
+            self._undo.enter_context(Patch(declared, "step", self._link.replayable(declared.step)))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The reporters have already seen these logs, so the stats go in an entry of their own.
-        if "loss" in kwargs["logs"] and (stats := self.stats()):
+        if "loss" in kwargs["logs"] and (
+            stats := self._stats_among(self._trainer.callback_handler.callbacks)
+        ):
             self._trainer.log(stats)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -54,7 +61,7 @@ class _DeclaredStep:
     """Declares the loss scale around `training_step`. A callback could not, since no event follows an exception."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._step = trainer, trainer.training_step
+        self._trainer, self.step = trainer, trainer.training_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # It divides the loss by a count of its own, which is usually 1.
@@ -63,4 +70,4 @@ class _DeclaredStep:
             self._trainer.current_gradient_accumulation_steps * accelerator.gradient_accumulation_steps
         )
         with contextlib.closing(TrainerScale(accelerator.scaler, share)):
-            return self._step(*args, **kwargs)
+            return self.step(*args, **kwargs)

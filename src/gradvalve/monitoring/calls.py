@@ -19,7 +19,7 @@ from gradvalve._torch.tensors import buffer_table, version
 from gradvalve.engine import scaling
 
 MOST_CALLS = 1024
-_LARGE_INPUT = (
+LARGE_INPUT = (
     2**26
 )  # In bytes. A larger argument is more likely the data set than a batch, and is not copied.
 _LARGE_BUFFER = 2**16  # In elements. A larger buffer is copied anew only if it is known to have changed.
@@ -72,7 +72,7 @@ def copied(tree: Any) -> Any:
 
 def _copied_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and not isinstance(leaf, torch.nn.Parameter):
-        is_large = leaf.numel() * leaf.itemsize > _LARGE_INPUT
+        is_large = leaf.numel() * leaf.itemsize > LARGE_INPUT
         return (leaf.detach() if is_large else leaf.detach().clone()).requires_grad_(leaf.requires_grad)
     if isinstance(leaf, collections.UserDict):  # As a tokenizer's batch is.
         (result := copy.copy(leaf)).data = copied(leaf.data)
@@ -82,7 +82,7 @@ def _copied_leaf(leaf: Any) -> Any:
             f"A replayable function was given a {type(leaf).__name__}, from which a replay would take other batches, "
             "and take them away from the run. Draw the batch outside the function, and pass it in."
         )
-    is_array = type(leaf).__module__ == "numpy" and getattr(leaf, "nbytes", 0) <= _LARGE_INPUT
+    is_array = type(leaf).__module__ == "numpy" and getattr(leaf, "nbytes", 0) <= LARGE_INPUT
     return copy.copy(leaf) if is_array else leaf
 
 
@@ -112,7 +112,7 @@ class Recorder:
         self.calls: list[Call] = []
         self.dropped = 0  # The calls of this step beyond MOST_CALLS.
         self.buffers: dict[int, SavedBuffer] = {}  # As they were before the first call.
-        self.is_spent = False
+        self.is_spent = self.is_replaying = False
         self.depth = 0  # How many replayable calls are under way.
         self._witness: tuple[int, int, int] | None = None  # `_first_gradient`, as the last call left it.
         self._generators: list[torch.Generator] | None = None

@@ -132,13 +132,13 @@ class Incidents:
     def _replay(self, weights: list[Tensor], scaler: Any) -> list[Outcome]:
         if not self._recorder.calls:
             return []
-        self._recorder.depth += 1
+        self._recorder.depth, self._recorder.is_replaying = 1, True
         try:
             return replay(self._recorder, weights, scaler)
         except Exception as error:  # The other ranks are waiting for an answer.
             return [Outcome(None, problems=[f"could not be set up: {error!r}"])]
         finally:
-            self._recorder.depth -= 1
+            self._recorder.depth, self._recorder.is_replaying = 0, False
 
     def _incident_for(self, fault: Fault, found: Explanation, outcomes: dict[int, list[Outcome]]) -> Incident:
         first, step = found.findings[0], fault.step

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from gradvalve.kernels.numerics import joint_norm, moved
 from gradvalve.monitoring.layers import ABSENT, Layers, Norms, joined, norms_of
-from gradvalve.optim.histories import rules_of
-from gradvalve.rules import Rule
+from gradvalve.optim.histories import labelled_rules
 
 
 class Entry(NamedTuple):
@@ -32,15 +31,6 @@ class Entry(NamedTuple):
         named |= {"weight_norm": self.weight_norms, "rate": rates}
         total = {} if self.grad_norm is None else {"grad_norm": self.grad_norm}
         return total | {f"{kind}/{name}": x for kind, table in named.items() for name, x in table.items()}
-
-
-def labelled_rules(optimizers: Sequence[Optimizer]) -> dict[str, Rule]:
-    """By keys such as "grads/ClipNorm/0", to which all but the first optimizer add their number."""
-    return {
-        f"{key}/optimizer{i}" if i else key: rule
-        for i, optimizer in enumerate(optimizers)
-        for key, rule in rules_of(optimizer).items()
-    }
 
 
 class Window:
@@ -112,16 +102,17 @@ class Logger:
                 f"log must be a function of (values, step) or a TensorBoard writer, not {type(log).__name__}. "
                 "Write, say, log=wandb.log or log=SummaryWriter()."
             )
-        self._writer = log if hasattr(log, "add_scalar") else None
-        self._function: Callable[[dict[str, float], int], object] | None = None if self._writer else log
+        self._log = log
+        self.fallback: Callable[[dict[str, float], int], object] | None = None  # A trainer's.
         self._errors: set[type] = set()
 
     def __call__(self, values: dict[str, float], step: int) -> None:
         try:
-            if self._function is not None:
-                self._function(values, step)
-            for name, value in values.items() if self._writer is not None else ():
-                self._writer.add_scalar(name, value, step)  # type: ignore[union-attr]
+            if hasattr(self._log, "add_scalar"):
+                for name, value in values.items():
+                    self._log.add_scalar(name, value, step)
+            elif (log := self.fallback if self._log is None else self._log) is not None:
+                log(values, step)
         except Exception as error:
             if type(error) not in self._errors:
                 self._errors.add(type(error))

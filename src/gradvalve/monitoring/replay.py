@@ -17,11 +17,16 @@ from gradvalve.diagnosis.capture.side_effects import Journal
 from gradvalve.diagnosis.findings import Finding, Line
 from gradvalve.diagnosis.session import Session
 from gradvalve.engine import storage
+from gradvalve.engine.scaling import LossScale
 from gradvalve.engine.stats import counts_restored
 from gradvalve.monitoring.calls import Call, RandomStates, Recorder, SavedBuffer, copied, loss_in
 
 # The kinds that can explain one bad step. The others are about a whole run.
 _CAUSES = {"nonfinite-loss", "nonfinite-gradient", "masked-nan", "exploding-gradient", "wrong-gradient"}
+
+
+class FoundCause(Exception):
+    """Ends a replay that knows the cause of a NaN better than the doctor could."""
 
 
 @dataclasses.dataclass
@@ -108,13 +113,15 @@ def _examine(call: Call, journal: Journal) -> Outcome:
         loss = loss_in(call.function(*args, **kwargs))
         # A trainer runs the backward pass itself, on what the function returns.
         if outcome.line is None and isinstance(loss, Tensor) and loss.requires_grad:
-            loss.backward()
+            _scaled(loss, call.loss_scale).backward()
         return loss
 
     try:
         with call.surroundings(), session.watching():
             loss = journal.call(run)
         outcome.loss = loss.item() if isinstance(loss, Tensor) else loss
+    except FoundCause as cause:
+        return Outcome(outcome.first_loss, norm=math.nan, findings=list(cause.args))
     except Exception as error:
         outcome.problems.append(f"raised {error!r}")
     else:
@@ -124,3 +131,11 @@ def _examine(call: Call, journal: Journal) -> Outcome:
         f"made one of the doctor's checks fail ({x})" for x in session.watch.failures.values()
     ]
     return outcome
+
+
+def _scaled(loss: Tensor, declared: LossScale | None) -> Tensor:
+    for constant in declared.constants if declared else ():
+        loss = loss * constant.item()
+    for scaler in declared.scalers if declared else ():
+        loss = scaler.scale(loss)
+    return loss

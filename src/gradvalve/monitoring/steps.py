@@ -55,6 +55,10 @@ class StepFollower:
             self._handles += optimizers.observe(optimizer, self._before_step, self._after_step)
             tell_of_skips(self)
 
+    def count_from(self, step: int) -> None:
+        self.step = step
+        self._window.start_counting(self.optimizers)
+
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
@@ -111,8 +115,7 @@ class StepFollower:
         for weight in optimizer.param_groups[0]["params"][:1]:
             capture.refuse_host_reads(weight.device, "A monitored step", "Leave step() out of the graph.")
         if self.step is None:
-            self.step = max(map(_steps_so_far, self.optimizers))
-            self._window.start_counting(self.optimizers)
+            self.count_from(max(map(_steps_so_far, self.optimizers)))
         if (position := self.optimizers.index(optimizer)) in self._stepped:
             self._end_round()
         if (registry := histories.registry_of(optimizer)) is not None and not self._stepped:

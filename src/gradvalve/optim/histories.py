@@ -14,6 +14,7 @@ otherwise distributed checkpoints that were saved without it would not load.
 import itertools
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -217,3 +218,12 @@ def _check_histories(
 def rules_of(optimizer: Optimizer) -> dict[str, Rule]:
     """All the rules that are attached to it or chained in it, by keys such as "updates/ClipValue/0"."""
     return getattr(registry_of(optimizer), "rules", {})
+
+
+def labelled_rules(optimizers: Sequence[Optimizer]) -> dict[str, Rule]:
+    """By keys such as "grads/ClipNorm/0", to which all but the first optimizer add their number."""
+    return {
+        f"{key}/optimizer{i}" if i else key: rule
+        for i, optimizer in enumerate(optimizers)
+        for key, rule in rules_of(optimizer).items()
+    }

@@ -53,7 +53,8 @@ class Journal:
             self.undo.callback(generator.set_state, generator.get_state())
         for tensor in tensors_in([given.get(name) for name in (*signature.written, *_UNDECLARED_WRITES)]):
             storage = storage_of(tensor)
-            if not signature.is_inplace_view and (storage is None or storage not in self._temporaries):
+            is_lasting = storage is None or (storage not in self._temporaries and storage.nbytes() > 0)
+            if is_lasting and not signature.is_inplace_view:
                 self.undo.callback(_restore_values, tensor, tensor.clone())
         result = operator(*args, **kwargs)
         if not (signature.is_view or signature.written):

@@ -18,7 +18,7 @@ from gradvalve._torch.patches import Patch
 
 
 class Countdown:
-    """Calls `then` with the count, once, right after the last of so many steps. With no optimizer, each backward pass is a step."""
+    """Calls `then` with the count, right after so many steps. With no optimizer, each backward pass is a step."""
 
     def __init__(self, steps: int, then: Callable[[int], object]) -> None:
         self._wanted, self._then = steps, then

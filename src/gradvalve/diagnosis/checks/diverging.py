@@ -166,7 +166,8 @@ class Diverging(Check):
                 if self._is_a_trial(curve, blame):
                     yield (
                         f"The updates of {blame.line} drove the loss up from step "
-                        f"{self.run.first_step + blame.rise.step}. That looks like a search for the learning rate, so it is no finding."
+                        f"{self.run.first_step + blame.rise.step}. That looks like a search for the learning rate, "
+                        "so it is no finding."
                     )
                 else:
                     found.setdefault(blame.line, self._of_rate(curve, blame, harm))
