@@ -161,14 +161,15 @@ def resuming_from_a_distributed_checkpoint():
             step_on(model, optimizer, step, "spike" if step == 4 else None)
         return whole(model.parameters())
 
-    expected, first, second = train(*new(), range(6)), new(), new()
+    first, second = new(), new()
     get_state_dict(*first)  # Its step of zeros must not count.
     train(*first, range(3))
     dist.broadcast_object_list(folder := [tempfile.mkdtemp() if dist.get_rank() == 0 else None])
     dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder[0])
     dcp.load(state := dict(zip("mo", get_state_dict(*second), strict=True)), checkpoint_id=folder[0])
     set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
-    assert_identical(train(*second, range(3, 6)), expected)
+    assert_identical(train(*second, range(3, 6)), train(*first, range(3, 6)))
+    assert second[1].param_groups[0]["gradvalve"]["steps_taken"] == 6
     dist.barrier()
     shutil.rmtree(folder[0], ignore_errors=True)
 

@@ -7,7 +7,13 @@ from tests.distributed import doctor_checks, dtensor_checks, long_run_checks, mo
 
 pytestmark = [pytest.mark.heavy, pytest.mark.cpu_only]
 
-CHECKS = doctor_checks.CHECKS | dtensor_checks.CHECKS | model_checks.CHECKS | long_run_checks.CHECKS | model_checks.GRID_CHECKS
+CHECKS = (
+    doctor_checks.CHECKS
+    | dtensor_checks.CHECKS
+    | model_checks.CHECKS
+    | long_run_checks.CHECKS
+    | model_checks.GRID_CHECKS
+)
 # A mesh of 2 × 2 needs four ranks.
 ON_FOUR = [
     *model_checks.GRID_CHECKS,
@@ -30,7 +36,9 @@ def four_ranks(request, tmp_path_factory):
     return outcomes(4, test_four_ranks, request, tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", doctor_checks.CHECKS | dtensor_checks.CHECKS | model_checks.CHECKS | long_run_checks.CHECKS)
+@pytest.mark.parametrize(
+    "name", doctor_checks.CHECKS | dtensor_checks.CHECKS | model_checks.CHECKS | long_run_checks.CHECKS
+)
 def test_two_ranks(name, two_ranks):
     assert not two_ranks[name], two_ranks[name]
 
