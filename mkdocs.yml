@@ -36,6 +36,7 @@ nav:
   - recurrent.md
   - handwriting.md
   - optimizers.md
+  - long-runs.md
   - masks.md
   - doctor.md
   - findings.md

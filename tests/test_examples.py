@@ -41,6 +41,23 @@ def test_clipping_tames_the_loss_spikes(tmp_path):
     assert (tmp_path / "loss_spikes.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.heavy
+def test_the_long_run_skips_and_explains_both_bad_batches(tmp_path):
+    spoiled, clean = (run("long_run.py", "--steps=100", *flag, folder=tmp_path) for flag in ([], ["--clean"]))
+    assert re.findall(r"  ([\w-]+)  \(step (\d+)\)", spoiled) == [
+        ("diverging", "50"),
+        ("nonfinite-loss", "75"),
+    ]
+    assert "counted.sum(1)" in spoiled and "skipped: 2" in spoiled and "skipped: 0" in clean
+    found, expected = (float(re.search(r"text: (\d\.\d+)", output)[1]) for output in (spoiled, clean))
+    assert found == pytest.approx(expected, rel=0.02) and expected < 3
+    assert (
+        len(list(tmp_path.glob("long_run/incidents/*/batch.pt")))
+        == 2
+        == len(list(tmp_path.glob("*/events.*")))
+    )
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_is_read_however_it_was_saved(encoding, tmp_path):
     (path := tmp_path / "text").write_bytes("café\r\n“x”".encode(encoding))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradvalve as gv
-from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, RMSprop, WeightDecay
+from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, Muon, RMSprop, Route, WeightDecay
 
 
 class Calls(nn.Module):
@@ -110,6 +110,11 @@ def chain(model):
     return Chain(model, gv.ClipNorm(1), averages, WeightDecay(0.1), LR(0.02), gv.ClipValue(0.012))
 
 
+def routed(model):
+    """Muon's rate is small, since its bfloat16 iteration magnifies the rounding that the tests allow."""
+    return Chain(model, Route(lambda weight: weight.ndim == 2, [Muon(), LR(1e-4)], [Adam(eps=0.1), LR(0.05)]))
+
+
 class Average(gv.optim.Step):
     def init(self, weight):
         return {"average": torch.zeros_like(weight)}
@@ -171,6 +176,12 @@ FEATURES = {
             "state": {"momentum_buffer": gv.ClipNorm(0.7)},
         }
     ),
+    "SkipSpike": Feature(
+        rules=lambda: {
+            "grads": [gv.SkipSpike(warmup=2), gv.ClipNorm(lambda step: 1 / (1 + step))],
+            "weights": gv.ClipValue(0.3),
+        }
+    ),
     "AGC": Feature(
         rules=lambda: {
             "grads": [
@@ -183,6 +194,7 @@ FEATURES = {
     ),
     "optim.Chain": Feature(optimizer=chain),
     "optim.Lion": Feature(optimizer=lambda model: Chain(model, Lion(), LR(0.01))),
+    "optim.Route": Feature(optimizer=routed),
     "optim.Step": Feature(
         optimizer=lambda model: Chain(model, Average(beta=0.5), Average(beta=0.2), LR(0.05))
     ),

@@ -35,7 +35,7 @@ def test_every_public_name_has_a_row():
     for (title, *_), _, *rows in table.tables():
         if title == "Feature":
             listed = {name for row in rows for name in table.names_in(row[0])}
-            assert public - listed <= {"nn", "optim", "nn.Trace", "doctor", "check_gradients"}
+            assert public - listed <= {"nn", "optim", "nn.Trace", "doctor", "check_gradients", "monitor"}
 
 
 def test_every_cell_has_a_test():

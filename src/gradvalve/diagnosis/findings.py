@@ -63,12 +63,14 @@ class Conclusions(NamedTuple):
     unchecked: Sequence[str] = ()
     is_complete: bool = True  # False if a check failed or could tell nothing, so that the run is not clean.
     first_step: int = 0  # Where the doctor began to watch. The charts count from there.
+    counts_passes: bool = True  # A monitor sees only the steps.
 
     def summary(self) -> str:
         if not (self.findings or self.passes):
             return "No backward pass ran, so nothing was checked."
         found = counted(len(self.findings), "finding") if self.findings else "No findings"
-        summary = f"{found} in {counted(self.steps, 'step')} ({counted(self.passes, 'backward pass')})"
+        summary = f"{found} in {counted(self.steps, 'step')}"
+        summary += f" ({counted(self.passes, 'backward pass')})" * self.counts_passes
         if not self.findings and self.verdict.startswith(NOT_LEARNING):
             return f"{summary}, but the run is not learning."
         return (

@@ -57,8 +57,8 @@ class History:
             if entry.update_ratios.get(name) or norm != self._weight_norms.get(name, norm):
                 self._has_moved.add(name)
         self._weight_norms = entry.weight_norms
-        if entry.loss is not None:
-            self._loss.add(entry.step, entry.loss)
+        for step, loss in entry.losses.items():
+            self._loss.add(step, loss)
         for position, optimizer in enumerate(optimizers):
             if rates := [float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None]:
                 self._rates.setdefault(position, Series()).add(entry.step, max(rates))

@@ -13,12 +13,14 @@ from gradvalve.kernels.numerics import joint_norm, moved
 from gradvalve.monitoring.layers import ABSENT, Layers, Norms, joined, norms_of
 from gradvalve.optim.histories import labelled_rules
 
+_MOST_LOSSES = 256  # In one window. In a longer one, several steps share a mean.
+
 
 class Entry(NamedTuple):
     """The steps since the last entry. The dicts are by layer, and lack those with nothing to say."""
 
     step: int
-    loss: float | None  # The mean.
+    losses: dict[int, float]  # By step, the mean of its calls.
     grad_norm: float | None
     grad_norms: dict[str, float]
     update_ratios: dict[str, float]
@@ -34,11 +36,10 @@ class Entry(NamedTuple):
 
 
 class Window:
-    def __init__(self, layers: Layers) -> None:
-        self._layers = layers
+    def __init__(self, layers: Layers, every: int) -> None:
+        self._layers, self._steps_per_loss = layers, -(-every // _MOST_LOSSES)
         self._peaks: Tensor | None = None  # The largest global norm, and then the largest of each layer.
-        self._loss_sum: Any = 0.0
-        self._loss_count = 0
+        self._losses: dict[int, tuple[Any, int]] = {}  # Their sum and their number.
         self._counts: dict[str, tuple[int, int]] = {}
 
     def add_gradients(self, norms: Norms, *, may_overflow: bool) -> None:
@@ -51,8 +52,9 @@ class Window:
             peaks[: len(old)] = peaks[: len(old)].maximum(moved(old, peaks.device, peaks.dtype))
         self._peaks = peaks
 
-    def add_loss(self, loss: Tensor | float) -> None:
-        self._loss_sum, self._loss_count = self._loss_sum + loss, self._loss_count + 1
+    def add_loss(self, step: int, loss: Tensor | float) -> None:
+        total, count = self._losses.get(first := step - step % self._steps_per_loss, (0.0, 0))
+        self._losses[first] = total + loss, count + 1
 
     def start_counting(self, optimizers: Sequence[Optimizer]) -> None:
         self._new_counts(optimizers)
@@ -66,8 +68,8 @@ class Window:
     ) -> Entry:
         """`updates` has the norms before the last step, and those of its change. Here the host waits."""
         total, *peaks = [ABSENT] if self._peaks is None else self._peaks.tolist()
-        loss = float(self._loss_sum) / self._loss_count if self._loss_count else None
-        self._peaks, self._loss_sum, self._loss_count = None, 0.0, 0
+        losses = {first: float(summed) / count for first, (summed, count) in self._losses.items()}
+        self._peaks, self._losses = None, {}
         sizes = self._read([norms_of(weights, weights)] if weights else [])
         before, changes = (self._read([pair[side] for pair in updates]) for side in (0, 1))
         # A layer that starts at zero moves by all of its new size.
@@ -75,7 +77,7 @@ class Window:
             name: x and x / (before[name] or sizes.get(name) or math.nan) for name, x in changes.items()
         }
         total = None if total == ABSENT else total
-        return Entry(step, loss, total, self._named(peaks), ratios, sizes, self._new_counts(optimizers))
+        return Entry(step, losses, total, self._named(peaks), ratios, sizes, self._new_counts(optimizers))
 
     def _read(self, parts: list[Norms]) -> dict[str, float]:
         return self._named(self._layers.by_layer(joined(parts)).tolist()) if parts else {}

@@ -51,7 +51,9 @@ class Monitor:
         layers = Layers(model, depth)
         self._history = History(layers, every, UserFrames().user_line())
         self._incidents = Incidents(self._recorder, layers, self._history, path)
-        self._steps = StepFollower(every, Window(layers), self._recorder, self._incidents, self._deliver)
+        self._steps = StepFollower(
+            every, Window(layers, every), self._recorder, self._incidents, self._deliver
+        )
         self._steps.finds_incidents, self._is_removed = path is not None, False
         if foreign := [type(one).__name__ for one in stepping if not self._trains_model(one)]:
             raise ValueError(
@@ -115,7 +117,9 @@ class Monitor:
         gaps += ["No function is replayable, so incidents were not looked for."] * (
             not self._steps.finds_incidents
         )
-        found = Conclusions("monitor", steps, steps, findings, notes, self._history.verdict(steps), gaps)
+        found = Conclusions(
+            "monitor", steps, steps, findings, notes, self._history.verdict(steps), gaps, counts_passes=False
+        )
         files.replace_text(Path(path), render_for(Report(FixedReport(found, self._history.charts())), path))
 
     def remove(self) -> None:

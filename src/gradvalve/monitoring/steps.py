@@ -156,7 +156,7 @@ class StepFollower:
         self._stepped.add(position)
         self._round.remember(self.optimizers)
         for loss in self._recorder.spend():
-            self._window.add_loss(loss)
+            self._window.add_loss(self.step or 0, loss)
         if len(self._stepped) == len(self.optimizers):
             self._end_round()
 
