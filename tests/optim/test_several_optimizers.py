@@ -182,3 +182,32 @@ def test_what_cannot_be_shared_is_refused_and_nothing_is_attached():
     with pytest.raises(ValueError, match="version 99"):
         gv.attach([a, b], updates=gv.ClipValue(lambda step: 1))
     assert [set(vars(a)), set(vars(b)), a.state_dict()] == before
+
+
+def two_sgds():
+    weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    return weights, [torch.optim.SGD([weight], lr=1) for weight in weights]
+
+
+def test_an_optimizer_without_gradients_shares_the_step_number_and_the_skip():
+    ((idle, busy), optimizers), asked = two_sgds(), []
+    clip = gv.ClipNorm(lambda step: asked.append(step) or 1.0)
+    gv.attach(optimizers, grads=[gv.SkipNonFinite(), clip], weights=gv.Scale(0.5))
+    for value in (1.0, math.nan, 1.0):
+        busy.grad = torch.full((2,), value)
+        in_order(optimizers)
+    assert asked == [0, 1, 2] and idle.tolist() == [0.25, 0.25]
+
+
+def test_shared_rules_run_once_in_a_round_that_a_later_attachment_skips():
+    class Skips(gv.Rule):
+        def apply(self, tensors, context):
+            context.skip()
+
+    (weights, optimizers), first = two_sgds(), gv.Scale(1.0)
+    for rule in (first, gv.Scale(0.5), Skips()):
+        gv.attach(optimizers, grads=rule)
+    for weight in weights:
+        weight.grad = torch.ones(1).expand(2)  # It cannot be written to, so a rule replaces it.
+    in_order(optimizers)
+    assert first.stats.calls == 1 and all(weight.tolist() == [1, 1] for weight in weights)

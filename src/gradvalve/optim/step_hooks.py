@@ -269,10 +269,11 @@ class StepHooks:
         step.awaiting_state = [] if step.skipped else list(self.attachments)
 
     def _transform_gradients(self, optimizer: Optimizer, step: _StepCall, stepping: list[Member]) -> None:
-        if not stepping or not (on_gradients := [a for a in self.attachments if GRADS in a.places]):
+        # An optimizer without gradients still takes part in the round that it shares with others.
+        if not (on_gradients := [a for a in self.attachments if GRADS in a.places and (stepping or a.joint)]):
             return
         weights: list[Any] = [member.weight for member in stepping]
-        if (scale := amp.take_pending_scale(optimizer)) is not None:
+        if weights and (scale := amp.take_pending_scale(optimizer)) is not None:
             inverse = scale.to(widest_dtype(scale.device)).reciprocal().reshape(())
             parameters.transform_gradients(weights, lambda flow: flow.scale(inverse))
         # One attachment writes nothing until all its rules have run, but the one before it has written by then.
@@ -282,14 +283,14 @@ class StepHooks:
         try:
             for attachment in on_gradients:
                 attachment.on_gradients(optimizer, stepping, why_no_skip)
-            for joint in filter(None, (attachment.joint for attachment in on_gradients[:-1])):
-                joint.after_rules()
         except SkipStep as skip:
             step.skip(has_overflowed=isinstance(skip, Overflowed))
         except BaseException:
             for weight, gradient in copies:
                 weight.grad = gradient
             raise
+        for joint in filter(None, (attachment.joint for attachment in on_gradients[:-1])):
+            joint.after_rules()
 
     @never_compiled
     @torch.no_grad()
