@@ -189,6 +189,9 @@ def test_a_skip_that_comes_too_late_is_an_error_and_moves_nothing(place):
 
 def test_may_skip_is_set_by_a_call_of_skip_alone():
     class HasItsOwn(gv.Rule):
+        def __init__(self, options):
+            self.skip = int(options.skip)
+
         def apply(self, tensors, context):
             return [*tensors[self.skip :], "skip"]
 

@@ -9,7 +9,6 @@ import copy
 import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -31,9 +30,14 @@ from gradvalve.kernels.program import Op
 
 
 def _calls_skip(method: Callable[..., Any]) -> bool:
-    """Whether it looks up `skip` on anything but `self`."""
-    pairs = itertools.pairwise(dis.get_instructions(inspect.unwrap(method)))
-    return any(b.argval == "skip" and b.opcode in dis.hasname and a.argval != "self" for a, b in pairs)
+    """Whether it calls `skip()`, with no arguments, on anything but `self`."""
+    code = list(dis.get_instructions(inspect.unwrap(method)))
+    return any(
+        owner.argval != "self"
+        and (name.opname in ("LOAD_METHOD", "LOAD_ATTR") and name.argval == "skip")
+        and (call.opname in ("CALL_METHOD", "PRECALL", "CALL") and call.arg == 0)
+        for owner, name, call in zip(code, code[1:], code[2:], strict=False)
+    )
 
 
 class Rule:
