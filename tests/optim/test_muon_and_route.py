@@ -203,3 +203,14 @@ def test_a_skip_holds_for_both_sides_and_missing_gradients_are_left_out():
 def test_misuse_is_refused(make, error, words):
     with pytest.raises(error, match=words):
         make()
+
+
+def test_an_error_on_one_side_leaves_the_others_count_and_moments_in_step():
+    matrix, vector = weights = weights_of([(2, 2), (2,)])
+    optimizer = Chain(weights, Route(is_matrix, Adam(), lambda tensors: 1 / 0), LR(0.1))
+    matrix.grad, vector.grad, before = torch.ones(2, 2), torch.ones(2), matrix.clone()
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    state = optimizer.state[matrix]
+    assert state["step"] == 1 and torch.allclose(state["exp_avg"], torch.tensor(0.1))
+    assert torch.equal(matrix, before)

@@ -205,9 +205,27 @@ class Chain(Optimizer):
         gradients: list[Any] = [weight.grad for weight in weights]
         if (targets := writable_values(weights)) is not weights:
             gradients = list(map(shards.placed_like, weights, shards.summed(gradients)))
-        lanes, python_steps = Lanes(stepping, paths := self._paths_of(weights), gradients), self._python_steps
-        firsts = python_steps.first_states(self, weights, paths) if python_steps else []
-        rescaling: dict[int, bool | Tensor] = {}  # Whether each rule, other than a ClipValue, has acted.
+        lanes = Lanes(stepping, self._paths_of(weights), gradients)
+        try:
+            rescaling = self._run_parts(lanes, stepping, parts, why_partial)
+        except SkipStep:
+            if (hooks := companion(self, "hooks")) is not None:
+                hooks.note_skipped_step()
+            return
+        except Exception:
+            lanes.run_queued()
+            raise
+        for chosen, (path, *_), flow in lanes.split(lambda path: bool(_rules_after_lr(parts, path)) and path):
+            own = targets if chosen is stepping else writable_values([member.weight for member in chosen])
+            flow.finish(self._subtraction(own, parts, path, rescaling))
+
+    def _run_parts(
+        self, lanes: Lanes, stepping: list[Member], parts: list[Any], why_partial: str | None
+    ) -> dict[int, bool | Tensor]:
+        """Returns whether each rule, other than a ClipValue, has acted."""
+        weights, python_steps = [member.weight for member in stepping], self._python_steps
+        firsts = python_steps.first_states(self, weights, self._paths_of(weights)) if python_steps else []
+        rescaling: dict[int, bool | Tensor] = {}
         for position, part in enumerate(parts):
             if position == self._first_step:  # Not before: a skipped step must create no state.
                 for weight, first in zip(weights, firsts, strict=False):
@@ -218,14 +236,9 @@ class Chain(Optimizer):
                 if isinstance(part, Rule):
                     why_no_skip = sites.TOO_LATE_TO_SKIP if position > self._first_step else None
                     key, indices = self._rule_keys[position], [member.number for member in chosen]
-                    try:
-                        acted = sites.RuleSite([self], key, own, indices, why_partial, why_no_skip).run(
-                            part, flow
-                        )
-                    except SkipStep:
-                        if (hooks := companion(self, "hooks")) is not None:
-                            hooks.note_skipped_step()
-                        return
+                    acted = sites.RuleSite([self], key, own, indices, why_partial, why_no_skip).run(
+                        part, flow
+                    )
                     rescaling[position] = type(part) is not ClipValue and acted
                     continue
                 is_python = python_steps is not None and position in python_steps.steps
@@ -236,9 +249,7 @@ class Chain(Optimizer):
                     flow.restart(python_steps.run(position, flow.tensors(), batch))
                 else:
                     flow.add(part._fused(batch))
-        for chosen, (path, *_), flow in lanes.split(lambda path: bool(_rules_after_lr(parts, path)) and path):
-            own = targets if chosen is stepping else writable_values([member.weight for member in chosen])
-            flow.finish(self._subtraction(own, parts, path, rescaling))
+        return rescaling
 
     def _subtraction(
         self, targets: list[Tensor], parts: list[Any], path: Path, rescaling: dict[int, Any]

@@ -40,6 +40,11 @@ class Lanes:
             self._lanes = [part for lane in self._lanes for part in _divided(lane, key)]
         return self._lanes
 
+    def run_queued(self) -> None:
+        """A step counts itself at once and only queues the update of its moments, which an error must not drop."""
+        for lane in self._lanes if self._only_path is None else ():
+            lane.flow.tensors()
+
 
 _Row = tuple[Member, Path, Tensor]
 
