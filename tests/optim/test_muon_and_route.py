@@ -214,3 +214,31 @@ def test_an_error_on_one_side_leaves_the_others_count_and_moments_in_step():
     state = optimizer.state[matrix]
     assert state["step"] == 1 and torch.allclose(state["exp_avg"], torch.tensor(0.1))
     assert torch.equal(matrix, before)
+
+
+def test_the_names_of_another_optimizers_group_are_split_with_it():
+    group = {"params": weights_of([(2, 2), (2,)]), "param_names": ["matrix", "vector"]}
+    assert [group["param_names"] for group in hybrid([group]).param_groups] == [["matrix"], ["vector"]]
+
+
+def test_a_lazy_parameter_is_never_routed_before_it_has_its_shape():
+    with pytest.raises(ValueError, match="one forward pass"):
+        hybrid(layer := nn.LazyLinear(3))
+    optimizer = Chain(layer, Route(is_matrix, Muon(), Adam()), LR(0.1))
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert list(optimizer.state[layer.weight]) == ["momentum_buffer"]
+
+
+def test_muon_refuses_a_vector_in_a_later_group_and_adds_nothing():
+    matrix, vector = weights_of([(2, 2), (2,)])
+    optimizer = Chain([matrix], Muon(), LR(0.1))
+    with pytest.raises(ValueError, match="real matrices"):
+        optimizer.add_param_group({"params": [vector]})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_a_test_that_looks_in_a_list_is_told_to_use_a_set():
+    weights = weights_of()
+    with pytest.raises(RuntimeError, match="a set"):
+        Chain(weights, Route(lambda weight: weight in weights[:1], Muon(), Adam()), LR(0.1))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -99,12 +100,8 @@ class Chain(Optimizer):
         refuse_partitions(self._rules, [member.weight for member in members(self)])
         weights = parameters.trainable(members(self))
         parts = [at_step(part, None) for part in self._parts]
-        for position, part in enumerate(parts):
-            passing = self._passing(position, weights)
-            if isinstance(part, Rule):
-                check_rules([part], passing)
-            for weight in passing if isinstance(part, BuiltInStep) else ():
-                part._check_weight(weight)
+        for position in self._rule_keys:
+            check_rules([parts[position]], self._passing(position, weights))
         parameters.refuse_overlaps(self, weights)
         self._alarm, self._overlaps = freezing.FreezeAlarm(), OverlapCheck()
         for path in dict.fromkeys(paths := self._paths_of(weights)):
@@ -124,16 +121,26 @@ class Chain(Optimizer):
                 if isinstance(group, dict):
                     group.update(self._settings_of(group, "A parameter group"))
                 super().add_param_group(group)
+                self._check_weights(self.param_groups[-1])
         except BaseException:
             del self.param_groups[before:]
             raise
+
+    def _check_weights(self, group: dict[str, Any]) -> None:
+        weights = [weight for weight in group["params"] if weight.requires_grad and not is_lazy(weight)]
+        for position, part in enumerate(self._parts):
+            for weight in self._passing(position, weights) if isinstance(part, BuiltInStep) else ():
+                part._check_weight(weight)
 
     def _by_rate(self, group: Any) -> list[Any]:
         """The group, or a part of it for each `LR` if its parameters pass different ones."""
         rates: dict[int, list[Any]] = {i: [] for i, part in enumerate(self._parts) if isinstance(part, LR)}
         if len(rates) == 1 or not isinstance(group, dict) or isinstance(given := group["params"], set):
             return [group]
-        for item in [given] if isinstance(given, Tensor) else given:
+        items: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+        if "param_names" in group and all(isinstance(item, Tensor) for item in items):
+            items = list(zip(group["param_names"], items, strict=True))  # So that they are split too.
+        for item in items:
             if not isinstance(weight := item[1] if isinstance(item, tuple) else item, Tensor):
                 raise TypeError(
                     f"A Chain takes parameters, but was given a {type(weight).__name__} among them."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradvalve import trees
@@ -95,12 +96,27 @@ def path_of(weight: Tensor, steps: Sequence[Any], start: int = 0) -> Path:
     for step in steps:
         if not isinstance(step, Route):
             path.append(start)
-        elif step.test(weight):
+        elif _holds(step, weight):
             path += path_of(weight, step.steps, start)
         else:
             path += path_of(weight, step.otherwise, start + len(parts_of(step.steps)))
         start += len(parts_of([step]))
     return tuple(path)
+
+
+def _holds(route: Route, weight: Tensor) -> bool:
+    if is_lazy(weight):
+        raise ValueError(
+            "A Route with an LR on each side must sort the parameters now, and a lazy module's have no shape yet. "
+            "Run one forward pass before you make the Chain."
+        )
+    try:
+        return bool(route.test(weight))
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"A Route's test failed on a parameter of shape {list(weight.shape)}: {error}. It must give one True or "
+            "False. For `weight in chosen`, make `chosen` a set, since a list compares the values."
+        ) from error
 
 
 def _rate_counts(steps: Sequence[Any]) -> set[int]:
