@@ -25,13 +25,13 @@ from gradvalve.engine.rule import (
     Rules,
     can_be_traced,
     check_rules,
-    checked_leaves,
     count_calls,
     is_elementwise_rule,
     operation_of,
     run_rule,
 )
 from gradvalve.engine.scaling import LossScale
+from gradvalve.engine.user_code import checked_leaves
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.numerics import working_dtype
 

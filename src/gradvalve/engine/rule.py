@@ -5,27 +5,23 @@ given a `Flow` in their place, on which the functions of ops.py only queue their
 """
 
 import contextlib
-import copy
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gradvalve import checks, trees
-from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.operators import is_traced, operator
-from gradvalve._torch.tensors import version
-from gradvalve.engine import ops, shards, tracing
+from gradvalve.engine import ops, shards, tracing, user_code
 from gradvalve.engine.context import Context, SkipStep
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.stats import Stats, Tally
 from gradvalve.kernels import capture
-from gradvalve.kernels.numerics import differs, stacked
 from gradvalve.kernels.program import Op
 
 
@@ -101,69 +97,6 @@ class Rule:
     def _check_history(self, history: dict[str, Any], parameter_count: int) -> str | None:
         """Why a stored history cannot be this rule's, if it cannot."""
         return None
-
-
-class BuiltIn(Rule):
-    """The base of the classes in gradvalve.rules. A user's subclass of one is run like any other user's rule."""
-
-    _arguments: ClassVar[tuple[str, ...]] = ()  # The attributes that hold its settings.
-    _is_elementwise: ClassVar[bool] = False  # Set it if `apply` queues one operation, and reads no tensor.
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._is_built_in = cls.__module__.startswith("gradvalve.rules.")
-        if cls._is_built_in:
-            tracing.CLASSES[cls.__name__] = cls
-            cls._arguments = vars(cls).get("_arguments") or tuple(inspect.signature(cls).parameters)
-
-    def __init__(self) -> None:
-        if (scheduled := schedules_of(self)) and not self._is_built_in and _has_own_apply(self):
-            raise TypeError(
-                f"{type(self).__name__} has an apply of its own, so its {scheduled[0]} cannot be a schedule. Give it "
-                "a number, and set it from context.step in that method."
-            )
-        (self._with(dict(self._schedulable)) if scheduled else self)._validate()
-        # A rule that is made inside traced code cannot be reached afterwards, so it counts nothing.
-        self._tally = None if torch.compiler.is_compiling() else Tally()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._arguments)})"
-
-    def _validate(self) -> None:
-        """Checks and normalises the settings. It runs before each use, since the user may change them."""
-
-    def _check(self, tensors: list[Tensor]) -> None:
-        self._validate()
-
-    def _with(self, values: Mapping[str, Any]) -> "BuiltIn":
-        """A copy that has these values in place of its schedules, and adds to the same statistics."""
-        rule = copy.copy(self)
-        vars(rule).update({name: values[name] for name in schedules_of(self)})
-        return rule
-
-
-def _has_own_apply(rule: Rule) -> bool:
-    return not type(rule).apply.__module__.startswith("gradvalve.rules.")
-
-
-def schedules_of(rule: Rule) -> list[str]:
-    """The names of its settings that are functions of the step."""
-    return [name for name, _ in rule._schedulable if checks.is_schedule(getattr(rule, name))]
-
-
-def at_step(rule: Any, step: Callable[[], int] | None) -> Any:
-    """The rule with each schedule's value, checked. Without a `step`, with values that only pass the checks."""
-    if not (isinstance(rule, BuiltIn) and (names := schedules_of(rule))):
-        return rule
-    if step is None:
-        return rule._with(dict(rule._schedulable))
-    now = step()
-    rule = rule._with({name: getattr(rule, name)(now) for name in names})
-    try:
-        rule._validate()
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"A schedule's value for step {now} is unusable. {error}") from None
-    return rule
 
 
 class Function(Rule):
@@ -294,7 +227,9 @@ def operation_of(rule: Any) -> Op:
 def _run_users_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     acted: bool | Tensor = False
     with contextlib.suppress(SkipStep):
-        acted = (_run_without_copies if rule.reads_only else _run_on_copies)(rule, flow, context)
+        acted = (user_code.run_without_copies if rule.reads_only else user_code.run_on_copies)(
+            rule, flow, context
+        )
     skips = context._skips
     if (site := context._site) is not None and not site.why_no_skip and (skips or rule.may_skip):
         if (groups := site.rank_groups()) and not rule.may_skip:
@@ -307,58 +242,6 @@ def _run_users_rule(rule: Rule, flow: Flow, context: Context) -> bool | Tensor:
     if skips:
         raise SkipStep
     return acted
-
-
-def _run_without_copies(rule: Rule, flow: Flow, context: Context) -> bool:
-    given = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in flow.tensors()]
-    versions = list(map(version, given))
-    with autocast_off(given[0]):
-        returned = rule.apply(list(given), context)
-    is_same = isinstance(returned, (list, tuple)) and list(map(id, returned)) == list(map(id, given))
-    if list(map(version, given)) != versions or not (is_same or returned is None):
-        raise RuntimeError(
-            f"{type(rule).__name__} declares reads_only, but it has changed its tensors or returned others. "
-            "Return those that it was given, or remove reads_only."
-        )
-    return False
-
-
-def _run_on_copies(rule: Rule, flow: Flow, context: Context) -> Tensor:
-    flow.densify()
-    given = flow.tensors()
-    # A gradient may be shared with another branch of the graph, and the user's code may write to it.
-    copies = [tensor.clone() for tensor in given]
-    with autocast_off(given[0]):
-        leaves = checked_leaves(rule, given, rule.apply(copies, context))
-    results = [checked_result(rule, x, leaf).to(x.dtype) for x, leaf in zip(given, leaves, strict=True)]
-    changes = [differs(shards.local(a), shards.local(b)).any() for a, b in zip(given, results, strict=True)]
-    flow.restart(results)
-    return stacked(changes).any()
-
-
-def checked_leaves(rule: Rule, given: Any, returned: Any) -> list[Any]:
-    """The leaves of what the rule returned, which must have the structure and the shapes of what it was given."""
-    if (leaves := trees.matching_leaves(given, returned)) is None:
-        raise ValueError(
-            f"{rule!r} was given {trees.describe(given)} but returned {trees.describe(returned)}. "
-            "Return the same structure and shapes; gv.each(function) lifts a function of one tensor."
-        )
-    return leaves
-
-
-def checked_result(author: object, given: Tensor, result: Tensor) -> Tensor:
-    """What a user's rule or step returned, sharded like what it was given."""
-    if not trees.is_differentiable(result) or _kind(result) != _kind(given):
-        raise TypeError(
-            f"{author!r} was given a {_kind(given)} tensor of {given.dtype} and returned a "
-            f"{_kind(result)} one of {result.dtype}. Return the same kind, as with result.to(given)."
-        )
-    return shards.placed_like(given, result)
-
-
-def _kind(tensor: Tensor) -> str:
-    words = ["sharded"] * shards.is_sharded(tensor) + ["sparse"] * (tensor.layout is not torch.strided)
-    return " ".join([*words, "complex" if tensor.is_complex() else "real", str(tensor.device)])
 
 
 def _call(rule: Rule, tensors: list[Tensor]) -> list[Tensor]:

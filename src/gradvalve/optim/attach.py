@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from gradvalve._torch import features, optimizers
-from gradvalve.engine.rule import BuiltIn, RuleLike, Rules, resolve
+from gradvalve.engine.built_in import BuiltIn
+from gradvalve.engine.rule import RuleLike, Rules, resolve
 from gradvalve.optim import freezing, histories, parameters
 from gradvalve.optim.attachment import GRADS, ONE_OF_SEVERAL, STATE, UPDATES, WEIGHTS, Attachment
 from gradvalve.optim.chain import Chain

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from gradvalve._torch.tensors import is_dispatch_subclass
 from gradvalve.engine import shards, storage
+from gradvalve.engine.built_in import at_step, schedules_of
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import Rules, at_step, check_rules, may_raise, schedules_of
+from gradvalve.engine.rule import Rules, check_rules, may_raise
 from gradvalve.kernels.program import Op
 from gradvalve.optim import freezing, histories, parameters, sites, weight_copies
 from gradvalve.optim.joint import JointGradients

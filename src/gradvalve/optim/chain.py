@@ -18,8 +18,9 @@ from gradvalve._torch import features
 from gradvalve._torch.dynamo import never_compiled
 from gradvalve._torch.optimizers import companion
 from gradvalve.engine import shards
+from gradvalve.engine.built_in import at_step
 from gradvalve.engine.context import SkipStep
-from gradvalve.engine.rule import RuleLike, at_step, check_rules
+from gradvalve.engine.rule import RuleLike, check_rules
 from gradvalve.kernels import capture
 from gradvalve.kernels.program import Op
 from gradvalve.optim import checkpoints, freezing, histories, parameters, route, sites

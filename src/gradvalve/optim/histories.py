@@ -20,7 +20,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradvalve._torch import optimizers, parallel
-from gradvalve.engine.rule import fault_in_history, is_built_in, schedules_of
+from gradvalve.engine.built_in import schedules_of
+from gradvalve.engine.rule import fault_in_history, is_built_in
 from gradvalve.optim import checkpoints
 from gradvalve.optim.parameters import has_known_class, members, names_in
 from gradvalve.rules import Rule, SkipSpike

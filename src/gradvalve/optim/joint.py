@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch import amp
+from gradvalve.engine.built_in import at_step
 from gradvalve.engine.context import SkipStep
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import Rules, at_step, check_rules
+from gradvalve.engine.rule import Rules, check_rules
 from gradvalve.kernels.numerics import widest_dtype
 from gradvalve.optim.parameters import Member, refuse_partitions, transform_gradients
 from gradvalve.optim.rounds import Round, is_still_scaled

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from gradvalve._torch import parallel
 from gradvalve._torch.optimizers import companion
 from gradvalve.engine import shards, storage
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import BuiltIn, Rule
+from gradvalve.engine.rule import Rule
 from gradvalve.kernels.program import span
 from gradvalve.rules import AGC, ClipNorm, ClipRMS, ClipValue, NanToNum, Normalize, Scale
 from gradvalve.rules.functions import Each

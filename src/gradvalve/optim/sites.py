@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradvalve._torch import parallel
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.context import Context, SkipStep
 from gradvalve.engine.flow import Flow
-from gradvalve.engine.rule import BuiltIn, Rule, run_rule
+from gradvalve.engine.rule import Rule, run_rule
 from gradvalve.kernels import capture
 from gradvalve.optim import histories
 from gradvalve.optim.parameters import members, name_of, names_of

@@ -15,7 +15,7 @@ from gradvalve import trees
 from gradvalve._torch.amp import autocast_off
 from gradvalve._torch.tensors import foreach_add_, random_state_restored
 from gradvalve.engine import shards
-from gradvalve.engine.rule import checked_result
+from gradvalve.engine.user_code import checked_result
 from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import stacked, widest_dtype
 from gradvalve.kernels.program import in_same_order

@@ -16,9 +16,9 @@ from gradvalve import checks
 from gradvalve._torch.tensors import foreach_copy_
 from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.context import Context, site_of
 from gradvalve.engine.ops import Tensors
-from gradvalve.engine.rule import BuiltIn
 from gradvalve.engine.stats import Alarm
 from gradvalve.kernels import capture
 from gradvalve.kernels.numerics import constants, joint_norm, moved

@@ -11,9 +11,9 @@ from gradvalve import checks
 from gradvalve._torch.tensors import is_readable
 from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.context import Context
 from gradvalve.engine.ops import Tensors
-from gradvalve.engine.rule import BuiltIn
 from gradvalve.kernels.numerics import detached, joint_norm, moved, norm, scalar, stacked
 
 Dims = int | Sequence[int] | None

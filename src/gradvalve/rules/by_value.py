@@ -8,9 +8,9 @@ from torch import Tensor
 from gradvalve import checks
 from gradvalve.checks import Limit, Number
 from gradvalve.engine import ops
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.context import Context
 from gradvalve.engine.ops import Tensors
-from gradvalve.engine.rule import BuiltIn
 
 _CLIP_VALUE = "ClipValue(1.0) or ClipValue(-0.5, 2.0)"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from gradvalve import checks
 from gradvalve.engine import ops
+from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.context import Context, site_of
 from gradvalve.engine.ops import Tensors
-from gradvalve.engine.rule import BuiltIn
 
 _NAMES_SHOWN = 5
 _WINDOW, _TOO_MANY = 100, 25
