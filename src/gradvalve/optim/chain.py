@@ -1,9 +1,7 @@
 """An optimizer made of steps and rules."""
 
-import copy
 import functools
 import operator
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,35 +21,20 @@ from gradvalve.engine.context import SkipStep
 from gradvalve.engine.rule import RuleLike, check_rules
 from gradvalve.kernels import capture
 from gradvalve.kernels.program import Op
-from gradvalve.optim import checkpoints, freezing, histories, parameters, route, sites
+from gradvalve.optim import chain_checkpoints, checkpoints, freezing, histories, parameters, route, sites
+from gradvalve.optim.group_settings import GroupSettings
 from gradvalve.optim.lanes import Lanes
 from gradvalve.optim.parameters import Member, OverlapCheck, members, refuse_partitions, writable_values
 from gradvalve.optim.route import Path, Route
 from gradvalve.optim.step_state import Batch, PythonSteps, is_on_device_of, match_state
 from gradvalve.optim.steps import (
     LR,
-    Adam,
     BuiltInStep,
-    Momentum,
     Step,
-    WeightDecay,
-    checked_setting,
     is_fused,
     warn_of_float16_squares,
 )
 from gradvalve.rules import ClipValue, Rule
-
-# Settings that a group may have, and the step without which each would be ignored.
-_NEEDS = {
-    "weight_decay": "WeightDecay(...)",
-    "momentum": "Momentum()",
-    "betas": "Adam() or Lion()",
-    "eps": "Adam() or RMSprop()",
-    "maximize": "Scale(-1) at its start",
-    "amsgrad": "Adam(amsgrad=True)",
-    "nesterov": "Momentum(nesterov=True)",
-    "centered": "RMSprop(centered=True)",
-}
 
 
 class Chain(Optimizer):
@@ -90,13 +73,13 @@ class Chain(Optimizer):
         self.steps = tuple(route.flattened(steps))
         route.check_order(self.steps)
         self._names = route.stored_names(self._parts)
-        defaults = {key: step.defaults[name] for step, name, key in self._settings}
+        defaults = {key: step.defaults[name] for step, name, key in self._settings.every}
         self._capturable = bool(capturable)
         if capturable:  # torch.optim reads it from the groups of a checkpoint.
             defaults.setdefault("capturable", True)
         super().__init__(params.parameters() if isinstance(params, torch.nn.Module) else params, defaults)
         self._keys = histories.register(self, [("chain", rule) for rule in self._rules])
-        histories.record(self)["steps"] = self._step_names()
+        histories.record(self)["steps"] = chain_checkpoints.step_names(self.steps)
         histories.learn_names(self, params)
         refuse_partitions(self._rules, [member.weight for member in members(self)])
         weights = parameters.trainable(members(self))
@@ -120,7 +103,7 @@ class Chain(Optimizer):
         try:
             for group in self._by_rate(param_group):
                 if isinstance(group, dict):
-                    group.update(self._settings_of(group, "A parameter group"))
+                    group.update(self._settings.of(group, "A parameter group"))
                 super().add_param_group(group)
                 self._check_weights(self.param_groups[-1])
         except BaseException:
@@ -167,7 +150,7 @@ class Chain(Optimizer):
             return self._count_step()
         weights = [member.weight for member in stepping]
         for group in self.param_groups:
-            self._refuse_ignored_settings(group, "A parameter group")
+            self._settings.refuse_ignored(group, "A parameter group")
         step = functools.partial(sites.present_step, [self])
         parts = [at_step(part, step) for part in self._parts]
         for position in self._rule_keys:
@@ -204,7 +187,7 @@ class Chain(Optimizer):
         if self._python_steps and any(self._python_steps.first_states(self, weights, paths)):
             refuse(*capture.FIRST_STEP)
         if any(
-            getattr(group[key], "is_cpu", False) for group in self.param_groups for *_, key in self._settings
+            getattr(group[key], "is_cpu", False) for group in self.param_groups for key in self._settings.keys
         ):
             refuse(*capture.ON_THE_CPU)
 
@@ -272,12 +255,7 @@ class Chain(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As `Optimizer.state_dict`. The equivalent `torch.optim` optimizer, if there is one, can load it too."""
         checkpoint = super().state_dict()
-        # Keys that torch's optimizers expect of every group, with the values that do nothing.
-        neutral: dict[str, Any] = {"weight_decay": 0.0}
-        if not any(isinstance(step, (Momentum, Adam)) for step in self._parts):
-            neutral |= {"momentum": 0.0, "dampening": 0.0}
-        if (decoupled := self._decay_is_decoupled()) is not None:
-            neutral["decoupled_weight_decay"] = decoupled
+        neutral = chain_checkpoints.neutral_settings(self.steps)
         checkpoint["param_groups"] = [{**neutral, **group} for group in checkpoint["param_groups"]]
         return checkpoint
 
@@ -286,30 +264,35 @@ class Chain(Optimizer):
         checkpoints.check_structure(state_dict, histories.PATH)
         saved_groups = state_dict["param_groups"]
         try:
-            groups = [{**group, **self._settings_of(group, "The checkpoint")} for group in saved_groups]
+            groups = [{**group, **self._settings.of(group, "The checkpoint")} for group in saved_groups]
             self._check_checkpoint(saved_groups, state_dict["state"])
         except TypeError as error:
             raise checkpoints.damaged(str(error).partition(". Write")[0]) from None
         super().load_state_dict({**state_dict, "param_groups": groups})
-        histories.record(self)["steps"] = self._step_names()
+        histories.record(self)["steps"] = chain_checkpoints.step_names(self.steps)
         # The chain decides where its counts are, unless a step has a setting of that name.
-        is_setting = any(key == "capturable" for *_, key in self._settings)
         for group in self.param_groups:
-            if not is_setting and (self._capturable or "capturable" in group):
+            if "capturable" not in self._settings.keys and (self._capturable or "capturable" in group):
                 group["capturable"] = self._capturable
-        # PyTorch casts every tensor but "step" to the weight's dtype, and bfloat16 cannot count past 256.
-        # It also takes a string for a sequence, and garbles it.
-        for group, saved in zip(self.param_groups, groups, strict=True):
-            for weight, name in zip(group["params"], saved["params"], strict=True):
-                for key, value in state_dict["state"].get(name, {}).items():
-                    if re.fullmatch(r"step_\d+", str(key)) or isinstance(value, str):
-                        self.state[weight][key] = copy.deepcopy(value)
+        chain_checkpoints.restore_uncast(self, state_dict)
+
+    def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, Any]) -> None:
+        chain_checkpoints.check_steps(groups, self.steps, self._settings)
+        names = [name for group in groups for name in group["params"]]
+        weights = dict(zip(names, (w for group in self.param_groups for w in group["params"]), strict=False))
+        among = (
+            self._fused_keys if self._python_steps else None
+        )  # `PythonSteps` checks its own, at the next step.
+        for name, entry in state.items():
+            wanted = self._fused_keys
+            if name in weights and entry:
+                wanted = self._fused_keys_on(*self._paths_of([weights[name]]))
+            chain_checkpoints.check_state(entry, wanted, among)
+        chain_checkpoints.check_decay(groups, self.steps, self.defaults)
 
     @functools.cached_property
-    def _settings(self) -> list[tuple[Step, str, str]]:
-        """Every setting: its step, the step's name for it, and its key in a parameter group."""
-        pairs = zip(self._parts, self._names, strict=True)
-        return [(s, name, keys[name]) for s, keys in pairs if isinstance(s, Step) for name in s.defaults]
+    def _settings(self) -> GroupSettings:
+        return GroupSettings(self._parts, self._names)
 
     @functools.cached_property
     def _rules(self) -> list[Rule]:
@@ -355,8 +338,7 @@ class Chain(Optimizer):
     @functools.cached_property
     def _state_keys(self) -> list[set[str]]:
         """For each part, the keys that it uses in a parameter's state if it is fused."""
-        settings = {key for *_, key in self._settings}
-        return [set(names.values()) - settings for names in self._names]
+        return [set(names.values()) - self._settings.keys for names in self._names]
 
     def _fused_keys_on(self, path: Path) -> set[str]:
         return set().union(*(self._state_keys[position] for position in path))
@@ -370,83 +352,6 @@ class Chain(Optimizer):
         steps = {i: s for i, s in enumerate(self._parts) if isinstance(s, Step) and not is_fused(s)}
         return PythonSteps(steps, self._fused_keys) if steps else None
 
-    def _step_names(self) -> tuple[str, ...]:
-        """The steps that a checkpoint must have been saved with. Rules and weight decay may differ between runs."""
-        return tuple(type(step).__name__ for step in self._parts if not isinstance(step, (Rule, WeightDecay)))
-
-    def _decay_is_decoupled(self) -> bool | None:
-        """Whether `WeightDecay` comes after `Adam`, as in AdamW. None unless the chain has both."""
-        is_adam = [isinstance(step, Adam) for step in self.steps if isinstance(step, (Adam, WeightDecay))]
-        return is_adam[0] if any(is_adam) and not all(is_adam) else None
-
-    def _settings_of(self, group: dict[str, Any], source: str) -> dict[str, Any]:
-        """Every step's settings for a group, checked. `source` names the group in an error."""
-        settings = {}
-        for step, name, key in self._settings:
-            value = group.get(key, group.get(name, step.defaults[name]))
-            settings[key] = step._checked(name, value) if isinstance(step, BuiltInStep) else value
-        self._refuse_ignored_settings({**group, **settings}, source)
-        return settings
-
-    def _refuse_ignored_settings(self, group: dict[str, Any], source: str) -> None:
-        """It runs at every step too, since a schedule may write any key into a group."""
-        for step, name, key in self._fixed_settings:
-            if bool(group.get(key, step.defaults[name])) != step.defaults[name]:
-                raise ValueError(
-                    f"{source} has {name}={group[key]}, but the chain has {step!r}, and that holds for every group. "
-                    f"Write {type(step).__name__}({name}={group[key]})."
-                )
-        for name in self._unused_settings:
-            value = group.get(name)
-            if value is not None and (value.any() if isinstance(value, Tensor) else value):
-                raise ValueError(
-                    f"{source} has {name}={value}, which no step of this chain would use. "
-                    f"Add {_NEEDS[name]} to the chain, or leave {name} out."
-                )
-
-    @functools.cached_property
-    def _fixed_settings(self) -> list[tuple[Step, str, str]]:
-        return [(s, n, key) for s, n, key in self._settings if isinstance(s, BuiltInStep) and n in s._fixed]
-
-    @functools.cached_property
-    def _unused_settings(self) -> list[str]:
-        used = {name for _, name, _ in self._settings}
-        return [name for name in _NEEDS if name not in used]
-
-    def _check_checkpoint(self, groups: list[dict[str, Any]], state: dict[Any, dict[str, Any]]) -> None:
-        record = groups[0].get(histories.KEY) if groups else None
-        saved = record.get("steps") if isinstance(record, dict) else None  # None if it is not from a Chain.
-        is_named = isinstance(saved, (tuple, list)) and all(isinstance(name, str) for name in saved)
-        if saved is not None and not is_named:
-            raise checkpoints.damaged("it does not name the steps of its chain")
-        if not all(isinstance(entry, dict) for entry in state.values()):
-            raise checkpoints.damaged("the state of a parameter is not a dict")
-        if saved is not None and tuple(saved) != (ours := self._step_names()):
-            raise _misfit(f"was saved from a chain of {', '.join(saved)}, and this one is {', '.join(ours)}")
-        # Another optimizer's checkpoint may lack a setting, and so may one from before a WeightDecay was added.
-        own = [key for step, _, key in self._settings if not isinstance(step, WeightDecay)]
-        for key in ["lr"] if saved is None else own:
-            if any(key not in group for group in groups):
-                raise _misfit(f"has no {key!r}")
-        names = [name for group in groups for name in group["params"]]
-        weights = dict(zip(names, (w for group in self.param_groups for w in group["params"]), strict=False))
-        for name, entry in state.items():
-            if not (held := {key for key, value in entry.items() if value is not None}):
-                continue
-            wanted = (
-                self._fused_keys_on(*self._paths_of([weights[name]])) if name in weights else self._fused_keys
-            )
-            # `PythonSteps` checks its own keys, at the next step.
-            if (held & self._fused_keys if self._python_steps else held) != wanted:
-                raise _misfit(f"keeps the state {sorted(held)}, and this chain keeps {sorted(wanted)}")
-        if (decoupled := self._decay_is_decoupled()) is not None and any(
-            checked_setting("decoupled", group.get("decoupled_weight_decay", decoupled)) != decoupled
-            and group.get("weight_decay", self.defaults["weight_decay"])
-            for group in groups
-        ):
-            side = "before" if decoupled else "after"
-            raise _misfit(f"has its weight decay {side} Adam, and this chain does not")
-
 
 def _after_lr(parts: list[Any], path: Path) -> Path:
     return path[next(i for i, position in enumerate(path) if isinstance(parts[position], LR)) :]
@@ -454,9 +359,3 @@ def _after_lr(parts: list[Any], path: Path) -> Path:
 
 def _rules_after_lr(parts: list[Any], path: Path) -> list[Rule]:
     return [parts[position] for position in _after_lr(parts, path) if isinstance(parts[position], Rule)]
-
-
-def _misfit(reason: str) -> ValueError:
-    return ValueError(
-        f"The checkpoint {reason}. Nothing was loaded. Build the chain as it was when it was saved."
-    )

@@ -42,8 +42,9 @@ class Lanes:
 
     def run_queued(self) -> None:
         """A step counts itself at once and only queues the update of its moments, which an error must not drop."""
-        for lane in self._lanes if self._only_path is None else ():
-            lane.flow.tensors()
+        if self._only_path is None:  # A single lane was run before the part that failed.
+            for lane in self._lanes:
+                lane.flow.tensors()
 
 
 _Row = tuple[Member, Path, Tensor]
