@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -13,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from gradvalve import trees
 from gradvalve._torch.tensors import buffer_table, version
 from gradvalve.engine import scaling
+from gradvalve.monitoring.variables import Binding, Bindings, Variables, assign, changed
 
 MOST_CALLS = 1024
 LARGE_INPUT = (
@@ -50,12 +51,16 @@ class Call:
     random_states: RandomStates
     autocast: dict[str, torch.dtype | None]  # By the type of device.
     loss_scale: scaling.LossScale | None
+    variables: Variables
+    # Only those that the step's earlier calls have not left so, since a replay of those makes them again.
+    bindings: list[Binding]
     loss: Tensor | float | None = None
 
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[None]:
-        """Those that the call was made in. The random streams are left for the caller to put back."""
+        """Those that the call was made in. Random streams and variables are left for the caller to put back."""
         self.random_states.restore()
+        assign(self.bindings)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(scaling.only(self.loss_scale))
@@ -112,6 +117,10 @@ class Recorder:
         self.calls: list[Call] = []
         self.dropped = 0  # The calls of this step beyond MOST_CALLS.
         self.buffers: dict[int, SavedBuffer] = {}  # As they were before the first call.
+        self.attributes: list[
+            tuple[dict[str, Any], dict[str, Any]]
+        ] = []  # Each module's, and a copy from then.
+        self._left: Bindings = {}  # By the last call.
         self.is_spent = self.is_replaying = False
         self.depth = 0  # How many replayable calls are under way.
         self._witness: tuple[int, int, int] | None = None  # `_first_gradient`, as the last call left it.
@@ -120,6 +129,7 @@ class Recorder:
 
     def clear(self) -> None:
         self.calls, self.dropped, self._witness, self.is_spent = [], 0, None, False
+        self.attributes, self._left = [], {}
 
     def spend(self) -> list[Tensor | float]:
         """An optimizer has stepped on the calls so far. Returns their losses, unless another had done so before."""
@@ -133,14 +143,17 @@ class Recorder:
         self._witness = now
         if not self.calls:
             self._save_model()
-        generators = [*(self._generators or ()), *_generators_of(function, (*args, *kwargs.values()))]
+        bindings = (variables := Variables(function, args)).read()
+        values = (*args, *kwargs.values(), *(one.value for one in bindings.values()))
+        generators = [*(self._generators or ()), *(x for x in values if type(x) is torch.Generator)]
         kinds = {"cpu", *(device.type for device in self._devices)}
         autocast = {x: torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in kinds}
         states = RandomStates(self._devices, generators)
-        return Call(function, copied((args, kwargs)), states, autocast, scaling.declared())
+        arguments, fresh = copied((args, kwargs)), changed(bindings, self._left)
+        return Call(function, arguments, states, autocast, scaling.declared(), variables, fresh)
 
     def end(self, call: Call, result: Any) -> None:
-        loss = loss_in(result)
+        loss, self._left = loss_in(result), call.variables.read()
         call.loss = loss.detach().reshape(()).float().clone() if isinstance(loss, Tensor) else loss
         if len(self.calls) < MOST_CALLS:
             self.calls.append(call)
@@ -161,6 +174,10 @@ class Recorder:
     def _save_model(self) -> None:
         old, self.buffers = self.buffers, {}
         modules = list(self.model.modules())
+        # DDP's attributes say which collectives it has run, and those must not run again.
+        self.attributes = [
+            (vars(x), vars(x).copy()) for x in modules if not isinstance(x, DistributedDataParallel)
+        ]
         for table in map(buffer_table, modules):
             for name, tensor in table.items():
                 if type(tensor) is Tensor:
@@ -173,14 +190,3 @@ class Recorder:
         if self._generators is None:
             attributes = (value for module in modules for value in vars(module).values())
             self._generators = [value for value in attributes if type(value) is torch.Generator]
-
-
-def _generators_of(function: Any, arguments: tuple[Any, ...]) -> list[torch.Generator]:
-    """Those among its arguments, and among the variables that it names."""
-    values = list(arguments)
-    if (code := getattr(function := inspect.unwrap(function), "__code__", None)) is not None:
-        values += map(function.__globals__.get, code.co_names)
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is yet to be assigned.
-                values.append(cell.cell_contents)
-    return [value for value in values if type(value) is torch.Generator]

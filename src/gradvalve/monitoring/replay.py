@@ -58,12 +58,18 @@ def replay(recorder: Recorder, weights: list[Tensor], scaler: Any) -> list[Outco
         undo.callback(_set_gradients, weights, [weight.grad for weight in weights])
         for block in (suspended(), counts_restored(), warnings.catch_warnings(record=True)):
             undo.enter_context(block)
+        warnings.simplefilter("always")  # As an error, one that only eager code gives would end the replay.
+        for call in recorder.calls:
+            undo.callback(call.variables.restore, call.variables.read())
         for buffer in recorder.buffers.values():
             undo.enter_context(_as_it_was(buffer))
         if scaler is not None:
             undo.enter_context(_holding(amp.live_scale(scaler), 1.0))
         undo.enter_context(journal.undo)
         journal.note_objects()
+        for attributes, before in recorder.attributes:
+            undo.callback(attributes.update, attributes.copy())  # The journal does not see frozen objects.
+            attributes.update(before)
         replicas, outcomes = parallel.replicating_modules(weights), []
         for call in recorder.calls:
             _set_gradients(weights, [None] * len(weights))

@@ -39,6 +39,8 @@ class Journal:
                 for table in (vars(value), vars(value).get("_buffers")):
                     if type(table) is dict:
                         self.undo.callback(_restore_entries, table, dict(table))
+                for items in (x for x in vars(value).values() if type(x) is list):
+                    self.undo.callback(items.__setitem__, slice(None), items[:])
             elif kind is random.Random:
                 self.undo.callback(value.setstate, value.getstate())
             elif numpy and kind is numpy.RandomState:
