@@ -84,9 +84,13 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, Tensor):
         local = value.to_local() if hasattr(value, "to_local") else value
+        if local.is_nested:
+            return [_plain(row) for row in local.detach().unbind()]
+        if local.layout is not torch.strided:
+            return local.detach().cpu()
         return local.detach().as_subclass(Tensor).to("cpu", copy=True)
     if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
-        is_numbers = value.ndim and value.dtype.kind in "biufc"
+        is_numbers = value.ndim and value.dtype.isnative and value.dtype.kind in "biufc"
         return torch.from_numpy(value.copy()) if is_numbers else _plain(value.tolist(), depth + 1)
     if depth < trees.DEEPEST:
         if dataclasses.is_dataclass(type(value)):

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from gradvalve.monitoring.calls import MOST_CALLS, Recorder
 from gradvalve.monitoring.explanations import Explanation, Fault, explain
 from gradvalve.monitoring.history import FixedReport, History
 from gradvalve.monitoring.layers import ABSENT, Layers, Norms
+from gradvalve.monitoring.logs import warn
 from gradvalve.monitoring.replay import Outcome, replay
 
 MOST_INCIDENTS = 32
@@ -120,8 +120,7 @@ class Incidents:
             return False, False  # There is no way to agree, and the ranks must not decide differently.
         calls = self._recorder.calls
         has_bad_loss = any(call.loss is not None and not math.isfinite(call.loss) for call in calls)
-        inputs = [x for call in calls for x in trees.flatten(call.arguments)[0] if type(x) is Tensor]
-        has_bad_input = any(x.layout is torch.strided and x.isnan().any() for x in inputs)
+        has_bad_input = any(_has_nan(x) for call in calls for x in trees.flatten(call.arguments)[0])
         answers = parallel.gather_objects((has_bad_loss, has_bad_input), self._groups or ()).values()
         return any(answer[0] for answer in answers), any(answer[1] for answer in answers)
 
@@ -164,8 +163,8 @@ class Incidents:
         recorder, remarks = self._recorder, []
         if recorder.dropped:
             remarks.append(f"Only the first {MOST_CALLS:,} calls of the step were replayed.")
-        buffers = ((n, x) for n, x in recorder.model.named_buffers() if type(x) is Tensor and not x.is_sparse)
-        if fault.rule is None and (name := next((n for n, x in buffers if x.isnan().any()), None)):
+        with_nan = (name for name, buffer in recorder.model.named_buffers() if _has_nan(buffer))
+        if fault.rule is None and (name := next(with_nan, None)):
             remarks.append(f"The buffer {name} holds NaN, and skipping the step does not mend that.")
         return remarks
 
@@ -178,12 +177,10 @@ class Incidents:
             incident.path = files.write(
                 self._folder, incident.step, rank, incident.report, self._recorder.calls
             )
-        except (OSError, RuntimeError, TypeError, MemoryError) as error:
-            warnings.warn(
+        except Exception as error:
+            warn(
                 f"The monitor could not write the incident of step {incident.step} to {self._folder}: {error}. "
-                "The run goes on, and the report is in monitor.incidents.",
-                RuntimeWarning,
-                stacklevel=2,
+                "The run goes on, and the report is in monitor.incidents."
             )
 
     def _count(self, incident: Incident, step: int) -> Incident:
@@ -193,7 +190,9 @@ class Incidents:
     def _count_unlisted(self) -> None:
         self.unlisted += 1
         if self.unlisted == 1:
-            message = (
-                f"The monitor has explained {MOST_INCIDENTS} incidents. It will only count further ones."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"The monitor has explained {MOST_INCIDENTS} incidents. It will only count further ones.")
+
+
+def _has_nan(x: Any) -> bool:
+    is_dense = type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
+    return is_dense and bool(x.isnan().any())

@@ -1,5 +1,6 @@
 """Collects the numbers from one call of the logger to the next, and hands them over."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -118,9 +119,15 @@ class Logger:
         except Exception as error:
             if type(error) not in self._errors:
                 self._errors.add(type(error))
-                warnings.warn(
+                warn(
                     f"The monitor's logger raised {error!r} at step {step}. The run goes on, and the logger will be "
-                    "called again, with no further warning for this error.",
-                    RuntimeWarning,
-                    stacklevel=2,
+                    "called again, with no further warning for this error."
                 )
+
+
+def warn(message: str) -> None:
+    """Where warnings are errors it logs the message instead, since the monitor must not end a run."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    except RuntimeWarning:
+        logging.getLogger("gradvalve").warning("gradvalve: %s", message)

@@ -30,7 +30,7 @@ class Reason(enum.Enum):
     ZERO_INPUT = "Its input is exactly zero there."
     NO_EPS = "Its eps is zero in this dtype, and so is the spread that it divides by."
     INFINITE_FACTOR = "Zero times infinity is NaN."
-    BAD_WEIGHT = "The bad values are in a parameter, and no optimizer step has put them there."
+    BAD_WEIGHT = "The bad values are in a parameter, and no step that was watched has put them there."
 
 
 SOFTMAX_CALLS = {"softmax", "log_softmax", "softmin", "gumbel_softmax", "special_softmax"}
