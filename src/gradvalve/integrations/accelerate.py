@@ -56,7 +56,7 @@ class GradvalveCallback(CallbackBase):
         self._before("clip_grad_norm_", self._warn_of_the_call)
         self._before("clip_grad_value_", self._warn_of_the_call)
         if self._link is not None:
-            self._link.start(None, lambda values, step: accelerator.log(values, step=step))
+            self._link.start(self._optimizers, None, lambda values, step: accelerator.log(values, step=step))
             self._undo.callback((calls := self._link.model_calls()).remove)
 
             def note_loss(loss: torch.Tensor, **options: Any) -> None:

@@ -45,7 +45,9 @@ class GradvalveCallback(CallbackBase, Callback):
 
         if self._link is not None:
             # With several optimizers, Lightning counts the step of each.
-            self._link.start(trainer.global_step if len(trainer.optimizers) == 1 else None, log)
+            self._link.start(
+                self._optimizers, trainer.global_step if len(trainer.optimizers) == 1 else None, log
+            )
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._withdraw()

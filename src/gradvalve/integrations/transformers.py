@@ -42,7 +42,7 @@ class GradvalveCallback(CallbackBase, TrainerCallback):
         if not isinstance(trainer.training_step, _DeclaredStep):
             self._undo.enter_context(Patch(trainer, "training_step", _DeclaredStep(trainer)))
         if self._link is not None:
-            self._link.start(state.global_step, lambda values, step: trainer.log(values))
+            self._link.start(self._optimizers, state.global_step, lambda values, step: trainer.log(values))
             declared: Any = trainer.training_step
             self._undo.enter_context(Patch(declared, "step", self._link.replayable(declared.step)))
 

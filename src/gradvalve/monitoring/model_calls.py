@@ -5,6 +5,7 @@ The code that computes the loss from the model's outputs cannot be run again. Wh
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -74,12 +75,9 @@ class ModelCalls:
             math.inf
         )  # No node with a lower number is an output that awaits its backward pass.
         self._handles = [
-            recorder.model.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
-            recorder.model.register_forward_hook(self._after, always_call=True),
+            recorder.model.register_forward_pre_hook(_Hook(self._before), with_kwargs=True, prepend=True),
+            recorder.model.register_forward_hook(_Hook(self._after), always_call=True),
         ]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Detached, ()
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -143,9 +141,15 @@ def _keep(output: _Output, gradient: Tensor, scale: Tensor | None) -> None:
     replay.seeds.append(_Seed(output.position, values if scale is None else values / scale, is_norm))
 
 
-class _Detached:
-    """What the hooks' owner becomes in a copy of the model, such as an average of its weights."""
+class _Hook:
+    """Does nothing in a copy of the model, such as an average of its weights."""
 
-    def _before(self, *_: object) -> None: ...
+    def __init__(self, action: Callable[..., None] | None = None) -> None:
+        self._action = action
 
-    _after = _before
+    def __call__(self, *args: Any) -> None:
+        if self._action is not None:
+            self._action(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()

@@ -43,6 +43,7 @@ class StepFollower:
         self._round = Round()
         self._stepped: set[int] = set()  # In this round, by their positions.
         self._norms: dict[int, Norms] = {}  # Of each one's gradients in this round.
+        self._taking_turns: set[int] = set()  # Those that last stepped on a backward pass of their own.
         self._is_scaled = False
         self._probe: UpdateProbe | None = None
         self._updates: list[tuple[Norms, Norms]] = []
@@ -62,7 +63,8 @@ class StepFollower:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self.optimizers = []
+        self.optimizers, self._taking_turns = [], set()
+        self._norms, self._updates, self._stepped, self._round = {}, [], set(), Round()
         tell_of_skips(self)
 
     @never_compiled
@@ -137,13 +139,17 @@ class StepFollower:
     def _measure(self, position: int, scaler: Any) -> None:
         """The gradients of all that have yet to step, since rules that they share run at the first."""
         if self._round.joins(self.optimizers, position):
-            return
+            self._taking_turns.discard(position)
+            if position in self._norms:
+                return
+        elif self._stepped:
+            self._taking_turns.add(position)
+        # The gradients of one that takes turns are left from its last step.
+        left_out = self._stepped | (self._taking_turns - {position})
         self._round.begin(self.optimizers, position)
         self._is_scaled, fresh = scaler is not None, {}
         for i, optimizer in enumerate(self.optimizers):
-            weights = [
-                w for w in self._weights_of(optimizer) if i not in self._stepped and w.grad is not None
-            ]
+            weights = [w for w in self._weights_of(optimizer) if i not in left_out and w.grad is not None]
             if weights:
                 fresh[i] = norms = norms_of(weights, [weight.grad for weight in weights])  # type: ignore[misc]
                 if is_still_scaled(scaler, optimizer):

@@ -1,8 +1,11 @@
 """What a trainer's callback needs of a monitor."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
+
+from torch.optim import Optimizer
 
 from gradvalve.monitoring.model_calls import ModelCalls
 from gradvalve.monitoring.monitor import Monitor
@@ -17,13 +20,19 @@ class TrainerLink:
             )
         self.monitor = monitor
 
-    def start(self, step: int | None, log: Callable[[dict[str, float], int], object]) -> None:
+    def start(
+        self, optimizers: list[Optimizer], step: int | None, log: Callable[[dict[str, float], int], object]
+    ) -> None:
         """Counts from the trainer's step. A monitor without a logger of its own gets the trainer's."""
         monitor = self.monitor
         monitor._logger.fallback = lambda values, step: log(
             {f"gradvalve/{k}": x for k, x in values.items()}, step
         )
         monitor._steps.finds_incidents = True
+        if optimizers and monitor._adoption is not None and not monitor._is_removed:
+            monitor._steps.remove()  # Those of an earlier run, which will not step again.
+            for optimizer in optimizers:  # Now, since a GradScaler may skip the first steps.
+                monitor._adopt(optimizer, (), {})
         if step is not None:
             monitor._steps.count_from(step)
 
@@ -32,6 +41,7 @@ class TrainerLink:
     ) -> Callable[..., Any]:
         """`in_replay` gives a context that keeps the trainer from taking note of a replay."""
 
+        @functools.wraps(function, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
             with in_replay() if self.monitor._recorder.is_replaying else contextlib.nullcontext():
                 return function(*args, **kwargs)
