@@ -1,6 +1,8 @@
 """The monitor and several sets of rules in each real trainer, and the real loggers."""
 
+import copy
 import os
+import pickle
 
 import pytest
 import torch
@@ -168,6 +170,39 @@ def test_sets_of_parameters_are_a_callback_each_and_nothing_is_logged_twice(trai
     assert_identical(state, expected)
     assert logged == expected_logs and state["net.last.weight"].abs().max() <= 0.2
     assert sum("gradvalve/grads/ClipValue/0/rate" in entry for entry in logged) == 2
+
+
+@pytest.mark.parametrize("trainer", [lightning, hugging_face, accelerate])
+def test_a_second_run_with_a_new_optimizer_is_logged_in_full(trainer, tmp_path):
+    def twice(model, optimizer, items, options, folder):
+        trainer(model, optimizer, items[:4], options, folder)
+        trainer(model, torch.optim.AdamW(model.parameters()), items[:4], options, folder)
+        options[0]["monitor"].remove()
+
+    logged = []
+    train(twice, lambda model: [{"monitor": gv.monitor(model, log=lambda x, _: logged.append(x))}], tmp_path)
+    assert ["update_ratio/net.last" in values for values in logged] == [True] * 4
+
+
+def test_accelerate_counts_steps_that_a_scaler_skips_first_and_leaves_copies_of_the_model_alone(tmp_path):
+    from accelerate import Accelerator
+
+    from gradvalve.integrations.accelerate import GradvalveCallback
+
+    def loop(model, optimizer, items, options, folder):
+        steps, scaler = [], torch.amp.GradScaler("cpu", init_scale=1.0)
+        with (
+            gv.monitor(model, log=lambda _, step: steps.append(step)) as monitor,
+            GradvalveCallback(Accelerator(cpu=True), optimizer, monitor=monitor),
+        ):
+            for item in items[:3]:
+                optimizer.zero_grad(), scaler.scale(model(**item)["loss"]).backward()
+                scaler.step(optimizer), scaler.update()
+            for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+                other(**items[1])
+        return steps
+
+    assert train(loop, lambda _: [], tmp_path, {0: "nan"})[1] == [0, 1, 2]
 
 
 def logged_to(log):

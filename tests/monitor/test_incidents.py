@@ -7,6 +7,7 @@ import errno
 import json
 import math
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -105,6 +106,57 @@ def test_the_replay_starts_from_the_buffers_as_they_were():
     assert (model.calls, model.rebound) == (1, 2)
 
 
+@pytest.mark.parametrize("place", ["enclosed", "global", "dict", "method", "marked method", "module"])
+def test_carried_state_is_rewound_for_the_replay_and_put_back(place):
+    model, optimizer, monitor = small()
+    count, table, scope, model.count, model.losses = 0, {"count": 0}, {"count": 0}, 0, []
+
+    def backward(x, y, weight, count):
+        """The NaN needs the count that the second call had."""
+        model.losses.append(None)
+        loss_of(model, x, y, weight * (count != 2)).backward()
+
+    def enclosed(*given):
+        nonlocal count
+        backward(*given, count := count + 1)
+
+    def in_dict(*given):
+        table["count"] += 1
+        backward(*given, table["count"])
+
+    def in_module(*given):
+        model.count += 1
+        backward(*given, model.count)
+
+    class Loop:
+        def run(self, *given):
+            self.count += 1
+            backward(*given, self.count)
+
+        marked = monitor.replayable(run)
+
+    (loop := Loop()).count, scope["backward"] = 0, backward
+    exec("def run(*given): global count; count += 1; backward(*given, count)", scope)
+    ways = {"enclosed": enclosed, "global": scope["run"], "dict": in_dict, "module": in_module}
+    run = loop.marked if place == "marked method" else monitor.replayable(ways.get(place, loop.run))
+    run(*batch(0)), run(*batch(1)), run(*batch(2))
+    optimizer.step()
+    (finding,) = monitor.incidents[0].report.findings
+    assert finding.line == NAN_LINE and "micro-batch 1 " in finding.message
+    assert count + table["count"] + scope["count"] + loop.count + model.count == len(model.losses) == 3
+
+
+def test_each_call_is_replayed_on_the_loop_variables_that_it_saw():
+    model, optimizer, monitor = small()
+    run, table = monitor.replayable(lambda: loss_of(model, *table["batch"]).backward()), {}
+    for fault in (None, "nan", None):
+        table["batch"] = batch(0, fault=fault)
+        run()
+    table.clear()
+    optimizer.step()
+    assert "micro-batch 1 " in monitor.incidents[0].report.findings[0].message and not table
+
+
 def test_a_fault_outside_the_function_is_said_not_to_reproduce():
     model, optimizer, monitor = small()
     monitor.replayable(lambda *given: loss_of(model, *given).backward())(*batch(0))
@@ -198,6 +250,47 @@ def test_two_optimizers_give_one_incident():
     for step, fault in enumerate([None, None, None, "nan", None, "spike", None]):
         model.zero_grad(), run(*batch(step, fault=fault)), pair[1].step(), pair[0].step()
     assert [(x.step, x.count) for x in monitor.incidents] == [(3, 1), (5, 1)]
+
+
+def test_the_old_gradient_of_an_optimizer_that_takes_turns_is_no_second_incident():
+    seed()
+    model = Net(normed=False)
+    pair = [torch.optim.SGD(part.parameters(), 0.01) for part in (model.last, model.first)]
+    monitor = gv.monitor(model, *pair)
+    run = monitor.replayable(lambda *given: loss_of(model, *given).backward())
+    for optimizer in pair:
+        gv.attach(optimizer, grads=gv.SkipNonFinite())
+    for step in range(4):
+        for turn, optimizer in enumerate(pair):
+            optimizer.zero_grad()
+            run(*batch(step, turn, "nan" if (step, turn) == (1, 1) else None))
+            optimizer.step()
+    assert [(x.step, x.count, x.report.findings[0].line) for x in monitor.incidents] == [(1, 1, NAN_LINE)]
+
+
+def test_warnings_as_errors_do_not_end_the_run(tmp_path, caplog):
+    model, optimizer, monitor = small(log=lambda *_: 1 / 0, incidents=tmp_path / "folder")
+    (tmp_path / "folder").touch()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        monitor.replayable(lambda *given: loss_of(model, *given).backward())(*batch(0, fault="nan"))
+        optimizer.step()
+    assert "could not write" in caplog.text and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse)")
+def test_arguments_that_are_not_dense_are_saved_too(tmp_path):
+    model, optimizer, monitor = small(incidents=tmp_path)
+    rows = [torch.ones(2), torch.ones(3)]
+    odd = [torch.nested.nested_tensor(rows, layout=layout) for layout in (torch.strided, torch.jagged)]
+    odd += [torch.eye(2).to_sparse(), np.ones(2, ">f4")]
+    monitor.replayable(lambda *_: loss_of(model, *batch(0, fault="nan")).backward())(*odd)
+    optimizer.step()
+    ((*nested, sparse, swapped),) = (
+        call["args"]
+        for call in torch.load(monitor.incidents[0].path / "batch.pt", weights_only=True)["calls"]
+    )
+    assert [list(map(len, x)) for x in nested] == [[2, 3]] * 2 and sparse.is_sparse and swapped == [1, 1]
 
 
 def test_under_a_doctor_of_its_own():

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import pickle
+import sys
 import tracemalloc
 
 import pytest
@@ -197,6 +198,8 @@ def test_memory_is_flat():
             optimizer.zero_grad(), run(torch.ones(2)), optimizer.step()
             if step in (767, 1535):
                 gc.collect()
+                # Python's cache of attribute lookups holds up to 4,096 of the names that PyTorch makes.
+                (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
                 sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
