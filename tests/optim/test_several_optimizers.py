@@ -91,8 +91,8 @@ def test_under_a_scaler_an_overflow_in_one_skips_both_and_counts_for_nothing(fus
             if unscaling == "each before its step":
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
+            optimizer.zero_grad()
         scaler.update()
-        model.zero_grad()
 
     found = train(model, optimizers, finish, [1, 1, 1, 1, 1, 300, 1, 1], scaler)
     torch.testing.assert_close(found, expected_of([1, 1, 1, 1, 300, 1, 1]))

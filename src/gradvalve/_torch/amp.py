@@ -28,6 +28,12 @@ def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     return state is not None and state["stage"].name != "READY"
 
 
+def has_found_inf(scaler: Any, optimizer: Optimizer) -> bool:
+    """Since the scaler's last update. The gradients that held it may be gone by now."""
+    state = scaler._per_optimizer_states.get(id(optimizer), {})
+    return any(state.get("found_inf_per_device", {}).values())
+
+
 def stepping_scaler() -> Any:
     """The GradScaler whose `step` is running this code, if there is one."""
     owners = (frame.f_locals.get("self") for frame in call_stack() if frame.f_code.co_name == "step")

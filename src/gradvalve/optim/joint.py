@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -59,7 +60,7 @@ class JointGradients:
                     found[id(weight)] = weight, number * len(chosen) + position
                     if optimizer is not stepping and is_still_scaled(scaler, optimizer):
                         scaled.append(weight)
-        if scaler is not None and self._has_overflowed():
+        if scaler is not None and self._has_overflowed(scaler):
             raise Overflowed
         if not found:
             return
@@ -82,7 +83,9 @@ class JointGradients:
     def _weights(self) -> list[Tensor]:
         return [weight for o in self.optimizers for group in o.param_groups for weight in group["params"]]
 
-    def _has_overflowed(self) -> bool:
+    def _has_overflowed(self, scaler: Any) -> bool:
+        if any(amp.has_found_inf(scaler, optimizer) for optimizer in self.optimizers):
+            return True
         gradients = [weight.grad.detach() for weight in self._weights() if weight.grad is not None]
         return bool(gradients) and not Flow(gradients).norms(math.inf).isfinite().all()
 
