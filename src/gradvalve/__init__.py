@@ -25,6 +25,7 @@ from gradvalve.rules import (
     ZClip,
     each,
 )
+from gradvalve.scanning import scan
 from gradvalve.surrogates import ceil, clamp, floor, round, sign, soft_clamp, stop_gradient, straight_through
 
 _moved.add_old_names()
@@ -64,6 +65,7 @@ __all__ = [
     "optim",
     "respect_masks",
     "round",
+    "scan",
     "set_loss_scale",
     "sign",
     "soft_clamp",

@@ -71,9 +71,11 @@ def _warn_if_lowered(name: str) -> None:
         )
 
 
-def opaque_operator(name: str, schema: str, kernel: Callable, fake: Callable, derivatives: Any = ()) -> Any:
+def opaque_operator(
+    name: str, schema: str, kernel: Callable, fake: Callable, derivatives: Any = (), tags: Any = ()
+) -> Any:
     """An operator that compiled code calls back into. `derivatives` are its two kernels for autograd and torch.func."""
-    _library.define(name + schema)
+    _library.define(name + schema, tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     # Not a Meta kernel, which could not mix devices: tokens and a packed sequence's sizes stay on the CPU.
     torch.library.register_fake(f"gradvalve::{name}", fake, lib=_library)

@@ -61,6 +61,13 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     return rebuild([x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)])
 
 
+def hook_leaves(rules: Rules, scale: LossScale | None, leaves: list[Any]) -> list[Any]:
+    """`hook_tree` for a flat list, with rules that do not need the tree around it. No graph records the call."""
+    tensors, slots = _distinct(leaves)
+    outputs = hook_tensors(tensors, rules, scale)
+    return [x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)]
+
+
 def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
     """The distinct tensors, and each leaf's slot: its index among them. A repeated tensor has only one gradient."""
     tensors: list[Tensor] = []

@@ -1,0 +1,167 @@
+"""Has Dynamo trace one step, which finds the tensors that it captures and guards on its Python values.
+
+The step is traced as the body of a higher-order operator, where Dynamo refuses side effects: they would happen once,
+and not at every step. Two marker operators, `scan_begin` and `scan_end`, enclose it. When the graph runs, the nodes
+between the markers are cut out as a `StepGraph`, and a loop over that takes the place of `scan_end`.
+"""
+
+import functools
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from gradvalve import trees
+from gradvalve._torch import features, steps
+from gradvalve._torch.compiling import constant_to_dynamo, tracing_backends
+from gradvalve._torch.operators import operator
+from gradvalve._torch.tensors import random_state_restored
+from gradvalve.engine import scaling, tracing
+from gradvalve.scanning import operators
+from gradvalve.scanning.arguments import Arguments, output_leaves
+from gradvalve.scanning.job import Job, only_tensors, with_tensors
+from gradvalve.scanning.plain import Leaves, Options
+from gradvalve.scanning.step_graph import StepGraph, cut_out, refusal
+
+MOST_TRACES = 64  # Of one step's code. Beyond that, something that it reads changes at every call.
+
+
+@operator("scan_begin", "Tensor[] state, Tensor[] x", "Tensor[]")
+def _begin(state: list[Tensor], x: list[Tensor]) -> list[Tensor]:
+    # Later states may require grad if the first does not, and without that Dynamo drops a Function's backward.
+    wanted = [torch.is_grad_enabled() and trees.is_differentiable(leaf) for leaf in state]
+    fresh = [leaf.new_empty(leaf.shape).requires_grad_(want) for leaf, want in zip(state, wanted, strict=True)]
+    return [leaf.clone(memory_format=torch.contiguous_format) for leaf in fresh + x]
+
+
+@operator("scan_end", f"Tensor[] results, {operators.SCHEMA}", "Tensor[]")
+def _end(results: list[Tensor], init: list[Tensor], xs: Any, reset: Any, length: int, *_: Any) -> list[Tensor]:
+    shaped = results[: len(init)] + [y.expand(length, *y.shape) for y in results[len(init) :]]
+    return [result.clone(memory_format=torch.contiguous_format) for result in shaped]
+
+
+def _traced_step(arguments: Arguments, x: list[Tensor], encoded: tuple[Any, ...]) -> tuple[Any, Any]:
+    size = len(init := only_tensors(arguments.init))
+    begun = _begin(init, x)
+    state, y = arguments.call(with_tensors(arguments.init, begun[:size]), with_tensors(arguments.xs, begun[size:]))
+    for first, leaf in zip(arguments.init, state, strict=True):
+        if not isinstance(first, Tensor) and leaf is not first and leaf != first:
+            raise TypeError("A compiled scan needs every leaf of the state that changes to be a tensor.")
+    leaves, rebuild_y = output_leaves(y)
+    results = _end(only_tensors(state + leaves), *encoded)
+    last = with_tensors(arguments.init, results[:size])
+    return arguments.rebuild_state(last), rebuild_y(with_tensors(leaves, results[size:]))
+
+
+def _encoded(job: Job, uses_inductor: bool) -> tuple[Any, ...]:
+    """The arguments of `operators.SCHEMA`."""
+    tensors = only_tensors(job.init), only_tensors(job.xs), job.reset
+    return *tensors, *job.options, *tracing.encode(job.rules), *scaling.encode(job.scale), uses_inductor
+
+
+def as_one_node(arguments: Arguments, job: Job, compile: bool, eagerly: Callable[..., Any]) -> tuple[Any, Any]:
+    """`scan` inside torch.compile. `eagerly` runs it if Dynamo gives up on the step and breaks the graph."""
+    x, encoded = [leaf[0] for leaf in only_tensors(job.xs)], _encoded(job, compile or _is_for_inductor())
+
+    def body() -> tuple[Any, Any]:
+        if not torch.compiler.is_dynamo_compiling():
+            return eagerly(arguments, job, compile)
+        return _traced_step(arguments, x, encoded)
+
+    return steps.traced_as_subgraph(_looping, body)
+
+
+@constant_to_dynamo
+def _is_for_inductor() -> bool:
+    features.COMPILED_SCAN.require()
+    names = [getattr(backend, "compiler_name", None) for backend in tracing_backends()]
+    return not any("eager" in str(name) for name in names)
+
+
+def _looping(body: Any) -> Any:
+    return cut_out(body, operators.run) if isinstance(body, fx.GraphModule) else body
+
+
+class Captured(NamedTuple):
+    step: StepGraph
+    values: list[Any]  # What the step captures, as of this call.
+    example: tuple[Any, Any]  # The trees of the results, with empty tensors in them.
+
+    def trees(self, results: list[Tensor]) -> tuple[Any, Any]:
+        leaves, rebuild = trees.flatten(self.example)
+        return rebuild(with_tensors(leaves, results))
+
+
+_handed = threading.local()
+
+
+def _hand_over(step: StepGraph, values: list[Any], *_: Any) -> list[Tensor]:
+    _handed.step = step, values
+    return [torch.empty(0)] * len(step.results)
+
+
+def _handing_over(body: fx.GraphModule) -> Any:
+    return cut_out(body, _hand_over)
+
+
+def _capture(step: Callable[..., Any], init: Any, xs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # As under `set_stance("force_eager")`, which the doctor sets.
+        return None
+    arguments = Arguments(step, init, xs, 1)
+    job = Job(arguments.init, arguments.xs, None, Options(1, None, False, None), (), None)
+    x, encoded = [leaf[0] for leaf in only_tensors(job.xs)], _encoded(job, False)
+    return steps.traced_as_subgraph(_handing_over, lambda: _traced_step(arguments, x, encoded))
+
+
+def _unchanged(graph: fx.GraphModule, _: Any) -> Any:
+    return graph.forward
+
+
+@functools.cache
+def _capture_for(_: Any) -> Any:
+    """A copy of `_capture` for each step's code, since Dynamo counts and searches its graphs by code object."""
+    copy = types.FunctionType(_capture.__code__.replace(), globals())
+    return torch.compile(copy, backend=_unchanged, fullgraph=True, dynamic=False)
+
+
+def _code_of(step: Any) -> Any:
+    while isinstance(step, functools.partial):
+        step = step.func
+    return getattr(step, "__code__", type(step))
+
+
+def captured(arguments: Arguments) -> Captured | None:
+    """The step's graph for `compile=True`, or None if compilation is switched off."""
+    features.COMPILED_SCAN.require()
+    # New tensors, so that the guards do not depend on the length, the strides, or which of them are the same tensor.
+    init = [_example(leaf) for leaf in arguments.init]
+    xs = [None if leaf is None else _example(leaf[:1]) for leaf in arguments.xs]
+    try:
+        with steps.recompile_limit(MOST_TRACES):
+            run = _capture_for(_code_of(arguments.step))
+            example = run(arguments.step, arguments.rebuild_state(init), arguments.rebuild_x(xs))
+    except steps.too_many_traces():
+        raise refusal(
+            f"it has been traced {MOST_TRACES} times, since a shape or a Python value that it reads keeps "
+            "changing. Make such a value a tensor"
+        ) from None
+    except steps.tracing_errors() as error:
+        _raise_own_error(arguments, init, xs)
+        raise refusal(steps.reason_of(error)) from error
+    return None if example is None else Captured(*vars(_handed).pop("step"), example)
+
+
+def _example(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().clone(memory_format=torch.contiguous_format).requires_grad_(leaf.requires_grad)
+
+
+def _raise_own_error(arguments: Arguments, init: Leaves, xs: Leaves) -> None:
+    """Runs one step without Dynamo, which would bury an error of the step or of its result in one of its own."""
+    state = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in init]
+    with random_state_restored({leaf.device for leaf in only_tensors(init + xs)}):
+        output_leaves(arguments.call(state, [x if x is None else x[0].clone() for x in xs])[1])

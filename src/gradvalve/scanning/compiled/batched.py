@@ -1,0 +1,51 @@
+"""Runs nodes of a step's graph for many steps at once, on tensors that have time as dimension 0."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gradvalve.scanning.compiled.graphs import PRODUCTS, Graph, Node, aten, is_cheap, kind
+
+Values = dict[Node, Any]
+
+
+def is_row_product(graph: Graph, node: Node) -> bool:
+    """Whether it multiplies each step's rows by the same matrix, so that all steps make one product."""
+    if kind(node) not in PRODUCTS:
+        return False
+    return [source in graph.varying for source in node.args] == [False, True, False][-len(node.args) :]
+
+
+def can_batch(graph: Graph, node: Node) -> bool:
+    return is_row_product(graph, node) or is_cheap(node)
+
+
+def run(nodes: Sequence[Node], stacks: Values, constants: Values) -> None:
+    """Adds the nodes' values to `stacks`."""
+    for node in nodes:
+        stacks[node] = _batched(node, stacks, constants)
+
+
+def _batched(node: Node, stacks: Values, constants: Values) -> Any:
+    sources = [source for source in node.all_input_nodes if source in stacks]
+    stack = stacks[sources[0]]
+
+    def call(*tensors: Tensor) -> Any:
+        return apply(node, {**constants, **dict(zip(sources, tensors, strict=True))})
+
+    if node.target is operator.getitem:
+        return call(stack)
+    if kind(node) in PRODUCTS:
+        if node.target is aten.mm.default or constants[node.all_input_nodes[0]].ndim < 2:
+            return call(stack.flatten(0, 1)).unflatten(0, stack.shape[:2])
+    elif node.target is aten.t.default:
+        return stack.mT if stack.ndim == 3 else stack
+    return torch.vmap(call)(*(stacks[source] for source in sources))
+
+
+def apply(node: Node, values: Values) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+    return node.target(*args, **kwargs)  # type: ignore[operator]

@@ -1,0 +1,110 @@
+"""Runs a part of a step's graph once for each step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gradvalve._torch import steps as private
+from gradvalve.kernels.numerics import working_dtype
+from gradvalve.scanning.compiled import graphs
+from gradvalve.scanning.compiled.batched import Values
+from gradvalve.scanning.compiled.graphs import Graph, Node, aten, value
+from gradvalve.scanning.compiled.tracing import Like
+
+
+class Loop:
+    """Each step takes the carries of the step before it, its own row of some stacks, and the constants.
+
+    It returns the next carries, and a row of each output. The running totals of `summed` are further carries.
+
+    Attributes:
+        constants: The nodes that `run` must find among the constants.
+        uses_inductor: If not, the graph's operations are called one by one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        carries: Sequence[Node],
+        next_carries: Sequence[Node],
+        outputs: Sequence[Node],
+        ready: set[Node],
+        *,
+        summed: Sequence[Node] = (),
+        effects: Sequence[Node] = (),
+    ) -> None:
+        """`ready` are the nodes that have been computed for all steps. `effects` are run, and their results dropped."""
+        results = [*next_carries, *summed, *outputs]
+        nodes = graphs.ancestors([*results, *effects], ready)
+        self._rows = graph.ordered(ready & {*results, *(x for node in nodes for x in node.all_input_nodes)})
+        self.outputs, self.constants = list(outputs), graph.constants_read_by(nodes, results)
+        self._module = graph.part([*carries, *self._rows, *self.constants], [*results, *effects])
+        self._totals = [Like.of(value(x))._replace(dtype=working_dtype(value(x).dtype)) for x in summed]
+        self._carried = len(next_carries) + len(summed)
+        self._likes = [Like.of(value(node)) for node in outputs]
+        _complete(self._module, self._rows, len(carries), range(len(next_carries), self._carried), len(results))
+        self.uses_inductor = False
+        self._compiled: dict[Any, Any] = {}
+
+    def run(
+        self,
+        carries: Sequence[Tensor],
+        stacks: Values,
+        constants: Values,
+        steps: int,
+        *,
+        descending: bool = False,
+        before: Callable[[list[Tensor]], list[Tensor]] | None = None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The last carries and totals, and the stacked outputs. `before` changes the carries ahead of each step."""
+        size, carried = len(carries), self._carried
+        carries = [*(x.contiguous() for x in carries), *(like.empty().zero_() for like in self._totals)]
+        rows, fixed = [stacks[node].contiguous() for node in self._rows], [constants[x] for x in self.constants]
+        outputs = [like._replace(shape=(steps, *like.shape)).empty() for like in self._likes]
+        if not (carried or outputs):
+            return [], []
+        call = self._callable([*carries, *(row[0] for row in rows)], fixed)
+        for time in range(steps)[:: -1 if descending else 1]:
+            if before is not None:
+                carries[:size] = [x.contiguous() for x in before(carries[:size])]
+            results = call([*carries, *[row[time] for row in rows], *fixed])
+            carries = list(results[:carried])
+            for output, result in zip(outputs, results[carried:], strict=True):
+                output[time] = result
+        return carries, outputs
+
+    def _callable(self, varying: list[Tensor], fixed: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        if not self.uses_inductor:
+            return lambda inputs: self._module.forward(*inputs)
+        strides = tuple(x.stride() for x in fixed)
+        if strides not in self._compiled:
+            likes = [*map(Like.of, varying), *(Like.of(x, keeps_strides=True) for x in fixed)]
+            self._compiled[strides] = private.compiled(self._module, lambda: [like.empty() for like in likes])
+        return self._compiled[strides]
+
+
+def _complete(module: fx.GraphModule, rows: list[Node], carries: int, summed: range, results: int) -> None:
+    """Adds the running totals, and makes the results contiguous tensors of their own."""
+    graph = module.graph
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(body):
+        for row, placeholder in zip(rows, inputs[carries:], strict=False):
+            # Stacks are contiguous, and a kernel may need the strides that it was traced with.
+            if not value(row).is_contiguous() and private.is_dense(value(row)):
+                users, copy = list(placeholder.users), graphs.laid_out(graph, placeholder, value(row))
+                for user in users:
+                    user.replace_input_with(placeholder, copy)
+    returned: list[Any] = list(output.args[0])[:results]  # type: ignore[arg-type]
+    first = inputs[carries] if carries < len(inputs) else next(n for n in graph.nodes if n.op != "placeholder")
+    for position in summed:
+        with graph.inserting_before(first):
+            total = graph.placeholder(f"total_{position}")
+        with graph.inserting_before(output):
+            returned[position] = graph.call_function(aten.add.Tensor, (total, returned[position]))
+    with graph.inserting_before(output):
+        options = {"memory_format": torch.contiguous_format}
+        output.args = ([graph.call_function(aten.clone.default, (node,), options) for node in returned],)
+    module.recompile()

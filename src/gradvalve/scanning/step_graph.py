@@ -1,0 +1,123 @@
+"""One step as Dynamo traced it, cut out from between the two markers of capture.py."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+_CUT = "gradvalve_cut"  # The key under which a body keeps its rewritten form.
+
+
+def refusal(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"scan cannot compile this step: {reason.rstrip('.')}. Without compile=True, and outside torch.compile, "
+        "any step runs."
+    )
+
+
+class StepGraph:
+    """A function of the state, the input and the captured values, all flat, to the next state and the output.
+
+    Attributes:
+        results: Dynamo's stand-ins for the last state and the stacked outputs.
+        has_own_operators: Whether hooks or other operators of gradvalve lie inside it.
+        programs: What compiled/ has made of it, by the shapes that it was for.
+    """
+
+    def __init__(self, module: fx.GraphModule, results: list[Tensor], devices: set[str]) -> None:
+        self._module, self.results = module, results
+        self.has_own_operators = any(_name_of(node).startswith("gradvalve.") for node in module.graph.nodes)
+        self.programs: dict[Any, Any] = {}
+        # Dynamo guards on autocast, but leaves it out of the graph.
+        kinds = [kind for kind in devices if torch.amp.is_autocast_available(kind)]
+        self._autocast = {k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds}
+
+    def __call__(
+        self, captured: Sequence[Any], state: Sequence[Tensor], x: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        # As `scan_begin` gave them to Dynamo: contiguous, and free to be written to.
+        copies = [leaf.clone(memory_format=torch.contiguous_format) for leaf in (*state, *x)]
+        with self._as_traced():
+            results = self._module.forward(copies, *captured)
+        return list(results[: len(state)]), list(results[len(state) :])
+
+    @contextlib.contextmanager
+    def _as_traced(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, dtype in self._autocast.items():
+                if dtype is not None or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
+            yield
+
+
+def cut_out(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """The body, with `loop(step, captured values, *arguments of scan_end)` in place of its step."""
+    if _CUT not in body.meta:
+        body.meta[_CUT] = _rewritten(body, loop).forward
+    return body.meta[_CUT]
+
+
+def _rewritten(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> fx.GraphModule:
+    nodes = list(body.graph.nodes)
+    begin, end = (_marker(nodes, name) for name in ("scan_begin", "scan_end"))
+    inside = [n for n in nodes[nodes.index(begin) + 1 : nodes.index(end)] if n.op != "placeholder"]
+    results: Any = end.args[0]
+    step, captured = _step_between(body, begin, inside, results)
+
+    examples = [node.meta.get("example_value") for node in nodes]
+    devices = {x.device.type for x in examples if isinstance(x, Tensor)}
+    step_graph = StepGraph(step, list(end.meta["example_value"]), devices)
+    graph, copies, dropped = fx.Graph(), dict[fx.Node, fx.Node](), {begin, *inside}
+
+    def run_loop(*arguments: Any) -> Sequence[Tensor]:
+        return loop(step_graph, *arguments)
+
+    for node in nodes:
+        if node is end:
+            arguments: Any = fx.map_arg((captured, *end.args[1:-1]), copies.__getitem__)
+            copies[node] = graph.call_function(run_loop, arguments)
+        elif node not in dropped:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return fx.GraphModule(body, graph)
+
+
+def _step_between(
+    body: fx.GraphModule, begin: fx.Node, inside: list[fx.Node], results: list[fx.Node]
+) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """A module of these nodes, and the nodes from outside that it takes after the results of `begin`."""
+    read = dict.fromkeys([*(source for node in inside for source in node.all_input_nodes), *results])
+    known = {begin, *inside}
+    outside = [node for node in read if node not in known]
+    captured = [node for node in outside if node.op != "get_attr"]
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate([begin, *captured])}
+    for node in [*(node for node in outside if node.op == "get_attr"), *inside]:
+        copies[node] = _indexing_on_device(graph, node, copies) or graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in results])
+    return fx.GraphModule(body, graph), captured
+
+
+def _indexing_on_device(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node | None:
+    """PyTorch turns a 0-d index into a Python number, which cannot be traced. This indexes with one element."""
+    if node.target is not operator.getitem or not isinstance(node.args[1], fx.Node):
+        return None
+    index = node.args[1].meta.get("example_value")
+    if not isinstance(index, Tensor) or index.ndim or index.dtype == torch.bool:
+        return None
+    return graph.call_function(_row, (copies[node.args[0]], copies[node.args[1]]))  # type: ignore[index]
+
+
+def _row(table: Tensor, index: Tensor) -> Tensor:
+    return table[index[None]][0]
+
+
+def _marker(nodes: list[fx.Node], name: str) -> fx.Node:
+    """There is only one, since the markers of a scan inside the step are in a body of their own."""
+    return next(node for node in nodes if _name_of(node) == f"gradvalve.{name}.default")
+
+
+def _name_of(node: fx.Node) -> str:
+    return str(node.target) if node.op == "call_function" else ""
