@@ -18,6 +18,7 @@ from setuptools.errors import CCompilerError, CompileError, ExecError
 SOURCES = sorted(Path("csrc").glob("*.cpp"))
 HEADERS = sorted(Path("csrc").glob("*.h"))
 PROBE = Path("csrc/probe.cpp")
+OWN_FLAGS = {"tape.cpp": ["-fexceptions"]}  # It calls Inductor's kernels, which may throw.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-fvisibility=hidden", "-fno-math-errno"]
 # -Werror=switch refuses an operation or a cell that the table names and a kernel has no case for.
 MACROS = runpy.run_path("src/gradvalve/kernels/table.py")["cpp_macros"]()
@@ -53,7 +54,9 @@ class BuildLibrary(build_ext):
         jobs = [(PROBE, [*compile_flags, f"-DGV_CHECKSUM={checksum}u"])]
         for name, flags in INSTRUCTION_SETS.items():
             jobs += [
-                (path, [*compile_flags, *flags, f"-DGV_ISA={name}"]) for path in SOURCES if path != PROBE
+                (path, [*compile_flags, *flags, *OWN_FLAGS.get(path.name, ()), f"-DGV_ISA={name}"])
+                for path in SOURCES
+                if path != PROBE
             ]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda job: self.compile_if_stale(*job), jobs))

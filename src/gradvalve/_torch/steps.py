@@ -112,7 +112,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))).is_contiguous()
 
 
-def compiled(module: fx.GraphModule, make_examples: Callable[[], list[Tensor]]) -> Callable[[list[Tensor]], Any]:
+def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], Any]:
     """Inductor's own function for the graph, without AOTAutograd's wrappers. It empties the list that it is given."""
     import copy
 
@@ -124,13 +124,18 @@ def compiled(module: fx.GraphModule, make_examples: Callable[[], list[Tensor]]) 
         found.append(result := compile_fx_inner(*args, **kwargs))
         return result
 
-    options = {"size_asserts": False, "alignment_asserts": False, "triton.cudagraphs": False, "freezing": False}
+    options = {
+        "size_asserts": False,
+        "alignment_asserts": False,
+        "triton.cudagraphs": False,
+        "freezing": False,
+    }
     with (
         torch.no_grad(),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch._guards.tracing(None),
     ):
-        compile_fx(copy.deepcopy(module), make_examples(), keep, options)
+        compile_fx(copy.deepcopy(module), [x.detach() for x in examples], keep, options)
     return found[0].current_callable
 
 

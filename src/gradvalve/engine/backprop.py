@@ -35,6 +35,8 @@ from gradvalve.engine.user_code import checked_leaves
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.numerics import working_dtype
 
+_MOST_IN_SHORTCUT = 16  # Tensors. The shortcut keeps a packer for each count.
+
 
 def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
@@ -63,6 +65,10 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
 
 def hook_leaves(rules: Rules, scale: LossScale | None, leaves: list[Any]) -> list[Any]:
     """`hook_tree` for a flat list, with rules that do not need the tree around it. No graph records the call."""
+    are_live = all([type(leaf) is Tensor and leaf.requires_grad for leaf in leaves])
+    if are_live and len(set(map(id, leaves))) == len(leaves) and not transforms_active():
+        check_rules(rules, leaves)
+        return list(_apply_hook(HookedRules(rules, scale, list(range(len(leaves))), None), *leaves))
     tensors, slots = _distinct(leaves)
     outputs = hook_tensors(tensors, rules, scale)
     return [x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)]
@@ -158,13 +164,13 @@ class HookedRules(NodeInfo):
     def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
         if bypass.is_on:
             return gradients
-        if self.scale is None and len(gradients) == len(self.rules) == 1 and gradients[0] is not None:
-            # One element-wise rule on one tensor is the usual hook, and a Flow would cost more than its kernel.
-            rule = self.rules[0]
-            if is_elementwise_rule(rule) and (found := elementwise.run_one(operation_of(rule), gradients[0])):
-                count_calls(rule, 1, found[1], found[2])
-                return found[:1]
         given = [gradient for gradient in gradients if gradient is not None]
+        if self.scale is None and len(self.rules) == 1 and len(given) == len(gradients) <= _MOST_IN_SHORTCUT:
+            # One element-wise rule is the usual hook, and a Flow would cost more than its kernel.
+            rule = self.rules[0]
+            if is_elementwise_rule(rule) and (found := elementwise.run_one(operation_of(rule), given)):
+                count_calls(rule, 1, found[1], found[2])
+                return found[0]
         present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
         results = iter(self._run_unscaled(given, present) if given else ())
         return (None if gradient is None else next(results) for gradient in gradients)

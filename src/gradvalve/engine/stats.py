@@ -118,9 +118,6 @@ class Tally:
         self._acted += acted
         self._norm = norm
 
-    def add_each(self, calls, acted, norms):
-        self.add(calls, acted, None if norms is None else norms[-1])
-
     def read(self) -> Stats:
         calls, acted, norm = self._calls, self._acted, self._norm
         for counts in self._on_devices.values():

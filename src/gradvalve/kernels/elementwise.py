@@ -18,7 +18,7 @@ from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
-_is_cpu = operator.attrgetter("is_cpu")
+_is_cpu, _requires_grad = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
 
 
 def run(program: list[Op]) -> None:
@@ -31,10 +31,11 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
     return _run(program, dtypes)
 
 
-def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
-    """A shortcut for one reporting operation on one tensor: the result and the report, or None if it has none."""
-    is_simple = op.report is not None and set(map(type, op.scalars)) == {float} and not source.requires_grad
-    return cpu.run_one(op, source) if is_simple and _fast_kernel([source]) is cpu else None
+def run_one(op: Op, sources: list[Tensor]) -> tuple[list[Tensor], bool, float] | None:
+    """A shortcut for one reporting operation: the results and the report, or None if it has none."""
+    is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
+    is_simple = is_simple and not any(map(_requires_grad, sources))
+    return cpu.run_one(op, sources) if is_simple and _fast_kernel(sources) is cpu else None
 
 
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:

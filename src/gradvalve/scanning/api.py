@@ -9,8 +9,10 @@ from torch import Tensor
 
 from gradvalve import trees
 from gradvalve._torch.dynamo import graph_break, is_exporting, never_compiled
+from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import operations_are_traced, transforms_active
 from gradvalve.engine import bypass, scaling
+from gradvalve.engine.backprop import hook_leaves
 from gradvalve.engine.rule import RuleLike, can_be_traced, resolve
 from gradvalve.scanning import capture, plain
 from gradvalve.scanning.arguments import Arguments, CheckedStep, count
@@ -70,7 +72,9 @@ def scan(
         return _plainly(arguments, job)
     if can_be_traced(rules):
         return capture.as_one_node(arguments, job, compile, _eagerly)
-    graph_break("A graph cannot hold a Python function as state_grad: use built-in rules, or fullgraph=False.")
+    graph_break(
+        "A graph cannot hold a Python function as state_grad: use built-in rules, or fullgraph=False."
+    )
     return _outside_graph(arguments, job, compile)
 
 
@@ -87,8 +91,11 @@ _outside_graph = never_compiled(_eagerly)
 
 def _plainly(arguments: Arguments, job: Job) -> tuple[Any, Any]:
     step = CheckedStep(arguments)
-    hook = functools.partial(arguments.hook, job.rules, job.scale) if job.has_rules() else None
-    state, ys = plain.run(step, hook, job.init, job.xs, job.reset, job.options)
+    is_flat = can_be_traced(job.rules) and not is_traced(
+        job.reset
+    )  # Then the rules need no tree and no operator.
+    hook = functools.partial(hook_leaves if is_flat else arguments.hook, job.rules, job.scale)
+    state, ys = plain.run(step, hook if job.has_rules() else None, job.init, job.xs, job.reset, job.options)
     return arguments.rebuild_state(state), step.rebuild_y(ys)
 
 

@@ -33,12 +33,16 @@ MOST_TRACES = 64  # Of one step's code. Beyond that, something that it reads cha
 def _begin(state: list[Tensor], x: list[Tensor]) -> list[Tensor]:
     # Later states may require grad if the first does not, and without that Dynamo drops a Function's backward.
     wanted = [torch.is_grad_enabled() and trees.is_differentiable(leaf) for leaf in state]
-    fresh = [leaf.new_empty(leaf.shape).requires_grad_(want) for leaf, want in zip(state, wanted, strict=True)]
+    fresh = [
+        leaf.new_empty(leaf.shape).requires_grad_(want) for leaf, want in zip(state, wanted, strict=True)
+    ]
     return [leaf.clone(memory_format=torch.contiguous_format) for leaf in fresh + x]
 
 
 @operator("scan_end", f"Tensor[] results, {operators.SCHEMA}", "Tensor[]")
-def _end(results: list[Tensor], init: list[Tensor], xs: Any, reset: Any, length: int, *_: Any) -> list[Tensor]:
+def _end(
+    results: list[Tensor], init: list[Tensor], xs: Any, reset: Any, length: int, *_: Any
+) -> list[Tensor]:
     shaped = results[: len(init)] + [y.expand(length, *y.shape) for y in results[len(init) :]]
     return [result.clone(memory_format=torch.contiguous_format) for result in shaped]
 
@@ -46,7 +50,9 @@ def _end(results: list[Tensor], init: list[Tensor], xs: Any, reset: Any, length:
 def _traced_step(arguments: Arguments, x: list[Tensor], encoded: tuple[Any, ...]) -> tuple[Any, Any]:
     size = len(init := only_tensors(arguments.init))
     begun = _begin(init, x)
-    state, y = arguments.call(with_tensors(arguments.init, begun[:size]), with_tensors(arguments.xs, begun[size:]))
+    state, y = arguments.call(
+        with_tensors(arguments.init, begun[:size]), with_tensors(arguments.xs, begun[size:])
+    )
     for first, leaf in zip(arguments.init, state, strict=True):
         if not isinstance(first, Tensor) and leaf is not first and leaf != first:
             raise TypeError("A compiled scan needs every leaf of the state that changes to be a tensor.")
@@ -62,7 +68,9 @@ def _encoded(job: Job, uses_inductor: bool) -> tuple[Any, ...]:
     return *tensors, *job.options, *tracing.encode(job.rules), *scaling.encode(job.scale), uses_inductor
 
 
-def as_one_node(arguments: Arguments, job: Job, compile: bool, eagerly: Callable[..., Any]) -> tuple[Any, Any]:
+def as_one_node(
+    arguments: Arguments, job: Job, compile: bool, eagerly: Callable[..., Any]
+) -> tuple[Any, Any]:
     """`scan` inside torch.compile. `eagerly` runs it if Dynamo gives up on the step and breaks the graph."""
     x, encoded = [leaf[0] for leaf in only_tensors(job.xs)], _encoded(job, compile or _is_for_inductor())
 
@@ -108,7 +116,9 @@ def _handing_over(body: fx.GraphModule) -> Any:
 
 
 def _capture(step: Callable[..., Any], init: Any, xs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():  # As under `set_stance("force_eager")`, which the doctor sets.
+    if (
+        not torch.compiler.is_dynamo_compiling()
+    ):  # As under `set_stance("force_eager")`, which the doctor sets.
         return None
     arguments = Arguments(step, init, xs, 1)
     job = Job(arguments.init, arguments.xs, None, Options(1, None, False, None), (), None)

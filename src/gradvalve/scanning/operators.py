@@ -57,7 +57,9 @@ def _constant_or_kind(leaf: Any) -> Any:
     return {torch.SymFloat: float, torch.SymBool: bool}.get(type(leaf), lambda same: same)(leaf)
 
 
-def _run_now(step: StepGraph, captured: list[Any], init: Any, xs: Any, reset: Any, *others: Any) -> list[Tensor]:
+def _run_now(
+    step: StepGraph, captured: list[Any], init: Any, xs: Any, reset: Any, *others: Any
+) -> list[Tensor]:
     rules, scale = tracing.decode(*others[4:7]), scaling.decode(*others[7:10])
     job = Job(list(init), list(xs), reset, plain.Options(*others[:4]), rules, scale)
     hook = functools.partial(hook_leaves, rules, scale)
@@ -147,4 +149,6 @@ def _backward_kernel(ticket: Tensor, _: list[Tensor], arriving: list[Tensor | No
 _FORWARD_SCHEMA = "(Tensor[] tensors, bool[] wanted, SymInt[] sizes, str key) -> Tensor[]"
 _BACKWARD_SCHEMA = "(Tensor ticket, Tensor[] inputs, Tensor?[] arriving) -> Tensor[]"
 _forward = opaque_operator("scan", _FORWARD_SCHEMA, _forward_kernel, _forward_fake, tags=steps.LOOP_TAGS)
-_backward = opaque_operator("scan_backward", _BACKWARD_SCHEMA, _backward_kernel, _backward_fake, tags=steps.LOOP_TAGS[1:])
+_backward = opaque_operator(
+    "scan_backward", _BACKWARD_SCHEMA, _backward_kernel, _backward_fake, tags=steps.LOOP_TAGS[1:]
+)

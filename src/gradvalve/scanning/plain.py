@@ -26,7 +26,13 @@ class Options(NamedTuple):
 
 
 def run(
-    step: Step, hook: Hook | None, init: Leaves, xs: Leaves, reset: Tensor | None, options: Options, first: Leaves | None = None
+    step: Step,
+    hook: Hook | None,
+    init: Leaves,
+    xs: Leaves,
+    reset: Tensor | None,
+    options: Options,
+    first: Leaves | None = None,
 ) -> tuple[Leaves, Leaves]:
     """The last state and the stacked outputs. `hook` puts `state_grad` on a state.
 

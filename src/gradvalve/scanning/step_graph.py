@@ -1,7 +1,6 @@
 """One step as Dynamo traced it, cut out from between the two markers of capture.py."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,7 +32,9 @@ class StepGraph:
         self.programs: dict[Any, Any] = {}
         # Dynamo guards on autocast, but leaves it out of the graph.
         kinds = [kind for kind in devices if torch.amp.is_autocast_available(kind)]
-        self._autocast = {k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds}
+        self._autocast = {
+            k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds
+        }
 
     def __call__(
         self, captured: Sequence[Any], state: Sequence[Tensor], x: Sequence[Tensor]
@@ -95,23 +96,9 @@ def _step_between(
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate([begin, *captured])}
     for node in [*(node for node in outside if node.op == "get_attr"), *inside]:
-        copies[node] = _indexing_on_device(graph, node, copies) or graph.node_copy(node, copies.__getitem__)
+        copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in results])
     return fx.GraphModule(body, graph), captured
-
-
-def _indexing_on_device(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node | None:
-    """PyTorch turns a 0-d index into a Python number, which cannot be traced. This indexes with one element."""
-    if node.target is not operator.getitem or not isinstance(node.args[1], fx.Node):
-        return None
-    index = node.args[1].meta.get("example_value")
-    if not isinstance(index, Tensor) or index.ndim or index.dtype == torch.bool:
-        return None
-    return graph.call_function(_row, (copies[node.args[0]], copies[node.args[1]]))  # type: ignore[index]
-
-
-def _row(table: Tensor, index: Tensor) -> Tensor:
-    return table[index[None]][0]
 
 
 def _marker(nodes: list[fx.Node], name: str) -> fx.Node:

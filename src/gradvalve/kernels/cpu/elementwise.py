@@ -20,7 +20,6 @@ from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
 NORM_ORDERS = (1.0, 2.0, math.inf)
 _CODES = opcodes("cpu")
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1}
-_ThreeReports = ctypes.c_double * 6
 _dtype_of, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
 
 
@@ -102,29 +101,34 @@ def bind(program: list[Op]) -> Launch | None:
     return Launch(program, sizes, columns)
 
 
-def run_one(op: Op, source: Tensor) -> tuple[Tensor, bool, float] | None:
-    """The result and the report of load, `op`, store on one tensor, without the cost of `bind`."""
-    dtype, addresses = _DTYPES.get(source.dtype), plain_addresses([source])
-    if dtype is None or addresses is None or not source.is_contiguous():
+def run_one(op: Op, sources: list[Tensor]) -> tuple[list[Tensor], bool, float] | None:
+    """The results and the report of load, `op`, store, without the cost of `bind`."""
+    dtypes, addresses, count = _dtype_codes(sources), plain_addresses(sources), len(sources)
+    if None in dtypes or addresses is None or not all(map(_is_cpu, sources)):
         return None
-    words, numbers = _packers(op.name, len(op.scalars))
-    target, found = torch.empty_like(source), _ThreeReports()
-    table = words(torch.get_num_threads(), source.numel(), addresses[0], target.data_ptr(), dtype)
+    if not all(map(Tensor.is_contiguous, sources)):
+        return None
+    words, numbers, reports = _packers(op.name, len(op.scalars), count)
+    targets, found = list(map(torch.empty_like, sources)), reports()
+    table = words(map(Tensor.numel, sources), addresses, map(Tensor.data_ptr, targets), dtypes)
     if native_function("elementwise")(table, numbers(*op.scalars), found):
         return None
-    return target, found[2] != 0, found[3]
+    acted, largest = found[2 * count : 3 * count], found[3 * count : 4 * count]
+    return targets, any(acted), math.nan if math.isnan(sum(largest)) else max(largest)
 
 
 @functools.cache
-def _packers(name: str, scalars: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
-    """Functions that pack the words and the numbers of `Program` in the C++ source, for `run_one`."""
-    pack = struct.Struct(f"=13q{8 * scalars}x5q").pack  # The padding says that no scalar is a list.
-    load, code, store = _CODES["load"], _CODES[name], _CODES["store"]
+def _packers(name: str, scalars: int, count: int) -> tuple[Callable[..., bytes], Callable[..., bytes], Any]:
+    """For `run_one`, functions that pack the words and the numbers of `Program` in the C++ source, and its reports."""
+    # The padding says that no scalar is a list.
+    pack = struct.Struct(f"={10 + 3 * count}q{8 * scalars}x{3 + 2 * count}q").pack
+    load, code, store = (_CODES["load"], 1, 0), (_CODES[name], 0, scalars), (_CODES["store"], 1, 0)
 
-    def words(threads: int, size: int, x: int, out: int, dtype: int) -> bytes:
-        return pack(threads, 0, 3, 1, size, load, 1, 0, x, dtype, code, 0, scalars, store, 1, 0, out, dtype)
+    def words(sizes: Any, sources: Any, targets: Any, dtypes: list[int]) -> bytes:
+        start = torch.get_num_threads(), 0, 3, count
+        return pack(*start, *sizes, *load, *sources, *dtypes, *code, *store, *targets, *dtypes)
 
-    return words, struct.Struct(f"{scalars}d").pack
+    return words, struct.Struct(f"{scalars}d").pack, ctypes.c_double * (6 * count)
 
 
 def _dtype_codes(tensors: list[Tensor]) -> list[Any]:

@@ -93,6 +93,8 @@ def _late(traced: Traced, live: set[Node], in_loop: set[Node]) -> list[Node]:
             can_wait.add(node)
     late: set[Node] = set()
     for node in nodes:
-        if node in can_wait and (batched.is_row_product(graph, node) or not late.isdisjoint(node.all_input_nodes)):
+        if node in can_wait and (
+            batched.is_row_product(graph, node) or not late.isdisjoint(node.all_input_nodes)
+        ):
             late.add(node)
     return graph.ordered(late)

@@ -20,7 +20,9 @@ class Counts:
         for token, calls, acted, norm in self._calls:
             if (tally := tallies.owner(constants[token])) is not None:
                 columns = [None if node is None else stacks[node] for node in (acted, norm)]
-                found.append((tally, calls, *[x.flip(0) if descending and x is not None else x for x in columns]))
+                found.append(
+                    (tally, calls, *[x.flip(0) if descending and x is not None else x for x in columns])
+                )
         if len({id(tally) for tally, *_ in found}) == len(found):
             for tally, *counts in found:
                 tally.add_each(*counts)

@@ -41,7 +41,8 @@ class Forward:
         outputs = traced.results[len(traced.state) :] + [x for x in self._saved if x not in ready]
         outputs += self._counts.nodes + ([] if can_draw_first else _tensors_of(draws))
         effects = [node for node in checks if node in graph.varying]
-        self._loop = Loop(graph, traced.state, traced.results[: len(traced.state)], outputs, ready, effects=effects)
+        carries, public = traced.results[: len(traced.state)], len(traced.results) - len(traced.state)
+        self._loop = Loop(graph, traced.state, carries, outputs, ready, effects=effects, public=public)
         self._loop.uses_inductor = uses_inductor and can_draw_first
         self._drawing = Loop(graph, [], [], self._drawn, set()) if self._drawn else None
         drawing = self._drawing.constants if self._drawing else []
@@ -54,7 +55,12 @@ class Forward:
         return dict(zip(self._constants, self._prepare(*constants), strict=False))
 
     def run(
-        self, state: Sequence[Tensor], rows: Sequence[Tensor], constants: batched.Values, steps: int, counts: bool
+        self,
+        state: Sequence[Tensor],
+        rows: Sequence[Tensor],
+        constants: batched.Values,
+        steps: int,
+        counts: bool,
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The last state, and the outputs and the saved values with time as dimension 0."""
         stacks: batched.Values = dict(zip(self._traced.rows, rows, strict=True))
@@ -85,7 +91,11 @@ def _saved(traced: Traced, own: set[Node], draws: list[Node]) -> list[Node]:
 def _tensors_of(nodes: list[Node]) -> list[Node]:
     found: list[Any] = []
     for node in nodes:
-        found += [node] if isinstance(value(node), Tensor) else [x for x in node.users if x.target is operator.getitem]
+        found += (
+            [node]
+            if isinstance(value(node), Tensor)
+            else [x for x in node.users if x.target is operator.getitem]
+        )
     return [node for node in found if isinstance(value(node), Tensor)]
 
 

@@ -26,7 +26,9 @@ def run_plainly(step: StepGraph, captured: list[Any], job: Job, hook: plain.Hook
     return state + ys
 
 
-def run(step: StepGraph, captured: list[Any], job: Job, hook: plain.Hook, uses_inductor: bool) -> list[Tensor]:
+def run(
+    step: StepGraph, captured: list[Any], job: Job, hook: plain.Hook, uses_inductor: bool
+) -> list[Tensor]:
     """The last state and the stacked outputs. `hook` puts `state_grad` on the tensors of a state."""
     operands = [*job.init, *job.xs, *only_tensors(captured)]
     if not are_plain(operands):
@@ -79,7 +81,9 @@ class _Call:
             self._step.programs[key] = Program(self._step, *key)
         return self._step.programs[key]
 
-    def replay(self, inputs: Sequence[Tensor], arriving: Sequence[Tensor | None], wanted: Sequence[bool]) -> Any:
+    def replay(
+        self, inputs: Sequence[Tensor], arriving: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> Any:
         """The backward pass by the plain loop, which `create_graph`, vmap and the tracking of masks can follow."""
         create_graph = torch.is_grad_enabled()
         with autograd_restored():
@@ -90,7 +94,9 @@ class _Call:
             ]
             with self.passes.first_random_state():
                 results = self._plainly(aliases)
-            pairs = [(y, g) for y, g in zip(results, arriving, strict=True) if g is not None and y.requires_grad]
+            pairs = [
+                (y, g) for y, g in zip(results, arriving, strict=True) if g is not None and y.requires_grad
+            ]
             ys, sources = [y for y, _ in pairs], list(itertools.compress(aliases, wanted))
             gradients = [g for _, g in pairs]
             found = iter(torch.autograd.grad(ys, sources, gradients, None, create_graph, allow_unused=True))
@@ -113,7 +119,9 @@ class _Scan(torch.autograd.Function):
         ctx.call, ctx.count = call, len(inputs)
         ctx.save_for_backward(*inputs, *saved)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(y for y, need in zip(results, call.passes.result_needs, strict=True) if not need))
+        ctx.mark_non_differentiable(
+            *(y for y, need in zip(results, call.passes.result_needs, strict=True) if not need)
+        )
         return tuple(results)
 
     @staticmethod

@@ -34,7 +34,9 @@ _CHEAP = _VIEWS | _names(
 _NO_OPS = _names("detach alias")
 # These read only the shape, strides and dtype of their first argument.
 _TEMPLATED = _names("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
-_TEMPLATED |= _names("rand_like randn_like randint_like normal_functional uniform exponential cauchy log_normal")
+_TEMPLATED |= _names(
+    "rand_like randn_like randint_like normal_functional uniform exponential cauchy log_normal"
+)
 
 
 # Called between the two passes while they are traced, and never run.
@@ -61,7 +63,9 @@ def is_draw(node: Node) -> bool:
 def is_cheap(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_cheap(node.all_input_nodes[0])
-    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and kind(node).startswith("aten.")
+    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and kind(node).startswith(
+        "aten."
+    )
     return (is_elementwise or kind(node) in _CHEAP) and not is_draw(node)
 
 
@@ -168,7 +172,9 @@ def _simplify(graph: fx.Graph, node: Node) -> None:
         graph.erase_node(node)
     elif node.target in steps.RESHAPES:
         node.target = aten.reshape.default
-    elif name in _TEMPLATED or (name == "aten.bernoulli" and len(node.args) == 2 and len(node.all_input_nodes) == 1):
+    elif name in _TEMPLATED or (
+        name == "aten.bernoulli" and len(node.args) == 2 and len(node.all_input_nodes) == 1
+    ):
         node.update_arg(0, _blank(graph, value(source)))
     elif name.startswith("aten.as_strided"):
         if value(source).storage_offset() or not steps.is_dense(value(source)):
@@ -200,7 +206,9 @@ def _call(graph: fx.Graph, result: Any, target: Any, args: tuple[Any, ...], kwar
 
 def _blank(graph: fx.Graph, like: Tensor) -> Node:
     arguments = list(like.shape), list(like.stride())
-    return _call(graph, like, aten.empty_strided.default, arguments, {"dtype": like.dtype, "device": like.device})
+    return _call(
+        graph, like, aten.empty_strided.default, arguments, {"dtype": like.dtype, "device": like.device}
+    )
 
 
 def laid_out(graph: fx.Graph, source: Node, like: Tensor) -> Node:

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from gradvalve import kernels
 from gradvalve._torch import steps as private
+from gradvalve._torch import wrappers
+from gradvalve.kernels.cpu import buffers, tape
 from gradvalve.kernels.numerics import working_dtype
 from gradvalve.scanning.compiled import graphs
 from gradvalve.scanning.compiled.batched import Values
 from gradvalve.scanning.compiled.graphs import Graph, Node, aten, value
 from gradvalve.scanning.compiled.tracing import Like
+
+_CPU = torch.device("cpu")
+_BLOCK = 64  # The steps whose outputs are copied into the stacks together.
 
 
 class Loop:
@@ -34,8 +40,12 @@ class Loop:
         *,
         summed: Sequence[Node] = (),
         effects: Sequence[Node] = (),
+        public: int = 0,
     ) -> None:
-        """`ready` are the nodes that have been computed for all steps. `effects` are run, and their results dropped."""
+        """`ready` have been computed for all steps. `effects` are run for their errors. The user gets the first
+        `public` outputs.
+        """
+        self._public = public
         results = [*next_carries, *summed, *outputs]
         nodes = graphs.ancestors([*results, *effects], ready)
         self._rows = graph.ordered(ready & {*results, *(x for node in nodes for x in node.all_input_nodes)})
@@ -44,7 +54,9 @@ class Loop:
         self._totals = [Like.of(value(x))._replace(dtype=working_dtype(value(x).dtype)) for x in summed]
         self._carried = len(next_carries) + len(summed)
         self._likes = [Like.of(value(node)) for node in outputs]
-        _complete(self._module, self._rows, len(carries), range(len(next_carries), self._carried), len(results))
+        _complete(
+            self._module, self._rows, len(carries), range(len(next_carries), self._carried), len(results)
+        )
         self.uses_inductor = False
         self._compiled: dict[Any, Any] = {}
 
@@ -59,30 +71,51 @@ class Loop:
         before: Callable[[list[Tensor]], list[Tensor]] | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The last carries and totals, and the stacked outputs. `before` changes the carries ahead of each step."""
-        size, carried = len(carries), self._carried
+        size = len(carries)
         carries = [*(x.contiguous() for x in carries), *(like.empty().zero_() for like in self._totals)]
-        rows, fixed = [stacks[node].contiguous() for node in self._rows], [constants[x] for x in self.constants]
-        outputs = [like._replace(shape=(steps, *like.shape)).empty() for like in self._likes]
-        if not (carried or outputs):
+        rows, fixed = (
+            [stacks[node].contiguous() for node in self._rows],
+            [constants[x] for x in self.constants],
+        )
+        outputs = [_stack(like, steps, i >= self._public) for i, like in enumerate(self._likes)]
+        if not (self._carried or outputs):
             return [], []
-        call = self._callable([*carries, *(row[0] for row in rows)], fixed)
-        for time in range(steps)[:: -1 if descending else 1]:
-            if before is not None:
-                carries[:size] = [x.contiguous() for x in before(carries[:size])]
-            results = call([*carries, *[row[time] for row in rows], *fixed])
-            carries = list(results[:carried])
-            for output, result in zip(outputs, results[carried:], strict=True):
-                output[time] = result
+        call, calls = self._callable(carries, rows, fixed)
+        if calls is not None and before is None and kernels.backend(_CPU) == "cpu":
+            if (last := tape.run(calls, carries, rows, fixed, outputs, steps, descending)) is not None:
+                return last, outputs
+        direction = -1 if descending else 1
+        for start in range(0, steps, _BLOCK)[::direction]:
+            block, found = slice(start, start + _BLOCK), []
+            by_step = zip(range(steps)[block], *(row[block].unbind() for row in rows), strict=True)
+            for _, *own_rows in list(by_step)[::direction]:
+                if before is not None:
+                    carries[:size] = [x.contiguous() for x in before(carries[:size])]
+                results = call([*carries, *own_rows, *fixed])
+                carries = list(results[: self._carried])
+                found.append(results[self._carried :])
+            for output, column in zip(outputs, zip(*found[::direction], strict=True), strict=True):
+                torch.stack(column, out=output[block])
         return carries, outputs
 
-    def _callable(self, varying: list[Tensor], fixed: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    def _callable(self, carries: list[Tensor], rows: list[Tensor], fixed: list[Tensor]) -> tuple[Any, Any]:
+        """A function of the list of one step's inputs, and the calls that it makes, if C++ can make them."""
         if not self.uses_inductor:
-            return lambda inputs: self._module.forward(*inputs)
+            return lambda inputs: self._module.forward(*inputs), None
         strides = tuple(x.stride() for x in fixed)
         if strides not in self._compiled:
-            likes = [*map(Like.of, varying), *(Like.of(x, keeps_strides=True) for x in fixed)]
-            self._compiled[strides] = private.compiled(self._module, lambda: [like.empty() for like in likes])
+            likes = [*map(Like.of, carries), *(Like.of(row, skip=1) for row in rows)]
+            examples = [like.empty() for like in likes] + fixed
+            call = private.compiled(self._module, examples)
+            calls = wrappers.calls_of(call, examples) if all(x.is_cpu for x in examples) else None
+            self._compiled[strides] = call, calls if calls is not None and tape.takes(calls) else None
         return self._compiled[strides]
+
+
+def _stack(like: Like, steps: int, is_private: bool) -> Tensor:
+    if is_private and like.device == _CPU:
+        return buffers.borrow((steps, *like.shape), like.dtype)
+    return torch.empty((steps, *like.shape), dtype=like.dtype, device=like.device)
 
 
 def _complete(module: fx.GraphModule, rows: list[Node], carries: int, summed: range, results: int) -> None:
@@ -98,7 +131,9 @@ def _complete(module: fx.GraphModule, rows: list[Node], carries: int, summed: ra
                 for user in users:
                     user.replace_input_with(placeholder, copy)
     returned: list[Any] = list(output.args[0])[:results]  # type: ignore[arg-type]
-    first = inputs[carries] if carries < len(inputs) else next(n for n in graph.nodes if n.op != "placeholder")
+    first = (
+        inputs[carries] if carries < len(inputs) else next(n for n in graph.nodes if n.op != "placeholder")
+    )
     for position in summed:
         with graph.inserting_before(first):
             total = graph.placeholder(f"total_{position}")

@@ -25,8 +25,12 @@ class Passes:
     def __init__(self, program: Program, job: Job, hook: Hook, sizes: tuple[int, int]) -> None:
         self._program, self._hook, self._sizes = program, hook, sizes
         self._options, self._rules, self._scale = job.options, job.rules, job.scale
-        self._random_states: list[private.RandomState] = []  # At the start of each segment, if the step draws.
-        self._needs: list[Flags] = []  # For each step, which tensors of the state that it receives require grad.
+        self._random_states: list[
+            private.RandomState
+        ] = []  # At the start of each segment, if the step draws.
+        self._needs: list[
+            Flags
+        ] = []  # For each step, which tensors of the state that it receives require grad.
         self.result_needs: Flags = ()
 
     def _split(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -75,7 +79,9 @@ class Passes:
             self._random_states[segment].restore()
             yield
 
-    def backward(self, inputs: Sequence[Tensor], kept: Sequence[Tensor], arriving: Sequence[Any]) -> Gradients:
+    def backward(
+        self, inputs: Sequence[Tensor], kept: Sequence[Tensor], arriving: Sequence[Any]
+    ) -> Gradients:
         first, rows, constants = self._split(inputs)
         size, forward = len(first), self._program.forward
         gradients = _Gradients(list(arriving[:size]), rows, len(constants))
@@ -87,7 +93,9 @@ class Passes:
                 if self._options.checkpoint:
                     state, own_rows = kept[segment * size :][:size], [row[start:stop] for row in rows]
                     with self._random_state(segment):
-                        saved = forward.run(state, own_rows, forward.prepare(constants), stop - start, False)[2]
+                        saved = forward.run(state, own_rows, forward.prepare(constants), stop - start, False)[
+                            2
+                        ]
                 while stop > start and any(x is not None for x in (*gradients.state, *arriving[size:])):
                     stop = self._run(start, stop, gradients, arriving[size:], inputs, saved)
         return [*gradients.state, *gradients.of_rows(), *gradients.constants]
@@ -134,7 +142,9 @@ class Passes:
         own, flow = self._needs[count], self._program.flow
         is_fewer = all(need or not own_need for own_need, need in zip(own, needs, strict=True))
         is_cut = self._options.is_cut(count + 1)
-        return is_fewer and not is_cut and not self._program.step.has_own_operators and flow(own) == flow(needs)
+        return (
+            is_fewer and not is_cut and not self._program.step.has_own_operators and flow(own) == flow(needs)
+        )
 
     def _encoded_rules(self) -> tuple[EncodedRules | None, list[Tensor]]:
         if not can_be_traced(self._rules):
@@ -176,7 +186,9 @@ class _Gradients:
             if part is not None and len(part) == len(row):
                 self._to_rows[i] = part
             elif part is not None:
-                whole = self._to_rows[i] = row.new_zeros(row.shape) if self._to_rows[i] is None else self._to_rows[i]
+                whole = self._to_rows[i] = (
+                    row.new_zeros(row.shape) if self._to_rows[i] is None else self._to_rows[i]
+                )
                 whole[start:stop] = part  # type: ignore[index]
         for i, (total, part) in enumerate(zip(self.constants, to_constants, strict=True)):
             if part is not None:

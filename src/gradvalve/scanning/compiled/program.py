@@ -14,7 +14,9 @@ class Program:
     the first and the last step, and those beside a truncation, differ from the rest.
     """
 
-    def __init__(self, step: StepGraph, signature: Signature, needs: Flags | None, uses_inductor: bool) -> None:
+    def __init__(
+        self, step: StepGraph, signature: Signature, needs: Flags | None, uses_inductor: bool
+    ) -> None:
         """`needs` says which of the rows and constants require grad, and is None if no gradient is wanted."""
         self.step, self._signature, self.uses_inductor = step, signature, uses_inductor
         self._needs = needs or (False,) * (len(signature.rows) + len(signature.constants))

@@ -51,7 +51,9 @@ class Totals:
         if node.target not in (aten.mm.default, aten.bmm.default):
             return False
         (rows, depth), columns = value(node.all_input_nodes[0]).shape[-2:], value(node).shape[-1]
-        return depth * (rows + columns) <= 4 * rows * columns  # Or the factors would take far more memory than it.
+        return (
+            depth * (rows + columns) <= 4 * rows * columns
+        )  # Or the factors would take far more memory than it.
 
     def _is_linear(self, node: Node) -> bool:
         varies = [isinstance(x, Node) and x in self._graph.varying for x in node.args]

@@ -27,7 +27,12 @@ class Like(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, *, keeps_strides: bool = False, skip: int = 0) -> "Like":
-        return cls(tuple(tensor.shape[skip:]), tensor.stride() if keeps_strides else None, tensor.dtype, tensor.device)
+        return cls(
+            tuple(tensor.shape[skip:]),
+            tensor.stride() if keeps_strides else None,
+            tensor.dtype,
+            tensor.device,
+        )
 
     def empty(self) -> Tensor:
         if self.strides is None:
@@ -51,7 +56,10 @@ class Signature(NamedTuple):
     @property
     def constants(self) -> tuple[Like, ...]:
         """The captured tensors and, if there is a reset, the first state."""
-        return (*(x for x in self.captured if isinstance(x, Like)), *(() if self.reset is None else self.state))
+        return (
+            *(x for x in self.captured if isinstance(x, Like)),
+            *(() if self.reset is None else self.state),
+        )
 
 
 class EncodedRules(NamedTuple):
@@ -113,7 +121,10 @@ def trace(step: StepGraph, signature: Signature, flow: Flow, variant: Variant) -
         leaves = _leaves(operands[:own], variant.needs)
         hooked = results = _step(step, signature, leaves)
         if rules is not None:
-            settings, factors = operands[own : own + len(rules.settings)], operands[own + len(rules.settings) :]
+            settings, factors = (
+                operands[own : own + len(rules.settings)],
+                operands[own + len(rules.settings) :],
+            )
             scale = scaling.decode(factors, rules.is_declared, rules.has_scaler)
             decoded = tracing.decode(rules.text, rules.numbers, settings)
             hooked = hook_leaves(decoded, scale, results[:size]) + results[size:]
@@ -123,7 +134,9 @@ def trace(step: StepGraph, signature: Signature, flow: Flow, variant: Variant) -
         sources = list(itertools.compress(leaves, variant.needs))
         found: Any = [None] * len(sources)
         if used and sources:
-            found = torch.autograd.grad([y for y, _ in used], sources, [g for _, g in used], allow_unused=True)
+            found = torch.autograd.grad(
+                [y for y, _ in used], sources, [g for _, g in used], allow_unused=True
+            )
         remaining = iter(found)
         return [*results, *(next(remaining) if need else None for need in variant.needs)]
 
@@ -141,7 +154,9 @@ def _on_fake_tensors(run: Any) -> Any:
     try:
         return steps.on_fake_tensors(run)
     except steps.data_dependent_errors() as error:
-        raise refusal(f"a shape or a Python number in it depends on the values of a tensor ({error})") from error
+        raise refusal(
+            f"a shape or a Python number in it depends on the values of a tensor ({error})"
+        ) from error
 
 
 def _leaves(operands: Sequence[Tensor], needs: Flags) -> list[Tensor]:
