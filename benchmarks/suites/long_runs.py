@@ -3,8 +3,9 @@
 The transformer and its step are those of the masks suite, and a round is ten steps, so it holds one that logs. Both
 sides train the same model in turn, and the monitor is put on and taken off within the time. The rules act on 10M
 float32 gradients shaped like a transformer's, before fused AdamW. The hybrid has the benchmark transformer's
-parameters, with fixed random gradients. Memory is the process's resident size after 100,000 monitored and
-replayable steps of a small MLP, beside that after 10,000.
+parameters, with fixed random gradients. On a CPU without bfloat16 kernels, such as one with AVX2 alone, PyTorch's
+Muon multiplies in a plain loop and ours in float32, which is most of that row's difference. Memory is the process's
+resident size after 100,000 monitored and replayable steps of a small MLP, beside that after 10,000.
 """
 
 import contextlib
