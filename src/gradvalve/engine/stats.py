@@ -118,6 +118,11 @@ class Tally:
         self._acted += acted
         self._norm = norm
 
+    def add_each(self, calls: int, acted: Tensor, norms: Tensor | None) -> None:
+        """`add(calls, acted[i], norms[i])` for each `i` in turn, in constant time and without waiting for a device."""
+        if len(acted):
+            self.add(calls, acted, None if norms is None else norms[-1])
+
     def read(self) -> Stats:
         calls, acted, norm = self._calls, self._acted, self._norm
         for counts in self._on_devices.values():
