@@ -107,7 +107,7 @@ TRANSFORMS = Feature(
     "surrogates and hooks under torch.func",
     """
     _C._functorch.maybe_get_level _C._functorch.get_interpreter_stack _C._functorch.TransformType
-    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim
+    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim _C._functorch.maybe_get_bdim
     """,
     needs=(FUNCTIONS,),
 )

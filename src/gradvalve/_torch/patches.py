@@ -50,6 +50,7 @@ Reads of the call stack:
     stepping_scaler              the GradScaler that has yet to unscale the gradients of a second optimizer
     with_entry_intact            the checkpoint that `set_optimizer_state_dict` was given
     _warn_if_lowered             whether `run_decompositions()` is tracing
+    calling_line                 the line that makes a `Record`, by which the doctor's page names it
     whole_stack                  the doctor: the user's lines, and the user's names for parameters
     calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
     sampling_distribution        the doctor: whether a distribution's `sample` has turned grad mode off

@@ -245,6 +245,22 @@ def transform_levels(tensor: Tensor) -> list[Tensor]:
     return levels
 
 
+def samples_first(tensor: Tensor) -> Tensor:
+    """The tensor without torch.func's wrappers. The dimensions that vmap hides come first, the outermost leading."""
+    *wrappers, inner = transform_levels(tensor)
+    if torch._C._functorch.is_legacy_batchedtensor(inner):  # From is_grads_batched.
+        inner = next(plain_tensors(inner))
+    if not wrappers:
+        return inner
+    features.TRANSFORMS.require()
+    visible, hidden = list(range(inner.ndim)), []
+    for wrapper in reversed(wrappers):
+        if (dim := torch._C._functorch.maybe_get_bdim(wrapper)) >= 0:
+            hidden.append(visible.pop(dim))
+    with untransformed():
+        return inner.permute(*hidden, *visible) if hidden else inner
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

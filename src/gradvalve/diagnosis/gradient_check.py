@@ -25,6 +25,7 @@ from gradvalve.diagnosis.findings import Conclusions, Finding, Line, counted, so
 from gradvalve.diagnosis.report import Report
 from gradvalve.diagnosis.report.charts import Charts
 from gradvalve.diagnosis.session import Session
+from gradvalve.engine.stats import counts_restored
 
 _NONFINITE_KINDS = ("nonfinite-loss", "masked-nan", "nonfinite-gradient")
 _OWN_FUNCTIONS = ("torch.", "gradvalve.")
@@ -68,7 +69,8 @@ def check(loss_fn: Callable[[], Tensor], params: Any) -> Report:
     deferral = interrupts.Deferral()  # Ctrl-C waits until the present run of `loss_fn` has been undone.
     try:
         deferral.start()
-        return _report_on(loss_fn, params)
+        with counts_restored():  # Hooks are bypassed, but `loss_fn` may also call a rule.
+            return _report_on(loss_fn, params)
     finally:
         deferral.end()
 

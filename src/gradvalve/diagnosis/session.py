@@ -35,7 +35,7 @@ class Session:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._final = None
-        with capturing(self.watch, self._steps):
+        with capturing(self.watch, self._steps), self._history.records.watching(self.watch.guarded):
             yield
 
     def progress(self) -> tuple[int, int]:

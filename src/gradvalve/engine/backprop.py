@@ -18,7 +18,7 @@ from gradvalve._torch.tensors import (
     transforms_active,
 )
 from gradvalve.engine import bypass, scaling, shards, storage, tracing
-from gradvalve.engine.context import Context
+from gradvalve.engine.context import Columns, Context
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import (
     Function,
@@ -47,6 +47,8 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     tensors, slots = _distinct(leaves)
     if not tensors:
         return tree
+    if any(rule._has_columns for rule in rules):
+        tensors, slots = _with_placeholders(leaves, tensors, slots)
     if not can_be_traced(rules):
         others = [leaf if slot is None else None for leaf, slot in zip(leaves, slots, strict=True)]
         hook = hook_tensors
@@ -79,6 +81,21 @@ def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
     return tensors, slots
 
 
+def _with_placeholders(
+    leaves: list[Any], tensors: list[Tensor], slots: list[int | None]
+) -> tuple[list[Tensor], list[int | None]]:
+    """Gives an empty tensor the slot of each None and each repeat, so that those shift no column of a `Record`."""
+    filled: list[Tensor] = []
+    moved: dict[int, int] = {}
+    for leaf, slot in zip(leaves, slots, strict=True):
+        if slot is not None and slot not in moved:
+            moved[slot] = len(filled)
+            filled.append(leaf)
+        elif slot is not None or leaf is None:
+            filled.append(tensors[0].new_empty(0))
+    return filled, [None if slot is None else moved[slot] for slot in slots]
+
+
 def _keep_out_of_the_graph(tensors: list[Tensor]) -> None:
     if is_exporting() or isinstance(tensors[0], torch.fx.Proxy):
         raise RuntimeError(
@@ -105,7 +122,8 @@ def hook_tensors(
     if transforms_active():
         inputs = [batched_per_sample(tensor) for tensor in inputs]
     tree = outline and _TreeShape(outline, tensors)
-    outputs = dict(zip(live, _apply_hook(HookedRules(rules, scale, live, tree), *inputs), strict=True))
+    hooked = HookedRules(rules, scale, live, tree, len(tensors))
+    outputs = dict(zip(live, _apply_hook(hooked, *inputs), strict=True))
     return [outputs[slot] if slot in outputs else tensor.clone() for slot, tensor in enumerate(tensors)]
 
 
@@ -144,8 +162,11 @@ class HookedRules(NodeInfo):
 
     is_hook = True
 
-    def __init__(self, rules: Rules, scale: Any, live: list[int], tree: "_TreeShape | None") -> None:
+    def __init__(
+        self, rules: Rules, scale: Any, live: list[int], tree: "_TreeShape | None", slots: int = 0
+    ) -> None:
         self.rules, self.scale, self.live, self.tree = rules, scale, live, tree
+        self.slots = slots or max(live, default=-1) + 1  # How many there are, live or not.
         self.is_elementwise = tree is None and len(live) == 1
 
     def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
@@ -176,6 +197,8 @@ class HookedRules(NodeInfo):
 
     def _rescaled(self, scaled: Tensor, unscaled: Tensor, result: Tensor, factor: Tensor) -> Tensor:
         """result · factor, but the original bits where the rules changed nothing or a GradScaler must see an inf."""
+        if result is unscaled:
+            return scaled
         rescaled = (result * factor.to(result.dtype.to_real())).to(scaled.dtype)
         if torch.is_grad_enabled():  # Equal values may differ in their derivatives.
             return torch.where(scaled.isfinite(), rescaled, scaled) if self.scale.has_scaler else rescaled
@@ -183,11 +206,11 @@ class HookedRules(NodeInfo):
         return torch.where(keep | ~scaled.isfinite() if self.scale.has_scaler else keep, scaled, rescaled)
 
     def _run(self, gradients: list[Tensor], present: list[int]) -> list[Tensor]:
-        flow = Flow(gradients)
+        flow, columns = Flow(gradients), Columns(present, self.slots)
         for rule in self.rules:
             if self.tree is not None and type(rule) is Function:
                 rule = _FunctionOfTree(rule.function, self.tree, present)
-            run_rule(rule, flow, Context())
+            run_rule(rule, flow, Context(None, columns))
         return flow.results()
 
 

@@ -1,7 +1,7 @@
 """What a rule's `apply` is told of its tensors, and what it may ask of the optimizer."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,13 @@ from gradvalve.kernels.numerics import joint_norm
 
 class SkipStep(Exception):
     """Tells the optimizer to leave weights and state as they are."""
+
+
+class Columns(NamedTuple):
+    """Where a call's tensors stand among all those of its place, some of which may have no gradient."""
+
+    positions: Sequence[int]
+    total: int
 
 
 class Site(Protocol):
@@ -34,6 +41,8 @@ class Site(Protocol):
 
     def describe(self, index: int) -> str: ...
 
+    def columns(self) -> Columns: ...
+
     def rank_groups(self) -> tuple[str, ...]:
         """The process groups across which the weights are sharded or replicated."""
 
@@ -41,8 +50,8 @@ class Site(Protocol):
 class Context:
     """The second argument of `Rule.apply`. gradvalve makes it; all but `norm` needs an optimizer."""
 
-    def __init__(self, site: Site | None = None) -> None:
-        self._site = site
+    def __init__(self, site: Site | None = None, columns: Columns | None = None) -> None:
+        self._site, self._columns = site, columns
         self._norm: float | Tensor | None = None  # The last norm that the rule measured.
         self._skips = False
 
@@ -94,6 +103,10 @@ class Context:
     def _report(self, acted: bool | Tensor, norm: float | Tensor | None) -> None:
         """`run_rule` replaces this for a built-in rule. Whether a user's rule acted is found by comparing tensors."""
         self._norm = norm
+
+
+def is_at_optimizer(context: Context) -> bool:
+    return context._site is not None
 
 
 def site_of(context: Context, wanted: str = "history") -> Site:

@@ -1,5 +1,6 @@
 """Fuses the work of several rules and steps: element-wise operations are queued, and then run in one pass."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,7 @@ from gradvalve.engine import shards, storage
 from gradvalve.kernels import capture, elementwise
 from gradvalve.kernels.numerics import widest_dtype, working_dtype
 from gradvalve.kernels.program import Op
+from gradvalve.kernels.table import OPERATIONS
 
 
 class Flow:
@@ -94,6 +96,17 @@ class Flow:
                 self.tensors()
             norms = elementwise.norms(self.program[0].buffers[0], ord)
         return norms if self._ordinary else shards.across_ranks(norms, self.templates, ord)
+
+    def for_reading(self) -> "Flow":
+        """A flow of the same values, whose norms can be taken with no effect on the bits of this one's results.
+
+        Where no kernel has a dry run, a norm runs the program, which rounds 16-bit values and ends `is_untouched`.
+        """
+        if self._is_empty or any(OPERATIONS[op.name].writes for op in self.program):
+            return self  # An optimizer's step must run only once, and its flow does not round.
+        other = copy.copy(self)
+        other.program, other._widen = [op._replace(report=None) for op in self.program], True
+        return other
 
     def unit_norms(self) -> Tensor | None:
         """The 2-norms of all slices along dimension 0, in one vector. None unless a kernel takes them together."""

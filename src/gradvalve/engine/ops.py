@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gradvalve._torch.tensors import has_values, samples_first, untransformed
 from gradvalve.checks import Number
 from gradvalve.engine import shards
-from gradvalve.engine.context import Context
+from gradvalve.engine.context import Columns, Context
 from gradvalve.engine.flow import Flow
+from gradvalve.engine.rows import refuse_capture
 from gradvalve.kernels.foreach.units import unit_count
 from gradvalve.kernels.numerics import constants, detached, norm, stacked, times
 from gradvalve.kernels.program import Op
@@ -37,6 +39,31 @@ def rms(tensors: Tensors, context: Context) -> Tensor:
         counts = torch.stack([norms.new_full((), size) for size in sizes])
     context._norm = result = norms / counts.clamp(min=1).sqrt()
     return result
+
+
+def measure(tensors: Tensors, context: Context, *, per_tensor: bool) -> None:
+    """Reports the norm, or with `per_tensor` one for each column of the place, and changes nothing.
+
+    Under vmap the report has a leading dimension for the samples.
+    """
+    refuse_capture((flow := _flow_of(tensors)).device)
+    with torch.no_grad():
+        norms = context.norm(flow.for_reading(), per_tensor=per_tensor)
+        if per_tensor and (columns := context._site.columns() if context._site else context._columns):
+            norms = _spread(norms, columns)
+        norms = samples_first(norms)
+        samples = norms.shape[: norms.ndim - per_tensor]
+        with untransformed():
+            acted = False if has_values(norms) and not samples else norms.new_zeros(samples, dtype=torch.bool)
+    context._report(acted, norms)
+
+
+def _spread(norms: Tensor, columns: Columns) -> Tensor:
+    """With 0 in the other columns. Indexing would have to copy the positions to the device."""
+    if list(columns.positions) == list(range(columns.total)):
+        return norms
+    found, zero = dict(zip(columns.positions, norms.unbind(), strict=True)), norms.new_zeros(())
+    return torch.stack([found.get(position, zero) for position in range(columns.total)])
 
 
 def clamp(tensors: Tensors, low: Number, high: Number, context: Context, *, keeps_zero: bool) -> Tensors:

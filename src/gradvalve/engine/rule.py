@@ -60,6 +60,9 @@ class Rule:
     reads_only: ClassVar[bool] = False
     may_skip: ClassVar[bool] = False
     _is_built_in: ClassVar[bool] = False
+    _has_columns: bool = (
+        False  # Whether it tells tensors by their positions, so that a missing one must keep its own.
+    )
     # The settings that may be schedules, each with a value that stands in for one until there is a step.
     _schedulable: ClassVar[tuple[tuple[str, float], ...]] = ()
 

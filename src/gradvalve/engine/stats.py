@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -97,6 +98,10 @@ class Tally:
             counts.calls.zero_()
             counts.acted.zero_()
 
+    def saved(self) -> Callable[[], None]:
+        """A function that puts it back as it is now."""
+        return functools.partial(self.restart, *dataclasses.astuple(self.read()))
+
     def add(self, calls: int, acted: int | Tensor, norm: float | Tensor | None) -> None:
         if isinstance(norm, Tensor):
             norm = transform_levels(detached(norm))[-1]
@@ -137,13 +142,13 @@ tallies: Tokens[Tally] = Tokens()
 
 @contextlib.contextmanager
 def counts_restored() -> Iterator[None]:
-    """Undoes what the block adds to the statistics of any rule."""
-    before = [(tally, tally.read()) for tally in tallies.owners()]
+    """Undoes what the block adds to the statistics of any rule, and to the rows of a `Record`."""
+    restorers = [tally.saved() for tally in tallies.owners()]
     try:
         yield
     finally:
-        for tally, counts in before:
-            tally.restart(counts.calls, counts.acted, counts.norm)
+        for restore in restorers:
+            restore()
 
 
 # A copy may still be on its way to one of these when its `Alarm` is dropped. CUDA's pinned memory knows that itself.

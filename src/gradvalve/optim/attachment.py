@@ -186,8 +186,10 @@ class Attachment:
         why_no_skip: str | None = sites.TOO_LATE_TO_SKIP,
     ) -> None:
         weights, indices = weights or [m.weight for m in chosen], [m.number for m in chosen]
+        share = (self.siblings.index(self), len(self.siblings)) if self.siblings else (0, 1)
         for rule, key in zip(self.rules_at(place), self.keys[place], strict=True):
-            sites.RuleSite([optimizer], key, weights, indices, self._why_partial, why_no_skip).run(rule, flow)
+            site = sites.RuleSite([optimizer], key, weights, indices, self._why_partial, why_no_skip, share)
+            site.run(rule, flow)
 
 
 def _selected(attachment: Attachment, members: list[Member]) -> list[Member]:

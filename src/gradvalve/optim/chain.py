@@ -34,7 +34,7 @@ from gradvalve.optim.steps import (
     is_fused,
     warn_of_float16_squares,
 )
-from gradvalve.rules import ClipValue, Rule
+from gradvalve.rules import ClipValue, Record, Rule
 
 
 class Chain(Optimizer):
@@ -358,4 +358,6 @@ def _after_lr(parts: list[Any], path: Path) -> Path:
 
 
 def _rules_after_lr(parts: list[Any], path: Path) -> list[Rule]:
-    return [parts[position] for position in _after_lr(parts, path) if isinstance(parts[position], Rule)]
+    """Those that may change the update."""
+    late = (parts[position] for position in _after_lr(parts, path))
+    return [part for part in late if isinstance(part, Rule) and not isinstance(part, Record)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradvalve.checks import Number
 from gradvalve.engine import shards
 from gradvalve.engine.stats import Alarm
-from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Rule
+from gradvalve.rules import ClipNorm, ClipRMS, ClipValue, Record, Rule
 
 _ADVICE = "Raise the limit, or keep the weights in a wider dtype and use autocast."
 
@@ -37,7 +37,7 @@ def warn_if_below_spacing(rules: Sequence[Rule], weights: list[Tensor]) -> None:
 
 def final_bounds(steps: Sequence[object]) -> tuple[Number, Number]:
     """The bounds of a chain's last `ClipValue`, if what follows it can only shrink the update. Otherwise ±inf."""
-    last = next(step for step in reversed(steps) if type(step) not in (ClipNorm, ClipRMS))
+    last = next(step for step in reversed(steps) if type(step) not in (ClipNorm, ClipRMS, Record))
     low, high = (last.min, last.max) if type(last) is ClipValue else (None, None)
     return -math.inf if low is None else low, math.inf if high is None else high
 
@@ -47,7 +47,7 @@ def tolerances(rules: Sequence[Rule], weights: list[Tensor]) -> list[float]:
 
     After a rescaling by a norm a few tiny float32 updates always do, so there it warns only if most of them do.
     """
-    by_value = all(isinstance(rule, ClipValue) for rule in rules)
+    by_value = all(isinstance(rule, (ClipValue, Record)) for rule in rules)
     return [0.0 if by_value or weight.itemsize == 2 else 1.0 for weight in weights]
 
 

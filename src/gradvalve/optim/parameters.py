@@ -17,7 +17,7 @@ from gradvalve.engine.built_in import BuiltIn
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import Rule
 from gradvalve.kernels.program import span
-from gradvalve.rules import AGC, ClipNorm, ClipRMS, ClipValue, NanToNum, Normalize, Scale
+from gradvalve.rules import AGC, ClipNorm, ClipRMS, ClipValue, NanToNum, Normalize, Record, Scale
 from gradvalve.rules.functions import Each
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
@@ -165,7 +165,7 @@ def transform_gradients(weights: list[Any], work: Callable[[Flow], Any], others:
 
 def is_per_tensor(rule: Rule) -> bool:
     """Whether it is known to treat each tensor by itself."""
-    if isinstance(rule, (ClipNorm, Normalize)):
+    if isinstance(rule, (ClipNorm, Normalize, Record)):
         return bool(rule.per_tensor)
     return isinstance(rule, (AGC, ClipRMS, Each, *_BY_ELEMENT))
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradvalve._torch import parallel
 from gradvalve.engine.built_in import BuiltIn
-from gradvalve.engine.context import Context, SkipStep
+from gradvalve.engine.context import Columns, Context, SkipStep
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import Rule, run_rule
 from gradvalve.kernels import capture
@@ -49,6 +49,7 @@ class RuleSite:
     indices: list[int]
     why_partial: str | None
     why_no_skip: str | None
+    share: tuple[int, int] = (0, 1)  # (i, k), where the rule runs for each of k optimizers by itself.
 
     def run(self, rule: Rule, flow: Flow) -> bool | Tensor:
         try:
@@ -88,6 +89,13 @@ class RuleSite:
         number, position = divmod(index, len(self.optimizers))
         name = name_of(optimizer := self.optimizers[position], number)
         return name if len(self.optimizers) == 1 else f"{type(optimizer).__name__}'s {name}"
+
+    def columns(self) -> Columns:
+        position, count = self.share
+        most = max(sum(len(group["params"]) for group in o.param_groups) for o in self.optimizers)
+        return Columns(
+            [index * count + position for index in self.indices], most * len(self.optimizers) * count
+        )
 
     def rank_groups(self) -> tuple[str, ...]:
         if not parallel.has_other_ranks():

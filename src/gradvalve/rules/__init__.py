@@ -7,6 +7,7 @@ from gradvalve.rules.adaptive import AGC, AdaGC, AutoClip, ZClip
 from gradvalve.rules.by_norm import ClipNorm, ClipRMS, Normalize
 from gradvalve.rules.by_value import ClipValue, NanToNum, Scale
 from gradvalve.rules.functions import each
+from gradvalve.rules.recording import Record
 from gradvalve.rules.skipping import SkipNonFinite, SkipSpike
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Context",
     "NanToNum",
     "Normalize",
+    "Record",
     "Rule",
     "Scale",
     "SkipNonFinite",

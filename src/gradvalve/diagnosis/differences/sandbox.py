@@ -29,6 +29,7 @@ from gradvalve.diagnosis.differences.tracing import nodes_behind
 from gradvalve.diagnosis.differences.widening import Widening, wider
 from gradvalve.diagnosis.findings import Line
 from gradvalve.engine.bypass import rules_bypassed
+from gradvalve.engine.stats import counts_restored
 
 Result = TypeVar("Result")
 
@@ -111,7 +112,7 @@ class Sandbox:
 
         try:
             logging.disable()
-            with suspended(), rules_bypassed(), ThreadPoolExecutor(1) as pool:
+            with suspended(), rules_bypassed(), counts_restored(), ThreadPoolExecutor(1) as pool:
                 return pool.submit(run).result()
         finally:
             logging.disable(level)

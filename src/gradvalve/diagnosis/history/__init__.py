@@ -3,6 +3,7 @@
 from gradvalve.diagnosis.capture.events import Run
 from gradvalve.diagnosis.history.curves import Curves
 from gradvalve.diagnosis.history.layers import Layers
+from gradvalve.diagnosis.history.records import Records
 from gradvalve.diagnosis.history.recurrences import Recurrences
 from gradvalve.diagnosis.history.rule_counts import RuleCounts
 from gradvalve.diagnosis.history.verdict import verdict_on
@@ -14,7 +15,8 @@ class History:
         self._run = run
         self._curves, self._layers = Curves(run), Layers(run)
         self._recurrences, self._rules = Recurrences(run), RuleCounts()
-        self.listeners = self._curves, self._layers, self._recurrences, self._rules
+        self.records = Records()
+        self.listeners = self._curves, self._layers, self._recurrences, self._rules, self.records
 
     def verdict(self) -> str:
         curves = self._curves
@@ -28,4 +30,5 @@ class History:
             for named in (self._curves.losses(), self._curves.rates())
         )
         profiles = self._recurrences.profiles
-        return Charts((gradients, width), (updates, width), profiles, counts, layers, losses, rates)
+        records = self.records.curves(), self.records.has_left_out
+        return Charts((gradients, width), (updates, width), profiles, counts, layers, losses, rates, records)

@@ -7,6 +7,7 @@ from gradvalve.diagnosis.capture.events import BackwardEnded, GradClipped, Stepp
 from gradvalve.diagnosis.findings import Line
 from gradvalve.engine.rule import Rule
 from gradvalve.optim.histories import rules_of
+from gradvalve.rules import Record
 
 
 class RuleCounts:
@@ -37,6 +38,8 @@ class RuleCounts:
 
     def _count_rule(self, rule: Rule, line: Line, label: str, key: object) -> None:
         """Adds what the rule has done since it was last read. A script may make a new one at every step."""
+        if isinstance(rule, Record):  # It never acts, and has a plot of its own.
+            return
         stats, (calls, acted) = rule.stats, self._read.get(rule, (0, 0))
         calls, acted = (0, 0) if stats.calls < calls else (calls, acted)
         self._read[rule] = stats.calls, stats.acted

@@ -35,6 +35,13 @@ class Curve(NamedTuple):
     values_per_point: int
 
 
+class Recorded(NamedTuple):
+    """The norms of one `Record`. The curve's line is the one that made it, and its steps are calls."""
+
+    curve: Curve
+    calls: int
+
+
 class State(enum.Enum):
     """What became of a layer over the whole run."""
 
@@ -66,6 +73,7 @@ class Charts(NamedTuple):
     layers: Sequence[Layer] = ()  # In the order of their models.
     losses: Sequence[Curve] = ()
     rates: Sequence[Curve] = ()
+    records: tuple[Sequence[Recorded], bool] = ((), False)  # And whether there were more than these.
 
 
 def largest(values: Iterable[float | None]) -> float | None:

@@ -38,6 +38,6 @@ def round_numbers(low: float, high: float, most: int, smallest_gap: float = 0.0)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def step_axis(steps: int) -> str:
+def step_axis(steps: int, unit: str = "step") -> str:
     ticks = (placed(f"{step:,.0f}", "left", step / steps) for step in round_numbers(0, steps, 5, 1))
-    return row("", f'<div class="steps">{"".join(ticks)}</div>', "step", "axis")
+    return row("", f'<div class="steps">{"".join(ticks)}</div>', unit, "axis")

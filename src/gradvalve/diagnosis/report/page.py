@@ -42,6 +42,7 @@ def fragment(found: Conclusions, data: Charts) -> str:
         _section("Learning rate", _curves(data.rates, marked, steps, is_rate=True)),
         _section("Gradient norm by layer and step", maps.gradients()),
         _section("Gradient norm back through time", _profiles(data)),
+        _section("Norms kept by each Record", _records(data)),
         _section("Update-to-weight ratio", maps.updates()),
         _section("How often each rule acted", _rules(data)),
         _section("Verdict", found.verdict and f"<p>{text(found.verdict)}</p>"),
@@ -87,13 +88,30 @@ def _curves(curves: Sequence[Curve], findings: list[Finding], steps: int, is_rat
     longest = sorted(curves, key=lambda curve: -len(curve.points) * curve.values_per_point)[:_MOST_CURVES]
     for curve in (curve for curve in curves if curve in longest):
         remark = "The largest among the parameter groups." if is_rate else ""
-        if any(point.low < point.high for point in curve.points):
-            remark += f" The line joins means of {curve.values_per_point:,} values; the band is their range."
-        source = text(source_line(*curve.line).strip())
-        parts.append(f'<p class="soft">{text(str(curve.line))}: <code>{source}</code> {remark}</p>')
+        parts.append(_heading(curve, remark))
         parts.append(plots.by_step(curve, findings, steps, is_rate))
     if len(curves) > _MOST_CURVES:
         parts.append(caption(f"These are the {_MOST_CURVES} longest of {len(curves)}."))
+    return "".join(parts)
+
+
+def _heading(curve: Curve, remark: str) -> str:
+    if any(point.low < point.high for point in curve.points):
+        remark += f" The line joins means of {curve.values_per_point:,} values; the band is their range."
+    source = text(source_line(*curve.line).strip())
+    return f'<p class="soft">{text(str(curve.line))}: <code>{source}</code> {remark}</p>'
+
+
+def _records(data: Charts) -> str:
+    records, has_left_out = data.records
+    lines, parts = [one.curve.line for one in records], []
+    for index, one in enumerate(records):
+        remark = f"{counted(one.calls, 'call')}."
+        if lines.count(line := one.curve.line) > 1:
+            remark = f"Number {lines[: index + 1].count(line)} from this line, with {remark}"
+        parts += _heading(one.curve, remark), plots.by_call(one)
+    if has_left_out:
+        parts.append(caption(f"These are the first {len(records)} that were filled. There were more."))
     return "".join(parts)
 
 

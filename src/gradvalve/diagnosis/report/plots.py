@@ -1,11 +1,11 @@
-"""Line charts: the loss and the learning rate by step, and the gradient's norm by timestep."""
+"""Line charts: the loss and the learning rate by step, and the gradient's norm by timestep or by call."""
 
 import itertools
 import math
 from collections.abc import Iterable
 
 from gradvalve.diagnosis.findings import Finding
-from gradvalve.diagnosis.report.charts import Curve, Point, Profile
+from gradvalve.diagnosis.report.charts import Curve, Point, Profile, Recorded
 from gradvalve.diagnosis.report.markup import badge, placed, round_numbers, row, step_axis, text
 
 _LOG_RATIO = 30  # Positive values that span more than this factor get a log scale.
@@ -61,12 +61,8 @@ def by_step(curve: Curve, findings: list[Finding], steps: int, is_rate: bool) ->
         slots.setdefault(round(share * _MARK_SLOTS), (share, []))[1].append(rank)
     for share, ranks in slots.values():
         marks.append(f'<div class="mark" style="left:{share:.1%}">{badge(ranks)}</div>')
-    remarks = ["log scale"] * scale.is_log
-    if is_rate:
-        remarks.append(f"up to {max(point.high for point in points):.3g}")
-    if bad := next((point for point in points if point.has_nonfinite), None):
-        near = "near" if curve.values_per_point > 1 else "at"
-        remarks.append(f'<b class="bad">NaN or inf, first {near} step {bad.step:,}</b>')
+    peak = [f"up to {max(point.high for point in points):.3g}"] if is_rate else []
+    remarks = _remarks(curve, scale, "step", *peak)
     what = "Learning rate" if is_rate else "Loss"
     plot = _plot(shapes, "".join(marks), scale, "<br>".join(remarks), f"{what} by step", is_low=is_rate)
     return plot + step_axis(steps)
@@ -79,6 +75,22 @@ def through_time(profile: Profile) -> str:
     ends = f"<span>first timestep</span><span>timestep {profile.timesteps:,}</span>"
     plot = _plot(shapes, "", scale, "← the gradient flows this way", "Gradient norm at each timestep")
     return plot + row("", f'<div class="ends">{ends}</div>', kind="axis")
+
+
+def by_call(recorded: Recorded) -> str:
+    points, last = recorded.curve.points, max(1, recorded.calls - 1)
+    scale = _Scale(value for point in points for value in (point.low, point.high))
+    remarks = _remarks(recorded.curve, scale, "call")
+    plot = _plot(_shapes(points, scale, last), "", scale, "<br>".join(remarks), "Recorded norm by call")
+    return plot + step_axis(last, "call")
+
+
+def _remarks(curve: Curve, scale: _Scale, unit: str, *others: str) -> list[str]:
+    remarks = [*["log scale"] * scale.is_log, *others]
+    if bad := next((point for point in curve.points if point.has_nonfinite), None):
+        near = "near" if curve.values_per_point > 1 else "at"
+        remarks.append(f'<b class="bad">NaN or inf, first {near} {unit} {bad.step:,}</b>')
+    return remarks
 
 
 def _shapes(points: list[Point], scale: _Scale, steps: int) -> str:
