@@ -80,6 +80,7 @@ STATELESS = {
     "rms": (lambda: gv.ClipRMS(0.5), lambda ts: [clip_norm([t], 0.5 * t.numel() ** 0.5)[0] for t in ts]),
     "scale": (lambda: gv.Scale(-0.5), lambda ts: [-0.5 * t for t in ts]),
     "nan-to-num": (lambda: gv.NanToNum(1, 2, -3), lambda ts: [t.nan_to_num(1, 2, -3) for t in ts]),
+    "record": (gv.Record, lambda ts: ts),
     "list": (
         lambda: [gv.ClipValue(1), gv.ClipNorm(1.5), gv.Scale(3), gv.ClipValue(2)],
         lambda ts: [(3 * t).clamp(-2, 2) for t in clip_norm([t.clamp(-1, 1) for t in ts], 1.5)],

@@ -14,7 +14,8 @@ from tests.oracles import ADAPTIVE, STATELESS
 from tests.standin.graphs import captured
 
 pytestmark = pytest.mark.accelerator
-RULES = {name: make for name, (make, _) in (STATELESS | ADAPTIVE).items() if name not in ("auto", "auto-100")}
+REFUSED = ("auto", "auto-100", "record")
+RULES = {name: make for name, (make, _) in (STATELESS | ADAPTIVE).items() if name not in REFUSED}
 
 
 def new_weights(dtype=torch.float32):

@@ -162,6 +162,10 @@ FEATURES = {
     "hook": Feature(lambda: Calls(hooked, *built_in_rules())),
     "Rule": Feature(lambda: Calls(hooked, Halve(), gv.each(torch.tanh), lambda g: (g[0] / 2, g[1] / 4))),
     "rule(tree)": Feature(lambda: Calls(lambda h, rule: rule(h), gv.ClipNorm(2))),
+    "Record": Feature(
+        lambda: Calls(hooked, gv.Record(), gv.ClipValue(0.02), gv.Record(per_tensor=True)),
+        rules=lambda: {"grads": gv.Record(), "updates": gv.Record(per_tensor=True)},
+    ),
     "hook_module": Feature(hooked_module),
     "loss_scale": Feature(lambda: Calls(hooked, gv.ClipValue(0.02)), loss_factor=4),
     "nn.LSTM": Feature(recurrent_layers),

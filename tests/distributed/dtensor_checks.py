@@ -138,6 +138,24 @@ def called_on_tensors():
         assert_same(*map(rule, Twins().gradients()))
 
 
+def recorded_norms_are_global():
+    for per_tensor in (False, True):
+        twins, records = Twins(), [gv.Record(per_tensor=per_tensor) for _ in range(2)]
+        for record, weights, gradients in zip(
+            records, (twins.sharded, twins.plain), twins.gradients(), strict=True
+        ):
+            torch.autograd.grad(gv.hook(record, weights), weights, gradients)
+            record([None, *gradients[1:]])
+            for weight, gradient in list(zip(weights, gradients, strict=True))[1:]:
+                weight.grad = gradient
+            attached(
+                weights, grads=record, updates=record, weights=record, state={"momentum_buffer": record}
+            ).step()
+            Chain(weights, Momentum(0.5), record, LR(0.1)).step()
+        assert len(records[0].norms) == 7
+        torch.testing.assert_close(records[0].norms, records[1].norms)
+
+
 def adam():
     rules = {"grads": gv.ClipNorm(2), "updates": gv.ClipNorm(0.3), "state": {"exp_avg": gv.ClipValue(0.1)}}
     Twins().train(lambda weights: attached(weights, torch.optim.AdamW, {}, **rules))
@@ -417,6 +435,7 @@ CHECKS = {
     check.__name__: check
     for check in (
         called_on_tensors,
+        recorded_norms_are_global,
         adam,
         joint_rows,
         gradient_placed_unlike_its_weight,

@@ -54,8 +54,14 @@ def measure(tensors: Tensors, context: Context, *, per_tensor: bool) -> None:
         norms = samples_first(norms)
         samples = norms.shape[: norms.ndim - per_tensor]
         with untransformed():
-            acted = False if has_values(norms) and not samples else norms.new_zeros(samples, dtype=torch.bool)
+            acted = False if has_values(norms) and not samples else _unmergeable_false(samples, norms.device)
     context._report(acted, norms)
+
+
+def _unmergeable_false(shape: torch.Size, device: torch.device) -> Tensor:
+    """A compiler would merge two calls with the same gradient into one row, but it never merges two `empty`s."""
+    anything = torch.empty(shape, dtype=torch.uint8, device=device)
+    return anything != anything
 
 
 def _spread(norms: Tensor, columns: Columns) -> Tensor:

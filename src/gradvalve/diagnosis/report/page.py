@@ -104,7 +104,8 @@ def _heading(curve: Curve, remark: str) -> str:
 
 def _records(data: Charts) -> str:
     records, has_left_out = data.records
-    lines, parts = [one.curve.line for one in records], []
+    lines = [one.curve.line for one in records]
+    parts: list[str] = []
     for index, one in enumerate(records):
         remark = f"{counted(one.calls, 'call')}."
         if lines.count(line := one.curve.line) > 1:
