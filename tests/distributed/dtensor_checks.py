@@ -148,9 +148,9 @@ def recorded_norms_are_global():
             record([None, *gradients[1:]])
             for weight, gradient in list(zip(weights, gradients, strict=True))[1:]:
                 weight.grad = gradient
-            attached(
-                weights, grads=record, updates=record, weights=record, state={"momentum_buffer": record}
-            ).step()
+            optimizer = attached(weights, grads=record, updates=record, state={"momentum_buffer": record})
+            gv.attach(optimizer, weights=record)
+            optimizer.step()
             Chain(weights, Momentum(0.5), record, LR(0.1)).step()
         assert len(records[0].norms) == 7
         torch.testing.assert_close(records[0].norms, records[1].norms)

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import gradvalve as gv
 from tests.rules.test_record import assert_rows, both_kinds, row_of
+from tests.standin.graphs import captured
 
 
 def product(record):
@@ -125,3 +126,14 @@ def test_one_made_inside_a_graph_says_that_it_has_kept_nothing():
     y.backward()
     with pytest.raises(RuntimeError, match="Make it outside"):
         _ = record.norms
+
+
+@pytest.mark.heavy
+@pytest.mark.accelerator
+def test_a_cuda_graph_of_compiled_code_is_refused(device):
+    record, x = gv.Record(), torch.ones(4)
+    compiled = torch.compile(lambda x: record(x), backend="aot_eager", fullgraph=True)
+    compiled(x)
+    with pytest.raises(RuntimeError, match="A Record cannot be captured"):
+        captured(lambda: compiled(x), device)
+    assert_rows(record, [2])
