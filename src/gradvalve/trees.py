@@ -167,7 +167,7 @@ def _open(node: Any) -> tuple[list[Any], Rebuild] | None:
         return list(node), (lambda new: kind(*new)) if hasattr(kind, "_fields") else kind
     if isinstance(node, (dict, list)):
         return _open_subclass(node)
-    if dataclasses.is_dataclass(kind):
+    if node is not None and dataclasses.is_dataclass(kind):  # Dynamo 2.9 cannot ask that of NoneType.
         return _open_dataclass(node)
     return None
 
