@@ -107,7 +107,7 @@ TRANSFORMS = Feature(
     "surrogates and hooks under torch.func",
     """
     _C._functorch.maybe_get_level _C._functorch.get_interpreter_stack _C._functorch.TransformType
-    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim
+    _C._functorch.CVmapInterpreterPtr _C._functorch._add_batch_dim _C._functorch.maybe_get_bdim
     """,
     needs=(FUNCTIONS,),
 )
@@ -153,6 +153,9 @@ SHARDED_NORMS = Feature(
     distributed._functional_collectives:all_gather_single|distributed._functional_collectives:all_gather_tensor
     distributed._functional_collectives:AsyncCollectiveTensor
     """,
+)
+GATHERED_REPORTS = Feature(
+    "the monitor on several ranks", "distributed.distributed_c10d:_resolve_process_group"
 )
 OLDER_FSDP = Feature("rules beside torch.distributed.fsdp", "distributed.fsdp._common_utils:FSDP_FLATTENED")
 GRAPHS = Feature(
