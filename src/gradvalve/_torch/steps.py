@@ -1,6 +1,8 @@
 """What a compiled scan needs of Dynamo, make_fx and Inductor, none of which is imported until then."""
 
 import contextlib
+import copy
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -114,8 +116,6 @@ def is_dense(tensor: Tensor) -> bool:
 
 def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], Any]:
     """Inductor's own function for the graph, without AOTAutograd's wrappers. It empties the list that it is given."""
-    import copy
-
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     found = []
@@ -137,6 +137,24 @@ def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[T
     ):
         compile_fx(copy.deepcopy(module), [x.detach() for x in examples], keep, options)
     return found[0].current_callable
+
+
+@contextlib.contextmanager
+def as_outside_operators(is_grad_enabled: bool) -> Iterator[None]:
+    """Inside an operator's kernel the dispatcher may skip autograd, vmap and lazy conjugation. This ends that."""
+    with (
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(*_default_keys()),
+        torch.set_grad_enabled(is_grad_enabled),
+    ):
+        yield
+
+
+@functools.cache
+def _default_keys() -> tuple[Any, Any]:
+    with ThreadPoolExecutor(1) as pool:
+        getters = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+        return pool.submit(getters[0]).result(), pool.submit(getters[1]).result()
 
 
 def autocast_disabled() -> contextlib.AbstractContextManager[Any]:

@@ -72,6 +72,8 @@ def hook_leaves(rules: Rules, scale: LossScale | None, leaves: list[Any]) -> lis
         check_rules(rules, leaves)
         return list(_apply_hook(HookedRules(rules, scale, list(range(len(leaves))), None), *leaves))
     tensors, slots = _distinct(leaves)
+    if any(rule._has_columns for rule in rules):  # A column for each floating tensor, and none for a None.
+        tensors, slots = _with_placeholders([0 if x is None else x for x in leaves], tensors, slots)
     outputs = hook_tensors(tensors, rules, scale)
     return [x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)]
 

@@ -80,24 +80,25 @@ def scan(
 
 def _eagerly(arguments: Arguments, job: Job, compile: bool) -> tuple[Any, Any]:
     is_followed = operations_are_traced() or torch.compiler.is_compiling() or bypass.is_on
-    if compile and not is_followed and (captured := capture.captured(arguments)) is not None:
-        hook = functools.partial(_hook_on_tensors, arguments, job)
-        return captured.trees(function.run(captured.step, captured.values, job.of_tensors(), hook, True))
-    return _plainly(arguments, job)
+    if not compile or is_followed or (captured := capture.captured(arguments)) is None:
+        return _plainly(arguments, job)
+    hook, init = _hook_of(arguments, job), job.init
+
+    def on_tensors(tensors: list[Tensor]) -> list[Tensor]:
+        return only_tensors(hook(with_tensors(init, tensors)))
+
+    return captured.trees(function.run(captured.step, captured.values, job.of_tensors(), on_tensors, True))
 
 
 _outside_graph = never_compiled(_eagerly)
 
 
 def _plainly(arguments: Arguments, job: Job) -> tuple[Any, Any]:
-    step = CheckedStep(arguments)
-    is_flat = can_be_traced(job.rules) and not is_traced(
-        job.reset
-    )  # Then the rules need no tree and no operator.
-    hook = functools.partial(hook_leaves if is_flat else arguments.hook, job.rules, job.scale)
-    state, ys = plain.run(step, hook if job.has_rules() else None, job.init, job.xs, job.reset, job.options)
+    step, hook = CheckedStep(arguments), _hook_of(arguments, job) if job.has_rules() else None
+    state, ys = plain.run(step, hook, job.init, job.xs, job.reset, job.options)
     return arguments.rebuild_state(state), step.rebuild_y(ys)
 
 
-def _hook_on_tensors(arguments: Arguments, job: Job, tensors: list[Tensor]) -> list[Tensor]:
-    return only_tensors(arguments.hook(job.rules, job.scale, with_tensors(job.init, tensors)))
+def _hook_of(arguments: Arguments, job: Job) -> plain.Hook:
+    needs_tree_or_operator = not can_be_traced(job.rules) or is_traced(job.reset)
+    return functools.partial(arguments.hook if needs_tree_or_operator else hook_leaves, job.rules, job.scale)

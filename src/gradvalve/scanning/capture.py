@@ -5,6 +5,8 @@ and not at every step. Two marker operators, `scan_begin` and `scan_end`, enclos
 between the markers are cut out as a `StepGraph`, and a loop over that takes the place of `scan_end`.
 """
 
+from __future__ import annotations  # Or Dynamo would have to evaluate those of the inner functions.
+
 import functools
 import threading
 import types
@@ -53,13 +55,20 @@ def _traced_step(arguments: Arguments, x: list[Tensor], encoded: tuple[Any, ...]
     state, y = arguments.call(
         with_tensors(arguments.init, begun[:size]), with_tensors(arguments.xs, begun[size:])
     )
-    for first, leaf in zip(arguments.init, state, strict=True):
-        if not isinstance(first, Tensor) and leaf is not first and leaf != first:
-            raise TypeError("A compiled scan needs every leaf of the state that changes to be a tensor.")
+    _refuse_changed_numbers(arguments.init, state)
     leaves, rebuild_y = output_leaves(y)
     results = _end(only_tensors(state + leaves), *encoded)
     last = with_tensors(arguments.init, results[:size])
     return arguments.rebuild_state(last), rebuild_y(with_tensors(leaves, results[size:]))
+
+
+def _refuse_changed_numbers(init: Leaves, state: Leaves) -> None:
+    for first, leaf in zip(init, state, strict=True):
+        if not isinstance(first, Tensor) and leaf is not first and leaf != first:
+            raise TypeError(
+                "A compiled scan needs every leaf of the state that changes to be a tensor, but the step turned "
+                f"{first!r} into {leaf!r}."
+            )
 
 
 def _encoded(job: Job, uses_inductor: bool) -> tuple[Any, ...]:
@@ -174,4 +183,6 @@ def _raise_own_error(arguments: Arguments, init: Leaves, xs: Leaves) -> None:
     """Runs one step without Dynamo, which would bury an error of the step or of its result in one of its own."""
     state = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in init]
     with random_state_restored({leaf.device for leaf in only_tensors(init + xs)}):
-        output_leaves(arguments.call(state, [x if x is None else x[0].clone() for x in xs])[1])
+        state, y = arguments.call(state, [x if x is None else x[0].clone() for x in xs])
+    _refuse_changed_numbers(init, state)
+    output_leaves(y)

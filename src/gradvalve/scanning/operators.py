@@ -18,7 +18,7 @@ from torch import Tensor
 from gradvalve import trees
 from gradvalve._torch import steps
 from gradvalve._torch.dynamo import skipped_by_dynamo
-from gradvalve._torch.operators import autograd_restored, opaque_operator
+from gradvalve._torch.operators import opaque_operator
 from gradvalve._torch.tensors import is_symbolic
 from gradvalve.engine import scaling, tracing
 from gradvalve.engine.backprop import hook_leaves
@@ -113,9 +113,9 @@ def _forward_fake(tensors: list[Tensor], wanted: list[bool], sizes: list[int], k
 def _forward_kernel(tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str) -> list[Tensor]:
     ticket = torch.tensor(number := next(_tickets), device="cpu")
     if not any(wanted):
-        with torch.no_grad():
+        with steps.as_outside_operators(False):
             return [*map(_copy, _scans[key].run(tensors, sizes)), ticket]
-    with autograd_restored():
+    with steps.as_outside_operators(True):
         # Copies in both directions, since compiled code writes over buffers that it believes to be dead.
         inputs = [x.detach().clone().requires_grad_(want) for x, want in zip(tensors, wanted, strict=True)]
         results = _scans[key].run(inputs, sizes)
@@ -140,7 +140,7 @@ def _backward_kernel(ticket: Tensor, _: list[Tensor], arriving: list[Tensor | No
         )
     inputs, results = _graphs[int(ticket)]
     pairs = [(y, g) for y, g in zip(results, arriving, strict=True) if g is not None and y.requires_grad]
-    with autograd_restored():
+    with steps.as_outside_operators(True):
         ys, gradients = [y for y, _ in pairs], [g.detach() for _, g in pairs]
         found = torch.autograd.grad(ys, inputs, gradients, retain_graph=True, materialize_grads=True)
     return list(map(_copy, found))

@@ -1,5 +1,7 @@
 """The loop in ordinary autograd operations. It defines what `scan` computes, and every transform can follow it."""
 
+from __future__ import annotations  # Or Dynamo would have to evaluate those of the inner functions.
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
