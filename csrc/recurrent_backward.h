@@ -120,6 +120,7 @@ class Backward : public Worker<T> {
             add_partials(carried[i], partial, i, outputs, scan.cell == Cell::GRU);
 
         apply_rules(carried.row_range(0, step.rows), step, true);
+        this->clear_restarting(carried, step);
     }
 
     // What reaches the cells' outputs: from the layer above and from the next step.

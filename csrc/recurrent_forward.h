@@ -72,6 +72,8 @@ class Forward : public Worker<T> {
         const Matrix<T> cell_output = projected ? this->of_unit_group(0, unprojected) : output;
         T* const peephole = scan.peephole ? (T*)scan.peephole + units.first : nullptr;
 
+        this->clear_restarting(h, step);
+        this->clear_restarting(c, step);
         multiply(from_state, h.row_range(0, step.rows), weight_hh, from_state, step.time % 2);
         for (Index turn = 0; turn < step.rows; ++turn) {
             const Index i = this->row_at(turn, step);

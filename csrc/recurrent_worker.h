@@ -27,6 +27,8 @@ struct Scan {
     Index gate_rules, state_rules, keep_nonfinite;
     Rule* rules;               // those of the gates, then those of the state
     const Index* batch_sizes;  // null when every sequence is full length
+    // Null, or a flag for each row: the step starts from zeros, and what it sends back to its state is dropped.
+    const std::uint8_t* restarts;
     void *input, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *peephole;
     // Forward: the first state, the last state and the output. Backward: the gradients of the last state
     // (null for zeros), of the first state (null if not wanted) and of the output.
@@ -175,6 +177,13 @@ class Worker {
     Index own_rows(Index live, Index group) const { return largest_share(std::max<Index>(0, live - group)); }
     Index own_rows(Index live) const { return own_rows(live, row_group); }
     Index live_rows(Index time) const { return scan.batch_sizes ? scan.batch_sizes[time] : scan.batch; }
+
+    // Zeros the rows of the state, or of its gradient, whose sequences restart at this step.
+    void clear_restarting(Matrix<T> state, const Step& step) const {
+        if (!scan.restarts) return;
+        for (Index i = 0; i < step.rows; ++i)
+            if (scan.restarts[step.first_row + i * scan.row_groups]) std::fill_n(state[i], state.columns, T(0));
+    }
 
     // Rows go the same way as time, so that the long buffers are visited in one sweep.
     Index row_at(Index turn, const Step& step) const { return descending ? step.rows - 1 - turn : turn; }

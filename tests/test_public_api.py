@@ -29,6 +29,8 @@ def lines_of(module_name):
             {member for base in ours for member in vars(base) if not member.startswith("_")}
         ):
             yield f"{module_name}:{name} has {', '.join(members)}"
+        if "forward" in members:
+            yield f"{module_name}:{name}.forward{signature(value.forward)}"
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,11 @@ def spoiled(x):
     return x * torch.tensor([1, math.inf, math.nan, -math.inf], dtype=x.dtype)
 
 
-def recurrent(kind, **options):
+def recurrent(kind, reset=None, **options):
     layer = kind(4, 2, gate_grad=gv.ClipValue(0.3), state_grad=gv.ClipNorm(0.2), **options).double()
     for number, weight in enumerate(layer.requires_grad_(False).parameters()):
         weight.copy_((torch.arange(weight.numel()) + number).double().sin().view_as(weight))
-    return lambda x: layer(x)[0]
+    return lambda x: layer(x, reset=reset)[0]
 
 
 def under(scale, function):
@@ -66,6 +66,7 @@ def cases():
     yield "LSTM", recurrent(gv.nn.LSTM, peephole=True, bidirectional=True)
     yield "GRU", recurrent(gv.nn.GRU)
     yield "RNN", recurrent(gv.nn.RNN)
+    yield "LSTM with reset", recurrent(gv.nn.LSTM, torch.tensor([False, False, True]), bidirectional=True)
 
 
 def outcome(function):

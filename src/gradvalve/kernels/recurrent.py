@@ -1,8 +1,10 @@
 """What the recurrent kernels are given: one direction of one layer, over rows in packed order."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradvalve.kernels.program import Op
@@ -31,6 +33,7 @@ class Scan(NamedTuple):
     steps: int
     batch_sizes: Tensor | None = None  # None when every sequence is full length
     reverse: bool = False
+    reset: Tensor | None = None  # For each row, whether it is the first step of an episode.
 
 
 class StepRules(NamedTuple):
@@ -78,6 +81,28 @@ def live_rows(scan: Scan, rows: int, batch: int) -> list[int]:
 def live_times(sizes: list[int], descending: bool) -> list[int]:
     """The steps at which a sequence is running, in the order of a pass."""
     return [time for time, rows in enumerate(sizes) if rows][:: -1 if descending else 1]
+
+
+def restarts(scan: Scan, sizes: list[int]) -> Tensor | None:
+    """For each row, whether this direction starts it from zeros. `sizes` are those of `live_rows`.
+
+    The reverse direction enters an episode at its last step, so each row takes the flag of its sequence's next step.
+    """
+    if scan.reset is None or not scan.reverse or not sizes[0]:
+        return scan.reset
+    # The rows move up by one step, and False fills in for each sequence that has no next step. Slices do that
+    # without an index, which would have to be uploaded.
+    pieces, start, false = [], sizes[0], scan.reset.new_zeros(sizes[0])
+    for end, rows, following in zip(itertools.accumulate(sizes), sizes, [*sizes[1:], 0], strict=True):
+        if following < rows:
+            pieces += [scan.reset[start : end + following], false[following:rows]]
+            start = end + following
+    return torch.cat(pieces)
+
+
+def restarts_by_step(scan: Scan, sizes: list[int]) -> Sequence[Tensor] | None:
+    """`restarts`, as a column for each step."""
+    return None if (flags := restarts(scan, sizes)) is None else flags[:, None].split(sizes)
 
 
 def split(operands: Operands) -> tuple[Tensor, State, Weights]:

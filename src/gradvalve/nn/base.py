@@ -10,7 +10,12 @@ from torch import Tensor
 from gradvalve._torch import features
 from gradvalve._torch.amp import autocast_is_on
 from gradvalve._torch.operators import is_traced
-from gradvalve._torch.tensors import derivatives_are_transformed, dispatch_mode_active, transforms_active
+from gradvalve._torch.tensors import (
+    are_plain,
+    derivatives_are_transformed,
+    dispatch_mode_active,
+    transforms_active,
+)
 from gradvalve.engine import scaling
 from gradvalve.engine.rule import RuleLike, check_rules
 from gradvalve.engine.shards import is_sharded
@@ -87,6 +92,8 @@ class WithRules:
         if options.recorder is not None and transforms_active():
             raise RuntimeError("A recurrent layer cannot record under torch.func. Set its record to False.")
         if derivatives_are_transformed() or not (kernel := fast_kernel(operands)):
+            return direction.reference(operands)
+        if scan.reset is not None and not are_plain([scan.reset]):
             return direction.reference(operands)
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
         if training:

@@ -18,6 +18,7 @@ from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.options import RuleOptions, check_flag
 from gradvalve.nn.recording import Trace
+from gradvalve.nn.resets import check_reset, reset_rows
 
 MOST_STEPS = 100_000_000
 
@@ -48,8 +49,21 @@ class _Layer(WithRules, torch.nn.RNNBase):
         recorder = self._rule_options.recorder
         return None if recorder is None else recorder.read(len(self._suffixes()))
 
-    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        """Takes and returns what the torch.nn layer of the same name does."""
+    def forward(self, input: Any, hx: Any = None, *, reset: Any = None) -> tuple[Any, Any]:
+        """Takes and returns what the torch.nn layer of the same name does.
+
+        Args:
+            input: As in torch.nn.
+            hx: As in torch.nn.
+            reset: Booleans that mark the first step of each episode, laid out like `input` without its features, or
+                packed like it. Where true, that sample starts the step from zeros in every layer. Neither a state
+                nor a gradient crosses that boundary, in either direction of a bidirectional layer.
+
+        >>> gru, x = gv.nn.GRU(3, 8), torch.randn(5, 3)
+        >>> output, _ = gru(x, reset=torch.tensor([False, False, True, False, False]))
+        >>> torch.allclose(output[2:], gru(x[2:])[0], atol=1e-6)
+        True
+        """
         packed = isinstance(input, PackedSequence)
         data = input.data if packed else input
         # An expanded tensor can be of any length at no cost. In a graph the length may be symbolic.
@@ -58,14 +72,23 @@ class _Layer(WithRules, torch.nn.RNNBase):
                 f"The input has {steps:,} timesteps, and the limit is {MOST_STEPS:,}. Check batch_first, or "
                 "run the sequence in pieces and pass the state on."
             )
-        if self._is_left_to_pytorch(input, data, hx):
-            return super().forward(input, hx) if self._is_plain() else self._infer(input, data, hx)
+        if reset is None and self._is_left_to_pytorch(input, data, hx):
+            return self._run_pytorch(input, data, hx)
+        if (
+            reset is not None
+            and not packed
+            and (hx_after := self._reset_for_pytorch(input, hx, reset)) is not None
+        ):
+            return self._run_pytorch(input, data, hx_after)
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
         scan, rows, state = arranged or self._refuse(input, hx)
         if data.shape[-1] != self.input_size or not agree(weights[0].ih, (data, *state)):
             self._refuse(input, hx)
+        if reset is not None:
+            flags = reset_rows(reset, input, self.batch_first)
+            scan = Scan(scan.cell, scan.steps, scan.batch_sizes, False, flags)
         results = self._cast(self._run_layers(scan, rows, state, weights), data, state)
         output: Any = results[0]
         last = results[1:]
@@ -98,8 +121,26 @@ class _Layer(WithRules, torch.nn.RNNBase):
         draws = self.training and self.dropout and self.num_layers > 1
         return self._is_plain() or (not draws and self._is_inference(data, hx))
 
-    def _infer(self, input: Any, data: Tensor, hx: Any) -> tuple[Any, Any]:
+    def _reset_for_pytorch(self, input: Tensor, hx: Any, reset: Any) -> Any:
+        """`hx` after the reset, if torch.nn's kernel can take over from there: for one step, as an agent takes it."""
+        if is_traced(input) or self.bidirectional or self._steps(input) != 1:
+            return None
+        batch = () if input.dim() == 2 else (input.shape[0 if self.batch_first else 1],)
+        if not self._is_left_to_pytorch(input, input, hx) or not (
+            state := self._initial_state(input, hx, batch)
+        ):
+            return None
+        if any(part.device != input.device for part in state):
+            return None
+        check_reset(reset, input, self.batch_first)
+        flags = reset.reshape(-1, 1)
+        state = tuple(part.masked_fill(flags, 0) for part in state)
+        return state if self.mode == "LSTM" else state[0]
+
+    def _run_pytorch(self, input: Any, data: Tensor, hx: Any) -> tuple[Any, Any]:
         """torch.nn's forward pass in the dtypes of ours. Under autocast, cuDNN may take float16 for bfloat16."""
+        if self._is_plain():
+            return super().forward(input, hx)
         parts = () if hx is None else tuple(hx) if isinstance(hx, (tuple, list)) else (hx,)
         if not (autocast_is_on(data) and agree(weight := self._weights("_l0").ih, (data, *parts))):
             return super().forward(input, hx)
@@ -184,7 +225,7 @@ class _Layer(WithRules, torch.nn.RNNBase):
                 rows = torch.nn.functional.dropout(rows, self.dropout, self.training)
             outputs = []
             for row in range(layer * directions, (layer + 1) * directions):
-                one_way = Scan(scan.cell, scan.steps, scan.batch_sizes, row % directions == 1)
+                one_way = Scan(scan.cell, scan.steps, scan.batch_sizes, row % directions == 1, scan.reset)
                 first = tuple(parts[row] for parts in firsts)
                 results = self._run_direction(one_way, (rows, *first, *weights[row]), row)
                 outputs.append(results[0])

@@ -2,6 +2,9 @@
 
 Built-in rules are among its arguments, where an exported graph keeps them. Python functions and the recorder
 are looked up by a token when the backward pass runs.
+
+Exported programs call an operator by its schema, which therefore never changes. So a call with `reset` goes to a
+second pair of operators, with that as one more argument and the same kernels.
 """
 
 import itertools
@@ -33,7 +36,7 @@ _BY_TOKEN = -1
 
 
 class _Encoded(NamedTuple):
-    """The arguments of `_SCHEMA`."""
+    """The arguments of `_SCHEMA`, and `reset` if the operator has it."""
 
     cell: str
     steps: int
@@ -49,10 +52,11 @@ class _Encoded(NamedTuple):
     declared: bool
     has_scaler: bool
     version: int
+    reset: Tensor | None = None
 
     @property
     def scan(self) -> Scan:
-        return Scan(*self[:4])
+        return Scan(self.cell, self.steps, self.batch_sizes, self.reverse, self.reset)
 
     def direction(self, kind: type[Direction] = Direction) -> Direction:
         scale = scaling.decode(self.factors, self.declared, self.has_scaler)
@@ -72,7 +76,7 @@ def run_as_operator(
     by_token = not encodable or options.recorder is not None
     if is_jit_tracing():
         raise RuntimeError(
-            "torch.jit.trace cannot hold a recurrent layer's rules or peepholes. Use torch.export."
+            "torch.jit.trace cannot hold a recurrent layer's rules, peepholes or reset. Use torch.export."
         )
     if by_token and is_exporting():
         raise RuntimeError(
@@ -82,8 +86,15 @@ def run_as_operator(
     encoded = tracing.encode(rules if encodable else [])
     gate_rules = len(options.gate_rules) if encodable else _BY_TOKEN
     token = (options.token, row) if by_token else (None, 0)
-    arguments = *scan, *encoded, gate_rules, *token, *scaling.encode(scale), VERSION
-    return _forward(list(operands), False, *arguments)[:-2]
+    loop = scan.cell, scan.steps, scan.batch_sizes, scan.reverse
+    arguments = *loop, *encoded, gate_rules, *token, *scaling.encode(scale), VERSION
+    if scan.reset is None:
+        return _PLAIN.forward(list(operands), False, *arguments)[:-2]
+    return _WITH_RESET.forward(list(operands), False, *arguments, scan.reset)[:-2]
+
+
+def _operators_for(arguments: tuple[Any, ...]) -> "_Operators":
+    return _PLAIN if _Encoded(*arguments).reset is None else _WITH_RESET
 
 
 def _forward_fake(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
@@ -118,22 +129,24 @@ class _ThroughOperators(Direction):
 
     def native(self, operands: Operands, save: bool) -> tuple[list[Tensor], Tensor | None]:
         save = _Encoded(*self.arguments).gate_rules != _BY_TOKEN and self.can_fuse()
+        forward = _operators_for(self.arguments).forward
         with below_autograd():
-            *results, saved, self.filled = _forward(list(operands), save, *self.arguments)
+            *results, saved, self.filled = forward(list(operands), save, *self.arguments)
         self.extras = [saved, self.filled]
         return results, saved
 
     def backward(self, operands: Operands, saved: Any, arriving: Gradients, wanted: Wanted) -> Gradients:
         if has_values(saved):
             return super().backward(operands, saved if self.filled else None, arriving, wanted)
-        found = _backward(operands, list(wanted), saved, self.filled, list(arriving), *self.arguments)
+        backward = _operators_for(self.arguments).backward
+        found = backward(operands, list(wanted), saved, self.filled, list(arriving), *self.arguments)
         return among_operands(found, wanted)
 
 
 def _forward_with_autograd(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
         with below_autograd():
-            return _forward(operands, save, *arguments)
+            return _operators_for(arguments).forward(operands, save, *arguments)
     direction: Any = _Encoded(*arguments).direction(_ThroughOperators)
     direction.arguments = arguments
     # The extras leave the direction, which would keep the saved rows after the backward pass has freed them.
@@ -174,7 +187,7 @@ def _backward_kernel(
 
 def _backward_masks(call: AtenCall) -> list[Used]:
     """The mask of each operand's gradient. A rule that may turn a zero into something else ends the masks."""
-    encoded = _Encoded(*call.args[-len(_Encoded._fields) :])
+    encoded = _Encoded(*call.args[call.signature.names.index("cell") :])
     if encoded.gate_rules == _BY_TOKEN or not (direction := encoded.direction()).can_fuse():
         raise UnsupportedError
     masks = operand_masks(encoded.scan, call["operands"], [call.term(x) for x in call["arriving"]])
@@ -197,21 +210,32 @@ def _clear_unused_steps(call: AtenCall) -> dict[str, Any]:
     return {"operands": [keep(input, rows), *(keep(x, states) for x in state), *weights], "saved": saved}
 
 
-@mask_rule("gradvalve::recurrent_backward", clear=_clear_unused_steps)
+@mask_rule(
+    "gradvalve::recurrent_backward gradvalve::recurrent_with_reset_backward", clear=_clear_unused_steps
+)
 def _wanted_masks(call: AtenCall) -> list[Used]:
     return list(itertools.compress(_backward_masks(call), call["wanted"]))
 
 
-_forward = opaque_operator(
-    "recurrent",
-    f"(Tensor?[] operands, bool save, {_SCHEMA}) -> Tensor[]",
-    _forward_kernel,
-    _forward_fake,
-    (_forward_with_autograd, _forward_transformed),
-)
-_backward = opaque_operator(
-    "recurrent_backward",
-    f"(Tensor?[] operands, bool[] wanted, Tensor saved, Tensor filled, Tensor?[] arriving, {_SCHEMA}) -> Tensor[]",
-    _backward_kernel,
-    _backward_fake,
-)
+class _Operators:
+    """`gradvalve::name` and `gradvalve::name_backward`, whose last arguments are those of `schema`."""
+
+    def __init__(self, name: str, schema: str) -> None:
+        self.forward = opaque_operator(
+            name,
+            f"(Tensor?[] operands, bool save, {schema}) -> Tensor[]",
+            _forward_kernel,
+            _forward_fake,
+            (_forward_with_autograd, _forward_transformed),
+        )
+        self.backward = opaque_operator(
+            f"{name}_backward",
+            "(Tensor?[] operands, bool[] wanted, Tensor saved, Tensor filled, Tensor?[] arriving, "
+            f"{schema}) -> Tensor[]",
+            _backward_kernel,
+            _backward_fake,
+        )
+
+
+_PLAIN = _Operators("recurrent", _SCHEMA)
+_WITH_RESET = _Operators("recurrent_with_reset", f"{_SCHEMA}, Tensor reset")

@@ -14,6 +14,10 @@ def operand_masks(scan: Scan, operands: Operands, arriving: list[Used]) -> list[
     """
     input, state, _ = split(operands)
     by_row = [along(used, [-1]) for used in arriving]
+    if (
+        scan.reset is not None
+    ):  # Even a result that is used everywhere may not reach every step, or the first state.
+        by_row = [scan.reset.new_ones(()) if used is None else used for used in by_row]
     masks = [used for used in by_row if used is not None]
     if len(masks) < len(by_row):
         return [None] * (len(arriving) + len(Weights._fields))
@@ -22,17 +26,41 @@ def operand_masks(scan: Scan, operands: Operands, arriving: list[Used]) -> list[
     places = (
         None if scan.batch_sizes is None else _times_and_sequences(scan.batch_sizes.to(input.device), rows)
     )
-    read = input.new_zeros((scan.steps, batch), dtype=torch.bool)
-    if output is not NOWHERE:
-        output = output.reshape(-1).expand(rows)
-        read = output.reshape(read.shape) if places is None else read.index_put(places, output)
-    reached = (read.cumsum(0) if scan.reverse else read.flip(0).cumsum(0).flip(0)) > 0
-    for used in finals:
-        if used is not NOWHERE:
-            reached = reached | used.reshape(1, -1)
+    blank = input.new_zeros((scan.steps, batch), dtype=torch.bool)
+
+    def padded(flags: Tensor) -> Tensor:
+        return flags.reshape(blank.shape) if places is None else blank.index_put(places, flags)
+
+    read = blank if output is NOWHERE else padded(output.reshape(-1).expand(rows))
+    read_last = [used.reshape(1, -1) for used in finals if used is not NOWHERE]
+    if scan.reset is None:
+        reached = (read.cumsum(0) if scan.reverse else read.flip(0).cumsum(0).flip(0)) > 0
+        for used in read_last:
+            reached = reached | used
+        states = reached.any(0)
+    else:
+        reached, states = _reached_in_episodes(read, read_last, padded(scan.reset), scan.reverse)
     inputs = reached.reshape(rows, 1) if places is None else reached[places][:, None]
-    states, weights = reached.any(0)[:, None], reached.any()
+    states, weights = states[:, None], reached.any()
     return [simplify(inputs), *[simplify(states)] * len(finals), *[simplify(weights)] * len(Weights._fields)]
+
+
+def _reached_in_episodes(
+    read: Tensor, read_last: list[Tensor], reset: Tensor, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Which steps, and which sequences' first states, a used gradient reaches without crossing a reset.
+
+    `read` and `reset` are `(steps, batch)`. A packed sequence's padding counts as part of its last episode.
+    """
+    episode = reset.cumsum(0)
+    # From here on, steps are in the order of the backward pass, and episodes are numbered from 0 in that order.
+    episode, read = (
+        (episode - episode[:1], read) if reverse else ((episode[-1:] - episode).flip(0), read.flip(0))
+    )
+    reached = torch.where(read, episode, -1).cummax(0).values == episode
+    for used in read_last:
+        reached = reached | (used & (episode == 0))
+    return (reached, reached[-1]) if reverse else (reached.flip(0), reached[-1] & ~reset[0])
 
 
 def _times_and_sequences(batch_sizes: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from gradvalve.kernels.recurrent import (
     Wanted,
     Weights,
     live_rows,
+    restarts,
     saved_width,
     split,
 )
@@ -59,7 +60,8 @@ class _Scan(ctypes.Structure):
         *_fields(ctypes.c_int64, "cell gates saved_slots is_double is_backward reverse steps batch rows"),
         *_fields(ctypes.c_int64, "inputs hidden outputs unit_groups row_groups output_stride"),
         *_fields(ctypes.c_int64, "gate_rules state_rules keep_nonfinite"),
-        *_fields(ctypes.c_void_p, f"rules batch_sizes input {' '.join(_WEIGHTS)} h_in c_in h_out c_out"),
+        *_fields(ctypes.c_void_p, f"rules batch_sizes restarts input {' '.join(_WEIGHTS)}"),
+        *_fields(ctypes.c_void_p, "h_in c_in h_out c_out"),
         *_fields(ctypes.c_void_p, f"output saved grad_input {' '.join(_WEIGHT_GRADIENTS)} trace workspace"),
     )
 
@@ -158,7 +160,7 @@ class _Launch:
         hidden = outputs if weights.hr is None else state[1].shape[1]
         if min(scan.steps, inputs, hidden, outputs) < 1:
             raise RuntimeError("The C++ kernel needs at least one step, one input and one hidden unit.")
-        live_rows(scan, rows, batch)
+        sizes = live_rows(scan, rows, batch)
         kind = list(CELLS).index(scan.cell), cell.gates, cell.saved, self.dtype == torch.float64
         self.arguments = _Scan(*kind, False, scan.reverse, scan.steps, batch, rows, inputs, hidden, outputs)
         self.kept_alive: list[Tensor] = []
@@ -168,6 +170,10 @@ class _Launch:
         self.output_shape, self.state_shapes = (rows, outputs), ((batch, outputs), (batch, hidden))
         if scan.batch_sizes is not None:
             self.point("batch_sizes", scan.batch_sizes.to(_CPU, torch.int64).contiguous())
+        if scan.reset is not None:
+            self._check("reset", scan.reset, (rows,), torch.bool)
+        if (flags := restarts(scan, sizes)) is not None:
+            self.point("restarts", flags.contiguous())
         self.read("input", input, (rows, inputs))
         for name, weight, shape in zip(_WEIGHTS, weights, self.weight_shapes, strict=True):
             if weight is not None:
@@ -211,10 +217,13 @@ class _Launch:
             if threads >= arguments.unit_groups * arguments.row_groups:  # Else OpenMP granted too few.
                 return
 
-    def _check(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        if tensor.shape != shape or tensor.dtype != self.dtype or not tensor.is_cpu:
+    def _check(
+        self, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> None:
+        dtype = dtype or self.dtype
+        if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
             raise RuntimeError(
-                f"Expected {name} to be a dense {self.dtype} tensor of shape {shape} on the CPU, "
+                f"Expected {name} to be a dense {dtype} tensor of shape {shape} on the CPU, "
                 f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
             )
         _refuse_freed(name, tensor)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from gradvalve._torch.operators import make_apply
-from gradvalve.kernels.recurrent import Scan, State, Weights, live_rows
+from gradvalve.kernels.recurrent import Scan, State, Weights, live_rows, restarts_by_step
 
 # Identities whose backward applies the rules. They are told the timestep first.
 GateHook = Callable[[int, Tensor], Tensor]
@@ -35,10 +35,12 @@ def forward(
         anchor = sum(tensor[:0].sum() for tensor in (input, *state, *weights) if tensor is not None)
         state = tuple(part + anchor for part in state)
     cell = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _tanh, "RNN_RELU": _relu}[scan.cell]
-    outputs = []
+    outputs, restarts = [], restarts_by_step(scan, sizes)
     for time in range(scan.steps)[:: -1 if scan.reverse else 1]:
         rows = sizes[time]
         live = state if rows == batch else tuple(part[:rows] for part in state)
+        if restarts is not None:
+            live = tuple(torch.where(restarts[time], 0, part) for part in live)
         if state_hook:
             live = state_hook(time, live)
         from_state = linear(live[0], weights.hh, weights.bias_hh)

@@ -4,6 +4,7 @@ On an accelerator a step costs what its launches cost, so whatever can be done f
 the loop: the products with the input, the cell's slopes, the weights' gradients and the rules' statistics.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from gradvalve.kernels.recurrent import (
     Weights,
     live_rows,
     live_times,
+    restarts_by_step,
     split,
 )
 from gradvalve.kernels.stepwise import cells, derivatives
@@ -52,10 +54,11 @@ def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], T
     _check_shapes(scan, input, first, weights)
     sizes = live_rows(scan, len(input), len(first[0]))
     step, carry, rows = cells.step_of(scan.cell, weights), _Carry(first), []
+    restart = _restarting(scan, sizes, input)
     with autocast_off(input):
         from_input = linear(input, weights.ih, _input_bias(scan.cell, weights)).split(sizes)
         for time in live_times(sizes, scan.reverse):
-            carry.state, kept = step(from_input[time], carry.for_rows(sizes[time]), weights)
+            carry.state, kept = step(from_input[time], restart(time, carry.for_rows(sizes[time])), weights)
             rows.append((carry.state[0], *kept) if save else carry.state[:1])
         ordered = zip(*(rows[::-1] if scan.reverse else rows), strict=True)
         output, *slots = (torch.cat(steps) if len(steps) > 1 else steps[0] for steps in ordered)
@@ -73,6 +76,7 @@ def backward(
     zero = input.new_zeros(())
     above, *last = (zero.expand(s) if x is None else x for x, s in zip(arriving, shapes, strict=True))
     times, carry = live_times(sizes, not scan.reverse), _Carry(tuple(last))
+    restart = _restarting(scan, sizes, input)
     with autocast_off(input):
         cell = derivatives.OF_CELL[scan.cell](saved, weights, sizes, above)
         on_gates = StepwiseRules(rules.on_gates, cell.gates, [len(weights.hh)], sizes, rules.keep_nonfinite)
@@ -87,7 +91,7 @@ def backward(
             on_gates.run(time)
             cell.to_state(time, clipped[time])
             on_state.run(time)
-            carry.state = sent[time]
+            carry.state = restart(time, sent[time])
         to_state = cell.of_state_term(to_input)
         gradients = [
             to_input @ weights.ih if wanted[0] else None,
@@ -127,6 +131,14 @@ class _Carry:
     def last(self) -> list[Tensor]:
         """Copies, with every sequence's row."""
         return [torch.cat(pieces) for pieces in zip(self.state, *self.ended[::-1], strict=True)]
+
+
+def _restarting(scan: Scan, sizes: list[int], like: Tensor) -> Callable[[int, State], State]:
+    """A function that zeros a step's state, or its gradient, in the sequences that restart at that step."""
+    if (flags := restarts_by_step(scan, sizes)) is None:
+        return lambda time, state: state
+    zero = like.new_zeros(())  # `where` would make a tensor of a number at every step.
+    return lambda time, state: tuple(torch.where(flags[time], zero, part) for part in state)
 
 
 def _input_bias(cell: str, weights: Weights) -> Tensor | None:

@@ -21,6 +21,7 @@ from gradvalve.kernels.recurrent import (
     Weights,
     live_rows,
     live_times,
+    restarts_by_step,
     saved_width,
     split,
 )
@@ -53,9 +54,12 @@ def forward(scan: Scan, operands: Operands, save: bool) -> tuple[list[Tensor], T
     output = input.new_empty(len(input), hidden)
     saved = input.new_empty(len(input), saved_width(scan.cell, weights)) if save else None
     outputs, saves = output.split(sizes), [None] * scan.steps if saved is None else saved.split(sizes)
+    restarts = restarts_by_step(scan, sizes)
     with autocast_off(input):
         from_input = linear(input, weights.ih, weights.bias_ih).contiguous().split(sizes)
         for time in live_times(sizes, scan.reverse):
+            if restarts is not None:
+                carried[:, : sizes[time]].masked_fill_(restarts[time], 0)
             from_state = linear(h[: sizes[time]], weights.hh, weights.bias_hh).contiguous()
             size = sizes[time] * hidden
             buffers = from_input[time], from_state, h, c, outputs[time], saves[time]
@@ -82,6 +86,7 @@ def backward(
     gate_limits, state_limits = _limits(on_gates, input.device), _limits(on_state, input.device)
     by_step = [tensor.contiguous().split(sizes) for tensor in (grad_output, saved, to_input, to_state)]
     constants = hidden, scan.cell, CELLS[scan.cell].saved + 1, rules.keep_nonfinite
+    restarts = restarts_by_step(scan, sizes)
     with autocast_off(input):
         for time in live_times(sizes, not scan.reverse):
             rows, size, buffers = sizes[time], sizes[time] * hidden, [column[time] for column in by_step]
@@ -90,6 +95,8 @@ def backward(
             dh[:rows].addmm_(buffers[-1], weights.hh, beta=int(scan.cell == "GRU"))
             if rules.on_state or rules.record:
                 _clip_state(carried[:, :rows], on_state, state_limits, seen[time, 1], rules.keep_nonfinite)
+            if restarts is not None:
+                carried[:, :rows].masked_fill_(restarts[time], 0)
         gradients = [
             to_input @ weights.ih if wanted[0] else None,
             *(part.clone() for part in carried),
