@@ -18,7 +18,7 @@ from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.options import RuleOptions, check_flag
 from gradvalve.nn.recording import Trace
-from gradvalve.nn.resets import check_reset, reset_rows
+from gradvalve.nn.resets import check_reset, reset_rows, zeroed
 
 MOST_STEPS = 100_000_000
 
@@ -72,14 +72,11 @@ class _Layer(WithRules, torch.nn.RNNBase):
                 f"The input has {steps:,} timesteps, and the limit is {MOST_STEPS:,}. Check batch_first, or "
                 "run the sequence in pieces and pass the state on."
             )
-        if reset is None and self._is_left_to_pytorch(input, data, hx):
-            return self._run_pytorch(input, data, hx)
-        if (
-            reset is not None
-            and not packed
-            and (hx_after := self._reset_for_pytorch(input, hx, reset)) is not None
-        ):
-            return self._run_pytorch(input, data, hx_after)
+        if reset is None:
+            if self._is_left_to_pytorch(input, data, hx):
+                return self._run_pytorch(input, data, hx)
+        elif not packed and (first := self._reset_for_pytorch(input, hx, reset)):
+            return self._run_pytorch(input, data, first if self.mode == "LSTM" else first[0])
         weights = [self._weights(suffix) for suffix in self._suffixes()]
         refuse_shards(data, weights[0])
         arranged = self._arrange_packed(input, hx) if packed else self._arrange_padded(input, hx)
@@ -121,21 +118,16 @@ class _Layer(WithRules, torch.nn.RNNBase):
         draws = self.training and self.dropout and self.num_layers > 1
         return self._is_plain() or (not draws and self._is_inference(data, hx))
 
-    def _reset_for_pytorch(self, input: Tensor, hx: Any, reset: Any) -> Any:
-        """`hx` after the reset, if torch.nn's kernel can take over from there: for one step, as an agent takes it."""
+    def _reset_for_pytorch(self, input: Tensor, hx: Any, reset: Any) -> State | None:
+        """The first state after the reset, if the input is a single step that torch.nn's kernel can then run."""
         if is_traced(input) or self.bidirectional or self._steps(input) != 1:
             return None
         batch = () if input.dim() == 2 else (input.shape[0 if self.batch_first else 1],)
-        if not self._is_left_to_pytorch(input, input, hx) or not (
-            state := self._initial_state(input, hx, batch)
-        ):
-            return None
-        if any(part.device != input.device for part in state):
+        state = self._initial_state(input, hx, batch) if self._is_left_to_pytorch(input, input, hx) else None
+        if state is None:
             return None
         check_reset(reset, input, self.batch_first)
-        flags = reset.reshape(-1, 1)
-        state = tuple(part.masked_fill(flags, 0) for part in state)
-        return state if self.mode == "LSTM" else state[0]
+        return zeroed(state, reset)
 
     def _run_pytorch(self, input: Any, data: Tensor, hx: Any) -> tuple[Any, Any]:
         """torch.nn's forward pass in the dtypes of ours. Under autocast, cuDNN may take float16 for bfloat16."""
