@@ -35,7 +35,9 @@ def make(kind, inputs=4, hidden=5, **options):
 
 
 class Case:
-    def __init__(self, layer, steps=6, batch=3, lengths=None):
+    def __init__(self, layer, steps=6, batch=3, lengths=None, resets=None):
+        """`resets` is the share of steps that start an episode."""
+
         def random(*shape):
             return torch.randn(shape, dtype=layer.weight_ih_l0.dtype)
 
@@ -49,11 +51,14 @@ class Case:
         )
         self.state = [random(layer.num_layers * directions, batch, size) for size in sizes]
         self.grad_state = [random(*part.shape) for part in self.state]
+        self.reset = None if resets is None else torch.rand(steps, batch) < resets
 
     def forward(self, layer, x, state):
-        if self.lengths:
-            x = pack_padded_sequence(x, self.lengths, enforce_sorted=False)
-        output, last = layer(x, tuple(state) if len(state) == 2 else state[0])
+        def laid_out(x):
+            return pack_padded_sequence(x, self.lengths, enforce_sorted=False) if self.lengths else x
+
+        options = {} if self.reset is None else {"reset": laid_out(self.reset)}
+        output, last = layer(laid_out(x), tuple(state) if len(state) == 2 else state[0], **options)
         return [
             pad_packed_sequence(output)[0] if self.lengths else output,
             *(last if len(state) == 2 else [last]),

@@ -34,12 +34,16 @@ class Direction:
         self.grads = {name: torch.zeros_like(value) for name, value in self.w.items()}
         self.seen = {}
 
-    def forward(self, x, state, live):
+    def forward(self, x, state, live, reset):
         w, state = self.w, [part.clone() for part in state]
+        # The reverse direction restarts at the step before a flagged one.
+        self.restarts = (
+            torch.cat([reset[1:], reset[:1] & False]) if self.suffix.endswith("reverse") else reset
+        )
         self.x, self.live, self.tape = x, live, []
         output = x.new_zeros(len(x), *state[0].shape)
         for t in range(len(x))[:: -1 if self.suffix.endswith("reverse") else 1]:
-            before = [part[live[t]] for part in state]
+            before = [part[live[t]].masked_fill(self.restarts[t, live[t], None], 0) for part in state]
             from_input = x[t, live[t]] @ w["weight_ih"].T + w.get("bias_ih", 0)
             from_state = before[0] @ w["weight_hh"].T + w.get("bias_hh", 0)
             if self.mode == "LSTM":
@@ -101,7 +105,7 @@ class Direction:
             sent = state_rule(*back)
             self.seen[t] = [(raw, delta), (torch.cat(back, 1), torch.cat(list(sent), 1))]
             for part, new in zip(carried, sent, strict=True):
-                part[rows] = new
+                part[rows] = new.masked_fill(self.restarts[t, rows, None], 0)
         return dx, carried
 
 
@@ -109,6 +113,8 @@ def run(layer, case, gate_rule=unchanged, state_rule=unchanged):
     """What `Case.run` should return, and every `Direction`, in the order of h_n."""
     lengths = torch.tensor(case.lengths or [len(case.x)] * case.x.shape[1], device="cpu")
     live = [(lengths > t).nonzero()[:, 0] for t in range(len(case.x))]
+    exists = torch.arange(len(case.x), device="cpu")[:, None] < lengths
+    reset = exists & (False if case.reset is None else case.reset.cpu())
     ways = ["", "_reverse"][: 1 + layer.bidirectional]
     stack = [[Direction(layer, f"_l{k}{way}") for way in ways] for k in range(layer.num_layers)]
     flat = [direction for pair in stack for direction in pair]
@@ -118,7 +124,7 @@ def run(layer, case, gate_rule=unchanged, state_rule=unchanged):
 
     x, lasts, firsts = wide(case.x), [], []
     for pair in stack:
-        results = [direction.forward(x, row(case.state, direction), live) for direction in pair]
+        results = [direction.forward(x, row(case.state, direction), live, reset) for direction in pair]
         x, lasts = torch.cat([output for output, _ in results], 2), lasts + [last for _, last in results]
     dx = wide(case.grad_output)
     for pair in reversed(stack):

@@ -35,10 +35,11 @@ class Launches(TorchDispatchMode):
         return result
 
 
-def launches(layer, steps, batch=2):
+def launches(layer, steps, batch=2, resets=False):
     x = torch.ones(steps, batch, layer.input_size, requires_grad=True)
+    reset = torch.ones(steps, batch, dtype=torch.bool) if resets else None
     with Launches() as mode:
-        torch.autograd.grad(layer(x)[0].sum(), [x, *layer.parameters()])
+        torch.autograd.grad(layer(x, reset=reset)[0].sum(), [x, *layer.parameters()])
     return mode.results
 
 
@@ -57,6 +58,14 @@ def test_the_operations_in_a_step_are_those_in_the_manual(cells, device, rules, 
 def test_the_manual_has_the_usual_clips_at_twenty_operations_or_fewer():
     usual = [int(counts[0].split()[0]) for (_, scaler), counts in PUBLISHED.items() if not scaler]
     assert len(usual) >= 4 and max(usual) <= 20
+
+
+@pytest.mark.parametrize(("name", "extra"), [("LSTM", 4), ("GRU", 2)])
+def test_a_reset_costs_one_operation_for_each_part_of_the_state_and_pass(cells, name, extra):
+    layer = getattr(gv.nn, name)(2, 3, gate_grad=gv.ClipValue(1))
+    launches(layer, 1)
+    short, long = (len(launches(layer, n, resets=True)) - len(launches(layer, n)) for n in (2, 4))
+    assert (long - short) / 2 == extra
 
 
 def test_recording_costs_no_operation_in_a_step_and_nothing_large_is_float64(cells):
@@ -83,10 +92,22 @@ def test_the_host_never_waits(kind, packed, device):
     assert rules[-1].stats.calls == 12
 
 
-def warmed_up(layer, x):
+@pytest.mark.accelerator
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_host_never_waits_for_resets(packed, device):
+    layer = make("LSTM", bidirectional=True)
+    x, reset = torch.randn(3, 2, 4, dtype=widest()), torch.rand(3, 2) < 0.5
+    if packed:
+        x, reset = (pack([y[:1, 0], y[:, 1]], enforce_sorted=False) for y in (x, reset))
+    with no_waiting(device):
+        output = layer(x, reset=reset)[0]
+        (output.data if packed else output).sum().backward()
+
+
+def warmed_up(layer, x, reset=None):
     def work():
         with gv.loss_scale(8):
-            loss = 8 * layer(x)[0].square().sum()
+            loss = 8 * layer(x, reset=reset)[0].square().sum()
         found[:] = torch.autograd.grad(loss, list(layer.parameters()))
 
     found = []
@@ -113,6 +134,17 @@ def test_a_cuda_graph_follows_new_data_and_limits_and_counts(cells, device, kind
         for ours, theirs in ((layer.gate_grad[0], eager.gate_grad[0]), (layer.state_grad, eager.state_grad)):
             assert vars(ours.stats) == pytest.approx(vars(theirs.stats))
     assert 0 < layer.gate_grad[0].stats.acted < layer.gate_grad[0].stats.calls == 24
+
+
+@pytest.mark.accelerator
+def test_a_cuda_graph_follows_new_resets(device):
+    layer = make("GRU", bidirectional=True)
+    case = Case(layer, resets=0)
+    work, found = warmed_up(layer, case.x, case.reset)
+    replay = captured(work, device)
+    case.reset[2, 1] = True
+    replay()
+    assert_same(dict(enumerate(found)), dict(enumerate(warmed_up(layer, case.x, case.reset)[1])))
 
 
 @pytest.mark.accelerator

@@ -74,6 +74,21 @@ def test_threads_agree_across_chunks(monkeypatch, grid):
         check("projected", 3, 7, None, {"lengths": list(range(1, 46))}, bidirectional=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["projected", "GRU", "relu"])
+def test_resets_on_every_instruction_set(isa, kind, dtype):
+    for case in ({"lengths": [1, 5, 3, 3]}, {"steps": 2, "batch": 0}):
+        check(kind, 3, 17, case=case | {"resets": 0.4}, bidirectional=True, dtype=dtype)
+
+
+@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 3)])
+@pytest.mark.parametrize("kind", ["projected", "GRU"])
+def test_resets_in_every_arrangement_of_threads_and_across_chunks(monkeypatch, grid, kind):
+    monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
+    with kernels.forced("cpu"), threads(2):
+        check(kind, 3, 19, None, {"lengths": [1, 2, 4, 4, 7] * 35, "resets": 0.3}, bidirectional=True)
+
+
 @given(
     st.sampled_from(list(KINDS)),
     st.sampled_from(INSTRUCTION_SETS),

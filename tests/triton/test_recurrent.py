@@ -59,6 +59,16 @@ def test_one_launch_a_step_over_several_blocks(kind, launches):
     assert launches == ["step_forward"] * 2 + ["step_backward"] * 2
 
 
+@pytest.mark.parametrize("kind", CELLS)
+def test_resets(kind, launches):
+    layer = single(kind, bidirectional=True, record=True, state_grad=gv.ClipNorm(0.3))
+    case = Case(layer, lengths=[1, 3, 2])
+    case.reset = torch.tensor([[1, 0, 0], [0, 0, 1], [0, 1, 0]]).bool()
+    case.state[0][0, 0] = math.nan
+    check(layer, case)
+    assert launches == ["step_forward"] * 6 + ["step_backward", "clip_state"] * 6
+
+
 @pytest.mark.parametrize("name", STATE_RULES)
 def test_each_kind_of_state_clip(name, launches):
     layer = single("LSTM", hidden=67 if name == "rows" else 5, state_grad=STATE_RULES[name](), record=True)

@@ -155,6 +155,18 @@ def test_a_recurrent_layer_with_padded_steps(kind, limit, backend):
     torch.testing.assert_close(gradients(layer, gv.respect_masks(output[real].square().sum())), expected)
 
 
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_recurrent_layer_with_an_unused_episode(bidirectional, backend):
+    layer = gv.nn.LSTM(4, 3, 2, bidirectional=bidirectional).to(WIDEST)
+    x, reset = torch.randn(5, 2, 4, dtype=WIDEST), torch.zeros(5, 2, dtype=torch.bool)
+    real = ~reset
+    reset[1, 0], reset[3, 0], real[1:3, 0] = True, True, False
+    expected = gradients(layer, layer(x, reset=reset)[0][real].square().sum())
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    output, _ = compiled(x.masked_fill(~real[..., None], torch.nan), reset=reset)
+    torch.testing.assert_close(gradients(layer, gv.respect_masks(output[real].square().sum())), expected)
+
+
 @pytest.mark.parametrize("number", [float, torch.tensor])
 def test_a_recurrent_rule_that_fills_zeros_is_not_masked(number):
     layer = gv.nn.GRU(4, 3, state_grad=gv.ClipValue(number(0.5), number(1.0))).to(WIDEST)
