@@ -20,11 +20,11 @@ def layers(name, shape, **rules):
     return ours, theirs
 
 
-def training(layer, shape, gradient=None, input_gradient=True):
+def training(layer, shape, gradient=None, input_gradient=True, **options):
     x = torch.randn(shape[:3], requires_grad=input_gradient)
     gradient = torch.randn(*shape[:2], shape[3]) if gradient is None else gradient
     sources = [x] * input_gradient + list(layer.parameters())
-    return lambda: torch.autograd.grad(layer(x)[0], sources, gradient)
+    return lambda: torch.autograd.grad(layer(x, **options)[0], sources, gradient)
 
 
 def inference(layer, shape):
