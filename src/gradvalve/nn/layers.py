@@ -18,7 +18,7 @@ from gradvalve.kernels.table import CELLS
 from gradvalve.nn.base import WithRules, agree, initial_state, mismatch, new_peepholes, refuse_shards
 from gradvalve.nn.options import RuleOptions, check_flag
 from gradvalve.nn.recording import Trace
-from gradvalve.nn.resets import check_reset, reset_rows, zeroed
+from gradvalve.nn.resets import check_reset, reset_rows
 
 MOST_STEPS = 100_000_000
 
@@ -127,7 +127,8 @@ class _Layer(WithRules, torch.nn.RNNBase):
         if state is None:
             return None
         check_reset(reset, input, self.batch_first)
-        return zeroed(state, reset)
+        flags = reset.reshape(-1, 1)
+        return tuple(part.masked_fill(flags, 0) for part in state)
 
     def _run_pytorch(self, input: Any, data: Tensor, hx: Any) -> tuple[Any, Any]:
         """torch.nn's forward pass in the dtypes of ours. Under autocast, cuDNN may take float16 for bfloat16."""

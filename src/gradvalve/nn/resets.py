@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from gradvalve._torch.operators import is_traced
-from gradvalve._torch.tensors import has_values, is_readable
+from gradvalve._torch.tensors import has_values
 from gradvalve.engine.shards import is_sharded
-from gradvalve.kernels.recurrent import State
 
 _PACK_IT = (
     "Pack it as the input was, with the same lengths and options: "
@@ -25,14 +24,6 @@ def reset_rows(reset: Any, input: Any, batch_first: bool) -> Tensor:
     elif batch_first and reset.dim() == 2:
         reset = reset.transpose(0, 1)
     return reset.clone(memory_format=torch.contiguous_format).flatten()
-
-
-def zeroed(state: State, reset: Tensor) -> State:
-    """A state laid out like `hx`, with zeros for the samples that the `reset` of a single step flags."""
-    if reset.dim() == 2 and is_readable(reset):  # On a CPU, an index is several times faster than a mask.
-        samples = reset.flatten().nonzero().flatten()
-        return tuple(part.index_fill(1, samples, 0) for part in state) if len(samples) else state
-    return tuple(part.masked_fill(reset.reshape(-1, 1), 0) for part in state)
 
 
 def check_reset(reset: Any, input: Any, batch_first: bool) -> None:
