@@ -83,10 +83,12 @@ def test_resets_on_every_instruction_set(isa, kind, dtype):
 
 @pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 3)])
 @pytest.mark.parametrize("kind", ["projected", "GRU"])
-def test_resets_in_every_arrangement_of_threads_and_across_chunks(monkeypatch, grid, kind):
+@pytest.mark.parametrize("copies", [1, pytest.param(35, marks=pytest.mark.heavy)])
+def test_resets_in_every_arrangement_of_threads(monkeypatch, grid, kind, copies):
+    """With 35 copies of the batch, the steps span several chunks."""
     monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
     with kernels.forced("cpu"), threads(2):
-        check(kind, 3, 19, None, {"lengths": [1, 2, 4, 4, 7] * 35, "resets": 0.3}, bidirectional=True)
+        check(kind, 3, 19, None, {"lengths": [1, 2, 4, 4, 7] * copies, "resets": 0.3}, bidirectional=True)
 
 
 @given(

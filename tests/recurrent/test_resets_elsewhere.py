@@ -101,9 +101,11 @@ def test_create_graph_checkpoints_and_dispatch_modes(kernel, kind):
     layer = clipped(kind, bidirectional=True)
     case = Case(layer, lengths=[2, 4, 3], resets=0.4)
     assert_clipped(layer, case, create_graph=True)
-    assert_clipped(
-        layer, case, call=lambda *xs, **options: checkpoint(layer, *xs, use_reentrant=False, **options)
-    )
+
+    def checkpointed(x, hx, reset):  # PyTorch 2.9's checkpoint takes no PackedSequence as an argument.
+        return checkpoint(lambda hx: layer(x, hx, reset=reset), hx, use_reentrant=False)
+
+    assert_clipped(layer, case, call=checkpointed)
     with Operations():
         assert_clipped(layer, case)
 
