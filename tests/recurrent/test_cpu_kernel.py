@@ -74,6 +74,23 @@ def test_threads_agree_across_chunks(monkeypatch, grid):
         check("projected", 3, 7, None, {"lengths": list(range(1, 46))}, bidirectional=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["projected", "GRU", "relu"])
+def test_resets_on_every_instruction_set(isa, kind, dtype):
+    for case in ({"lengths": [1, 5, 3, 3]}, {"steps": 2, "batch": 0}):
+        check(kind, 3, 17, case=case | {"resets": 0.4}, bidirectional=True, dtype=dtype)
+
+
+@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 3)])
+@pytest.mark.parametrize("kind", ["projected", "GRU"])
+@pytest.mark.parametrize("copies", [1, pytest.param(35, marks=pytest.mark.heavy)])
+def test_resets_in_every_arrangement_of_threads(monkeypatch, grid, kind, copies):
+    """With 35 copies of the batch, the steps span several chunks."""
+    monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
+    with kernels.forced("cpu"), threads(2):
+        check(kind, 3, 19, None, {"lengths": [1, 2, 4, 4, 7] * copies, "resets": 0.3}, bidirectional=True)
+
+
 @given(
     st.sampled_from(list(KINDS)),
     st.sampled_from(INSTRUCTION_SETS),
