@@ -34,6 +34,7 @@ nav:
   - rules.md
   - hooks.md
   - recurrent.md
+  - scan.md
   - handwriting.md
   - optimizers.md
   - long-runs.md

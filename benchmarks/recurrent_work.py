@@ -41,7 +41,7 @@ def over_shapes(title, name, work, *, each=None, mean=None, **options):
     yield geometric_mean(f"**{title}, geometric mean**", rows, target=mean)
 
 
-def _peak_bytes():
+def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     training(layers("LSTM", (2, 2, 2, 2))[side], (2, 2, 2, 2))()
     both = layers("LSTM", sizes)
     step = training(both[side], sizes)
-    before = _peak_bytes()
+    before = peak_bytes()
     step()
     step()
-    print(_peak_bytes() - before)
+    print(peak_bytes() - before)

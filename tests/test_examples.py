@@ -58,6 +58,14 @@ def test_the_long_run_skips_and_explains_both_bad_batches(tmp_path):
     )
 
 
+@pytest.mark.heavy
+def test_a_rule_at_every_step_fits_the_chaotic_system(tmp_path):
+    output = run("chaos.py", "--seeds=1", folder=tmp_path)
+    errors = dict(re.findall(r"^(.+?) +(\d+\.\d+)$", output, re.MULTILINE))
+    assert len(errors) == 4 and float(errors["a clip at every step"]) < 1
+    assert (tmp_path / "chaos.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_is_read_however_it_was_saved(encoding, tmp_path):
     (path := tmp_path / "text").write_bytes("café\r\n“x”".encode(encoding))

@@ -48,6 +48,7 @@ def train(arguments):
         size = SIZES[options["size"]]
         settings = {"steps": options["steps"] or size["steps"], "seed": options["seed"], "data": folder}
         run = Run.start(size | settings | {"clip": not options["no_clip"]}, lines)
+    run.network.compiles = arguments.compile
     loss = run.train(lines, arguments.checkpoint)
     print(f"After {len(run.losses)} steps: {loss:.3f} nats per point on held-out lines.")
     for name, clip in run.network.clips.items():
@@ -92,6 +93,7 @@ def main(argv=None):
     training.add_argument("--steps", type=at_least(int, 1), help="in all; default: as the size has it")
     training.add_argument("--seed", type=int)
     training.add_argument("--no-clip", action="store_true", default=None, help="train without the clips")
+    training.add_argument("--compile", action="store_true", help="compile the window layer's loop")
     training.add_argument("--resume", action="store_true", help="go on from the checkpoint")
     sampling = commands.add_parser("sample", help="write text")
     sampling.add_argument("text", nargs="+", help="each argument starts a line")

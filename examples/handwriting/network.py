@@ -1,6 +1,7 @@
 """Peephole LSTMs, a soft window over the text, and a mixture of Gaussians for the pen's next move."""
 
 import math
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -11,6 +12,7 @@ import gradvalve as gv
 class Synthesis(torch.nn.Module):
     def __init__(self, alphabet, *, hidden, layers, gaussians, windows, points_per_character=20, clip=True):
         super().__init__()
+        self.compiles = False
         # The limits are Graves's, and assume a loss that is summed over each sequence.
         limits = {"gates": 10, "window": 10, "outputs": 100}
         self.clips = {name: gv.ClipValue(limit) for name, limit in limits.items()} if clip else {}
@@ -28,26 +30,34 @@ class Synthesis(torch.nn.Module):
             self.window.bias.view(3, -1)[0] -= math.log(windows)
             self.window.bias.view(3, -1)[2] -= math.log(points_per_character)
 
+    def attend(self, text, state, point):
+        """One step of the first layer, which moves the window over the text and reads it at its next step."""
+        first, seen, position = state
+        first = self.first(torch.cat([point, seen], 1), first)
+        importance, sharpness, advance = self.window(first[0]).exp().unsqueeze(2).chunk(3, 1)
+        position, places = position + advance, torch.arange(text.shape[1], device=text.device)
+        weights = (importance * (-sharpness * (position - places).square()).exp()).sum(1, keepdim=True)
+        seen = (weights @ text).squeeze(1)
+        return (first, seen, position), (first[0], seen, weights.detach().squeeze(1))
+
     def forward(self, pen, text, state=None):
         """The raw mixture after each point, the window's last weights on the text, and the state."""
-        start = None, text.new_zeros(len(text), text.shape[2]), 0, [None] * len(self.upper)
-        first, seen, position, upper = state or start
-        places = torch.arange(text.shape[1], device=text.device)
-        hiddens, seens = [], []
-        for point in pen:
-            first = self.first(torch.cat([point, seen], 1), first)
-            importance, sharpness, advance = self.window(first[0]).exp().unsqueeze(2).chunk(3, 1)
-            position = position + advance
-            weights = (importance * (-sharpness * (position - places).square()).exp()).sum(1, keepdim=True)
-            seen = (weights @ text).squeeze(1)
-            hiddens.append(first[0])
-            seens.append(seen)
-        outputs, shared, states = [torch.stack(hiddens)], torch.cat([pen, torch.stack(seens)], 2), []
+        lower, upper = state or (self.start(text), [None] * len(self.upper))
+        compile = self.compiles and torch.is_grad_enabled()
+        if compile:  # Each length of text is compiled anew, and characters that are all zeros add nothing.
+            text = functional.pad(text, (0, 0, 0, -text.shape[1] % 8))
+        lower, (hiddens, seens, weights) = gv.scan(partial(self.attend, text), lower, pen, compile=compile)
+        outputs, shared, states = [hiddens], torch.cat([pen, seens], 2), []
         for layer, before in zip(self.upper, upper, strict=True):
             output, after = layer(torch.cat([shared, outputs[-1]], 2), before)
             outputs.append(output)
             states.append(after)
-        return self.output(torch.cat(outputs, 2)), weights.squeeze(1), (first, seen, position, states)
+        return self.output(torch.cat(outputs, 2)), weights[-1], (lower, states)
+
+    def start(self, text):
+        h, c = text.new_zeros(2, len(text), self.first.hidden_size)
+        position = text.new_zeros(len(text), self.window.out_features // 3, 1)
+        return (h, c), text.new_zeros(len(text), text.shape[2]), position
 
     def loss(self, batch):
         """The negative log-likelihood, summed over every point of every line."""

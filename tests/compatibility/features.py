@@ -100,6 +100,19 @@ def cells():
     return Recurrent([kind(6, 6, **valves()) for kind in (gv.nn.LSTMCell, gv.nn.GRUCell, gv.nn.RNNCell)])
 
 
+class Scanned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.rule = nn.Linear(6, 6), gv.ClipNorm(0.02, dim=-1)
+
+    def forward(self, h):
+        def step(state, x):
+            return (self.layer(state).tanh() + x).to(x.dtype), state
+
+        last, states = gv.scan(step, h, torch.stack([h, -h, h / 2]), state_grad=self.rule)
+        return last + states.mean(0)
+
+
 def clip_in_place(model):
     gv.clip_grad_value_(model, 0.5)
     gv.clip_grad_norm_(model, 1.0)
@@ -170,6 +183,7 @@ FEATURES = {
     "loss_scale": Feature(lambda: Calls(hooked, gv.ClipValue(0.02)), loss_factor=4),
     "nn.LSTM": Feature(recurrent_layers),
     "nn.LSTMCell": Feature(cells),
+    "scan": Feature(Scanned),
     "where": Feature(lambda: Calls(lambda h: gv.where(h > -9, h.tanh(), root(h)))),
     "respect_masks": Feature(lambda: Calls(lambda h: gv.respect_masks(torch.where(h > -9, h, root(h))))),
     "branch": Feature(lambda: Calls(lambda h: gv.branch(h > -9, torch.tanh, root, h))),

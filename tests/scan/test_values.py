@@ -314,7 +314,7 @@ def test_random_cells():
 
 
 @ways("traced")
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 12))))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_cells_traced(scan, seed):
     check_a_random_cell(scan, seed)
 
@@ -323,3 +323,19 @@ def test_random_cells_traced(scan, seed):
 @pytest.mark.parametrize("seed", [100, 101])
 def test_random_cells_compiled(scan, seed):
     check_a_random_cell(scan, seed)
+
+
+@ways("plain", "traced", "compiled")
+def test_cells_of_torch_and_of_gradvalve(scan):
+    ours, theirs = (
+        gv.nn.LSTMCell(3, 4, peephole=True, gate_grad=gv.ClipValue(0.3)).double(),
+        torch.nn.GRUCell(4, 4).double(),
+    )
+
+    def step(state, x):
+        lower = ours(x, state[0])
+        return (lower, upper := theirs(lower[0], state[1])), upper
+
+    init, xs = ((doubles(2, 4), doubles(2, 4)), doubles(2, 4)), doubles(6, 2, 3)
+    assert_like_the_loop(scan, step, init, xs, [xs, init[1], *ours.parameters(), *theirs.parameters()])
+    assert ours.gate_grad.stats.calls == 12

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradvalve._torch import features
 from gradvalve._torch.dynamo import is_exporting
 from gradvalve._torch.operators import VERSION, below_autograd, opaque_operator
+from gradvalve._torch.steps import is_tracing_a_step
 from gradvalve._torch.tensors import has_values, is_jit_tracing
 from gradvalve.engine import scaling, tracing
 from gradvalve.engine.backprop import hook_tensors
@@ -144,6 +145,9 @@ class _ThroughOperators(Direction):
 
 
 def _forward_with_autograd(operands: Operands, save: bool, *arguments: Any) -> list[Tensor]:
+    if is_tracing_a_step() and (encoded := _Encoded(*arguments)).steps == 1 and encoded.token is None:
+        # A cell in a compiled scan, which can take its weights' gradients out of the loop if it sees the products.
+        return _forward_transformed(operands, save, *arguments)
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)):
         with below_autograd():
             return _operators_for(arguments).forward(operands, save, *arguments)
