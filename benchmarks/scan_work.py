@@ -1,4 +1,4 @@
-"""What the suites on `scan` share. Run as a module, it prints the compile time or the peak memory of a fresh process."""
+"""What the suites on `scan` share. Run as a module, it prints a fresh process's compile time or peak memory."""
 
 import sys
 import time

@@ -25,11 +25,12 @@ struct Batch {
     T* at(Index step, Index matrix) const { return data.at<T>(step) + matrix * batch_stride; }
 };
 
-// c = addend + a b. Only `b` may have a column stride other than 1.
+// c = addend + a b. One of the two strides of `a` and of `b` is 1, and the column stride of the others.
 struct Product {
     Index is_double, b_is_constant, matrices, rows, depth, columns;
     Batch c, a, b, addend;
     Operand packed;  // room for `b`, in panels
+    Batch a_by_rows;  // `a` itself, or room for it if it lies by columns
 };
 
 struct Copy {
@@ -59,6 +60,9 @@ template <class T>
 void run_product(const Product& p, Index step, bool is_first, int threads) {
     const Index panels = divide_up(p.columns, panel_width<T>), parts = p.matrices * panels;
     const Index work = p.matrices * std::max<Index>(p.rows, 4) * p.depth * p.columns;
+    for (Index matrix = 0; p.a.column_stride != 1 && matrix < p.matrices; ++matrix)
+        transpose<T>({p.a_by_rows.at<T>(step, matrix), p.rows, p.depth, p.a_by_rows.row_stride},
+                     [&](Index k) { return p.a.at<T>(step, matrix) + k * p.a.column_stride; });
     in_parallel(std::min<Index>({threads, parts, work / work_per_thread}), [&](Team team) {
         // A thread has the same panels at every step, so they stay in its cache.
         for (Index part = team.begin(parts), end = team.end(parts); part < end;) {
@@ -69,7 +73,7 @@ void run_product(const Product& p, Index step, bool is_first, int threads) {
             if (is_first || !p.b_is_constant) pack(b, p.b.at<T>(step, matrix) + first * p.b.column_stride, p.b);
             T* const addend = p.addend.data.start ? p.addend.at<T>(step, matrix) + first : nullptr;
             multiply<T>({p.c.at<T>(step, matrix) + first, p.rows, width, p.c.row_stride},
-                        {p.a.at<T>(step, matrix), p.rows, p.depth, p.a.row_stride}, b,
+                        {p.a_by_rows.at<T>(step, matrix), p.rows, p.depth, p.a_by_rows.row_stride}, b,
                         {addend, p.rows, width, p.addend.row_stride}, step % 2);
             part += count;
         }

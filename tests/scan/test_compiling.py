@@ -91,13 +91,14 @@ def test_inside_torch_compile_it_is_one_node_for_all_sizes(backend):
         model, backend=keeping if backend == "aot_eager" else backend, fullgraph=True, dynamic=True
     )
     with mock.patch.object(steps, "compiled", lambda module, _: lambda inputs: module(*inputs)):
-        for shape in ((6, 2, 3), (50, 4, 3)):
+        for shape, stance in (((6, 2, 3), "default"), ((50, 4, 3), "fail_on_recompile")):
             xs = doubles(*shape)
             sources = [xs, *cell.parameters()]
-            loss = compiled(xs)
+            with torch.compiler.set_stance(stance):
+                loss = compiled(xs)
             found = torch.autograd.grad(loss, sources)
             assert_close(found, torch.autograd.grad(model(xs, loop, clip_value(0.5)), sources))
-    assert backend == "inductor" or (len(graphs) == 1 and len(graphs[0].graph.nodes) < 40)
+    assert backend == "inductor" or len(graphs[-1].graph.nodes) < 40
     del loss
     gc.collect()
     assert not operators._graphs
@@ -187,3 +188,19 @@ def test_the_native_loop_on_every_instruction_set_and_several_threads(scan, dtyp
             assert native.call_count == 2
     finally:
         torch.set_num_threads(threads)
+
+
+def test_inside_torch_compile_python_floats_may_change():
+    def model(x, rate, limit, scan=gv.scan, rule=gv.ClipValue):
+        return scan(
+            lambda h, _: (torch.nn.functional.leaky_relu(h.sin(), rate), h),
+            x,
+            length=3,
+            state_grad=rule(limit),
+        )[1]
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), doubles(9)
+    for numbers in ((0.1, 1.5), (0.2, 1.5), (0.3, 1.2), (0.4, 1.1)):
+        pair = compiled(x, *numbers), model(x, *numbers, loop, clip_value)
+        assert_close(*((ys, torch.autograd.grad(ys.sum(), x)) for ys in pair))

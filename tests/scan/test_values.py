@@ -339,3 +339,35 @@ def test_cells_of_torch_and_of_gradvalve(scan):
     init, xs = ((doubles(2, 4), doubles(2, 4)), doubles(2, 4)), doubles(6, 2, 3)
     assert_like_the_loop(scan, step, init, xs, [xs, init[1], *ours.parameters(), *theirs.parameters()])
     assert ours.gate_grad.stats.calls == 12
+
+
+@ways("traced")
+def test_a_custom_operator_that_draws_and_cond(scan):
+    @torch.library.custom_op("scan_tests::noise", mutates_args=())
+    def noise(like: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(like)
+
+    noise.register_fake(torch.empty_like)
+
+    def step(h, x):
+        h = F.dropout(h, 0.2) * noise(x.detach()) + x
+        if torch.compiler.is_compiling():
+            return torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), (h,)), h
+        return h.sin() if h.sum() > 0 else h.cos(), h
+
+    xs = doubles(6, 3)
+    assert_like_the_loop(scan, step, doubles(3), xs, [xs], checkpoint=4)
+
+
+@ways("traced", "compiled")
+def test_forces_from_an_energy_and_complex_numbers(scan):
+    stiffness, turn = doubles(3), doubles(3)
+
+    def step(state, _):
+        position, phase = state
+        force = torch.func.grad(lambda q: (stiffness * q.cos()).sum())(position)
+        phase = phase.conj() * torch.polar(torch.ones_like(turn), turn + position)
+        return (position + 0.1 * force + phase.real, phase), phase.imag
+
+    init = doubles(3), torch.ones(3, dtype=torch.complex128)
+    assert_like_the_loop(scan, step, init, None, [stiffness, turn], length=5, loss=lambda _, ys: ys.sum())

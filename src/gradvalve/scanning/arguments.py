@@ -151,11 +151,13 @@ def _are_alike(firsts: Leaves, leaves: Leaves) -> bool:
             numbers = isinstance(first, (int, float)) and isinstance(leaf, (int, float))
             if not numbers and type(leaf) is not type(first):
                 return False
-        elif not isinstance(leaf, Tensor):
-            return False
-        elif leaf.dtype != first.dtype or leaf.shape != first.shape or leaf.device != first.device:
+        elif not (isinstance(leaf, Tensor) and _kind(leaf) == _kind(first)):
             return False
     return True
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.shape
 
 
 def _widened(first: Any, leaf: Any) -> Any:

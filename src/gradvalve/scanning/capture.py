@@ -26,9 +26,7 @@ from gradvalve.scanning import operators
 from gradvalve.scanning.arguments import Arguments, output_leaves
 from gradvalve.scanning.job import Job, only_tensors, with_tensors
 from gradvalve.scanning.plain import Leaves, Options
-from gradvalve.scanning.step_graph import StepGraph, cut_out, refusal
-
-MOST_TRACES = 64  # Of one step's code. Beyond that, something that it reads changes at every call.
+from gradvalve.scanning.step_graph import MOST_TRACES, TOO_MANY_TRACES, StepGraph, cut_out, refusal
 
 
 @operator("scan_begin", "Tensor[] state, Tensor[] x", "Tensor[]")
@@ -163,10 +161,7 @@ def captured(arguments: Arguments) -> Captured | None:
             run = _capture_for(_code_of(arguments.step))
             example = run(arguments.step, arguments.rebuild_state(init), arguments.rebuild_x(xs))
     except steps.too_many_traces():
-        raise refusal(
-            f"it has been traced {MOST_TRACES} times, since a shape or a Python value that it reads keeps "
-            "changing. Make such a value a tensor"
-        ) from None
+        raise refusal(TOO_MANY_TRACES) from None
     except steps.tracing_errors() as error:
         _raise_own_error(arguments, init, xs)
         raise refusal(steps.reason_of(error)) from error

@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+MOST_TRACES = 64  # Of one step. Beyond that, something that it reads changes at every call.
+TOO_MANY_TRACES = (
+    f"it has been traced {MOST_TRACES} times, since a shape or a Python value that it reads keeps changing. "
+    "Make such a value a tensor"
+)
 _CUT = "gradvalve_cut"  # The key under which a body keeps its rewritten form.
 
 
@@ -26,8 +31,11 @@ class StepGraph:
         programs: What compiled/ has made of it, by the shapes that it was for.
     """
 
-    def __init__(self, module: fx.GraphModule, results: list[Tensor], devices: set[str]) -> None:
-        self._module, self.results = module, results
+    def __init__(
+        self, module: fx.GraphModule, results: list[Tensor], devices: set[str], numbers: set[int]
+    ) -> None:
+        """`numbers` are the positions of the captured floats that arrive as tensors."""
+        self._module, self.results, self._numbers = module, results, numbers
         self.has_own_operators = any(_name_of(node).startswith("gradvalve.") for node in module.graph.nodes)
         self.programs: dict[Any, Any] = {}
         # Dynamo guards on autocast, but leaves it out of the graph.
@@ -35,6 +43,12 @@ class StepGraph:
         self._autocast = {
             k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds
         }
+
+    def with_numbers(self, captured: Sequence[Any]) -> list[Any]:
+        """The captured values as the graph takes them."""
+        return [
+            x.item() if i in self._numbers and isinstance(x, Tensor) else x for i, x in enumerate(captured)
+        ]
 
     def __call__(
         self, captured: Sequence[Any], state: Sequence[Tensor], x: Sequence[Tensor]
@@ -65,12 +79,15 @@ def _rewritten(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> f
     nodes = list(body.graph.nodes)
     begin, end = (_marker(nodes, name) for name in ("scan_begin", "scan_end"))
     inside = [n for n in nodes[nodes.index(begin) + 1 : nodes.index(end)] if n.op != "placeholder"]
+    numbers = [node for node in inside if _is_python_float(node)]
+    inside = [node for node in inside if node not in numbers]
     results: Any = end.args[0]
     step, captured = _step_between(body, begin, inside, results)
 
     examples = [node.meta.get("example_value") for node in nodes]
     devices = {x.device.type for x in examples if isinstance(x, Tensor)}
-    step_graph = StepGraph(step, list(end.meta["example_value"]), devices)
+    positions = {i for i, node in enumerate(captured) if node in numbers}
+    step_graph = StepGraph(step, list(end.meta["example_value"]), devices, positions)
     graph, copies, dropped = fx.Graph(), dict[fx.Node, fx.Node](), {begin, *inside}
 
     def run_loop(*arguments: Any) -> Sequence[Tensor]:
@@ -80,9 +97,19 @@ def _rewritten(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> f
         if node is end:
             arguments: Any = fx.map_arg((captured, *end.args[1:-1]), copies.__getitem__)
             copies[node] = graph.call_function(run_loop, arguments)
+        elif node in numbers:
+            copies[node] = copies[node.all_input_nodes[0]]
         elif node not in dropped:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     return fx.GraphModule(body, graph)
+
+
+def _is_python_float(node: fx.Node) -> bool:
+    """Dynamo passes a float that has changed between calls as a 0-d tensor, and calls `item` on it."""
+    if node.op != "call_method" or node.target != "item" or node.all_input_nodes[0].op != "placeholder":
+        return False
+    example = node.all_input_nodes[0].meta["example_value"]
+    return example.dtype == torch.float64 and example.is_cpu and not example.requires_grad
 
 
 def _step_between(

@@ -33,10 +33,9 @@ def _takes_call(call: KernelCall | ProductCall) -> bool:
         return len(call.arguments) <= _ARGUMENT_COUNTS[-1]
     if call.out.dtype not in (torch.float32, torch.float64) or 0 in (*call.left.shape, *call.right.shape):
         return False
-    by_rows = [call.out, call.left] if call.addend is None else [call.out, call.left, call.addend]
-    has_unit_stride = _strides(call.right, call.right)[2] == 1 or _strides(call.right, call.right)[1] == 1
-    has_rows = all(_strides(x, x if x is call.left else call.out)[2] == 1 for x in by_rows)
-    return has_unit_stride and has_rows
+    by_rows = [call.out] if call.addend is None else [call.out, call.addend]
+    are_dense = all(1 in _strides(factor, factor)[1:] for factor in (call.left, call.right))
+    return are_dense and all(_strides(view, call.out)[2] == 1 for view in by_rows)
 
 
 def _strides(view: View, like: View) -> tuple[int, int, int]:
@@ -73,8 +72,10 @@ def run(
             copies.append((_moving(output), result))
     copies += [(_fixed(carry), result) for carry, result in zip(carries, calls.results, strict=False)]
 
-    packed = {call: Buffer(_packed_size(call.right)) for call in calls.calls if isinstance(call, ProductCall)}
-    scratch = [buffer for buffer in (*calls.temporaries, *packed.values()) if buffer not in places]
+    products = [call for call in calls.calls if isinstance(call, ProductCall)]
+    rooms = {call: (_room_for(call.right), _by_rows(call.left)) for call in products}
+    added = [view.buffer for call, pair in rooms.items() for view in pair if view is not call.left]
+    scratch = [buffer for buffer in (*calls.temporaries, *added) if buffer not in places]
     memory = buffers.borrow((sum(_aligned(buffer.size) for buffer in scratch) + _ALIGNMENT,), torch.uint8)
     address = _aligned(memory.data_ptr())
     for buffer in scratch:
@@ -91,11 +92,9 @@ def run(
             operands = [word for view in call.arguments for word in place(view)]
             _add(words, _CALL_KERNEL, [call.address, *operands, *[0] * (2 * count - len(operands))])
         else:
-            _add(
-                words,
-                _PRODUCT,
-                [*_product(call, call.right.buffer in unchanging, place), *places[packed[call]]],
-            )
+            packed, left = rooms[call]
+            operands = _product(call, call.right.buffer in unchanging, place)
+            _add(words, _PRODUCT, [*operands, *place(packed), *place(left), *_strides(left, left)])
     for target, result in copies:
         if result.size:
             _add(words, _COPY_BYTES, [*target, *place(result), result.size])
@@ -106,7 +105,7 @@ def run(
 
 
 def _product(call: ProductCall, is_constant: bool, place: Any) -> list[int]:
-    """The words of `Product` in the C++ source, up to its last operand."""
+    """The words of `Product` in the C++ source, up to `packed`."""
     out, left, right, addend = call.out, call.left, call.right, call.addend
     words = [
         out.dtype == torch.float64,
@@ -132,9 +131,18 @@ def _moving(stack: Tensor) -> _Place:
     return stack.data_ptr(), stack.nbytes // len(stack)
 
 
-def _packed_size(matrices: View) -> int:
-    """Rows are filled up to whole vectors."""
-    return math.prod(matrices.shape[:-1]) * _aligned(matrices.shape[-1] * matrices.dtype.itemsize)
+def _room_for(matrices: View) -> View:
+    """A new buffer of that shape, whose rows are filled up to whole vectors."""
+    *outer, columns = matrices.shape
+    row = _aligned(columns * matrices.dtype.itemsize) // matrices.dtype.itemsize
+    strides = (outer[-1] * row, row, 1)[-len(matrices.shape) :]
+    return View(
+        Buffer(math.prod(outer) * row * matrices.dtype.itemsize), matrices.dtype, matrices.shape, strides
+    )
+
+
+def _by_rows(matrices: View) -> View:
+    return matrices if _strides(matrices, matrices)[2] == 1 else _room_for(matrices)
 
 
 def _aligned(size: int) -> int:

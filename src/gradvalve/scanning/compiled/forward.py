@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradvalve.scanning.compiled import batched, graphs
 from gradvalve.scanning.compiled.counts import Counts
-from gradvalve.scanning.compiled.graphs import Node, ancestors, is_cheap, is_draw, value
+from gradvalve.scanning.compiled.graphs import Node, ancestors, is_cheap, is_draw, is_opaque, value
 from gradvalve.scanning.compiled.loop import Loop
 from gradvalve.scanning.compiled.tracing import Traced
 
@@ -18,20 +18,20 @@ class Forward:
 
     Attributes:
         saved_keys: The key of each saved value, by which any trace of a backward pass finds it.
-        is_random: Whether the step draws random numbers.
+        is_random: Whether the step may draw random numbers.
     """
 
     def __init__(self, traced: Traced, uses_inductor: bool) -> None:
         self._traced, graph = traced, traced.graph
         own = graph.forward
-        draws = [node for node in own if is_draw(node)]
+        draws = [node for node in own if is_draw(node) or is_opaque(node)]
         self.is_random = bool(draws)
         self._counts = Counts([node for node in own if node in graph.counts])
         self._saved = _saved(traced, set(own), draws) if any(traced.gradients) else []
         self.saved_keys = [graph.keys[node] for node in self._saved]
 
         # Random numbers come from PyTorch's own kernels in their own order, so they are those of the plain loop.
-        can_draw_first = all(graph.varying.isdisjoint(node.all_input_nodes) for node in draws)
+        can_draw_first = all(is_draw(x) and graph.varying.isdisjoint(x.all_input_nodes) for x in draws)
         self._drawn = _tensors_of(draws) if can_draw_first else []
         checks = [node for node in own if graphs.kind(node).startswith("aten._assert_async")]
         self._checks = [node for node in checks if node not in graph.varying]

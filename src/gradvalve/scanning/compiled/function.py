@@ -17,11 +17,11 @@ from gradvalve.scanning.compiled.passes import Passes
 from gradvalve.scanning.compiled.program import Program
 from gradvalve.scanning.compiled.tracing import Like, Signature
 from gradvalve.scanning.job import Job, only_tensors, with_tensors
-from gradvalve.scanning.step_graph import StepGraph, refusal
+from gradvalve.scanning.step_graph import MOST_TRACES, TOO_MANY_TRACES, StepGraph, refusal
 
 
 def run_plainly(step: StepGraph, captured: list[Any], job: Job, hook: plain.Hook) -> list[Tensor]:
-    call: Any = functools.partial(step, captured)
+    call: Any = functools.partial(step, step.with_numbers(captured))
     state, ys = plain.run(call, hook if job.has_rules() else None, job.init, job.xs, job.reset, job.options)
     return state + ys
 
@@ -30,6 +30,9 @@ def run(
     step: StepGraph, captured: list[Any], job: Job, hook: plain.Hook, uses_inductor: bool
 ) -> list[Tensor]:
     """The last state and the stacked outputs. `hook` puts `state_grad` on the tensors of a state."""
+    if bypass.is_on:  # A trace made now would leave out the step's hooks for good.
+        return run_plainly(step, captured, job, hook)
+    captured = step.with_numbers(captured)
     operands = [*job.init, *job.xs, *only_tensors(captured)]
     if not are_plain(operands):
         raise refusal("one of its tensors is sparse, nested or of a subclass such as DTensor")
@@ -78,6 +81,12 @@ class _Call:
         )
         needs = tuple(x.requires_grad for x in inputs[len(job.init) :]) if is_wanted else None
         if (key := (signature, needs, uses_inductor)) not in self._step.programs:
+            # Programs that differ only in shapes are no mistake: `torch.compile` has made those dynamic.
+            numbers = {
+                tuple(x for x in known[0].captured if type(x) is float) for known in self._step.programs
+            }
+            if len(numbers) >= MOST_TRACES:
+                raise refusal(TOO_MANY_TRACES)
             self._step.programs[key] = Program(self._step, *key)
         return self._step.programs[key]
 

@@ -16,25 +16,25 @@ aten = torch.ops.aten
 Node = fx.Node
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(f"aten.{name}" for name in text.split())
 
 
-PRODUCTS = _names("mm addmm")
-_VIEWS = _names(
+PRODUCTS = names("mm addmm")
+VIEWS = names(
     "reshape t transpose permute expand squeeze unsqueeze slice select split split_with_sizes unbind"
 )
 # With the element-wise ones, the operations that are cheaper to run again than to save, and that vmap can batch.
-_CHEAP = _VIEWS | _names(
+_CHEAP = VIEWS | names(
     """
     clone _to_copy cat stack sum mean amax amin var var_mean flip roll slice_backward select_backward
     linalg_vector_norm native_layer_norm _softmax _log_softmax embedding
     """
 )
-_NO_OPS = _names("detach alias")
+_NO_OPS = names("detach alias")
 # These read only the shape, strides and dtype of their first argument.
-_TEMPLATED = _names("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
-_TEMPLATED |= _names(
+_TEMPLATED = names("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
+_TEMPLATED |= names(
     "rand_like randn_like randint_like normal_functional uniform exponential cauchy log_normal"
 )
 
@@ -58,6 +58,13 @@ def is_draw(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return steps.named_arguments(node).get("dropout_p") != 0  # Attention has the tag with or without dropout.
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it is an operator from outside ATen, or one with a subgraph. Either may draw random numbers unseen."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    return not kind(node).startswith(("aten.", "prims.", "gradvalve.record"))
 
 
 def is_cheap(node: Node) -> bool:
@@ -106,9 +113,7 @@ class Graph:
         self.outputs: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
         self.varying = {node for group in (*self.inputs[:2], self.inputs[3]) for node in group}
         for node in self.nodes:
-            # Another library's operator may draw random numbers or keep state without saying so.
-            is_foreign = kind(node) != "" and not kind(node).startswith(("aten.", "prims."))
-            if is_draw(node) or is_foreign or not self.varying.isdisjoint(node.all_input_nodes):
+            if is_draw(node) or is_opaque(node) or not self.varying.isdisjoint(node.all_input_nodes):
                 self.varying.add(node)
 
     def _merge_equal_nodes(self) -> dict[Node, int]:

@@ -81,9 +81,10 @@ class Loop:
         if not (self._carried or outputs):
             return [], []
         call, calls = self._callable(carries, rows, fixed)
-        if calls is not None and before is None and kernels.backend(_CPU) == "cpu":
-            if (last := tape.run(calls, carries, rows, fixed, outputs, steps, descending)) is not None:
-                return last, outputs
+        is_native = calls is not None and before is None and kernels.backend(_CPU) == "cpu"
+        last = tape.run(calls, carries, rows, fixed, outputs, steps, descending) if is_native else None
+        if last is not None:
+            return last, outputs
         direction = -1 if descending else 1
         for start in range(0, steps, _BLOCK)[::direction]:
             block, found = slice(start, start + _BLOCK), []

@@ -1,7 +1,6 @@
 """Runs a program over all the steps: in segments for `checkpoint`, and backward in runs of steps that are alike."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -60,10 +59,14 @@ class Passes:
         return state + [_joined(column) for column in zip(*parts, strict=True)], kept
 
     def _follow_needs(self, needs: Flags) -> None:
-        size, flow = len(needs), functools.cache(self._program.flow)
-        for count in range(self._options.length):
-            self._needs.append(needs := (False,) * size if self._options.is_cut(count) else needs)
-            needs = flow(needs).needs[:size]
+        size, flow, length = len(needs), self._program.flow, self._options.length
+        while len(self._needs) < length:
+            stop = min(length, len(self._needs) + (self._options.truncate or length))
+            needs = (False,) * size if self._needs else needs
+            while len(self._needs) < stop:
+                following = flow(needs).needs[:size]
+                self._needs += [needs] * (stop - len(self._needs) if following == needs else 1)
+                needs = following
         of_outputs = zip(*(flow(one).needs[size:] for one in set(self._needs)), strict=True)
         self.result_needs = needs + tuple(map(any, of_outputs))
 

@@ -42,5 +42,5 @@ class Program:
         return self._backwards[variant]
 
     def admits(self, rules: EncodedRules) -> bool:
-        """Whether to trace these rules. Not if their numbers have changed, or a schedule would compile at every call."""
+        """Whether to trace these rules. Not if their numbers have changed, as they may at every call."""
         return self._numbers.setdefault(rules.text, rules.numbers) == rules.numbers

@@ -6,14 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from gradvalve.scanning.compiled import batched
-from gradvalve.scanning.compiled.graphs import Graph, Node, aten, kind, value
+from gradvalve.scanning.compiled.graphs import VIEWS, Graph, Node, aten, kind, names, value
 
 # Linear in all their tensors together, so they commute with the sum.
-_LINEAR = {
-    f"aten.{name}"
-    for name in """reshape t transpose permute expand squeeze unsqueeze slice select clone _to_copy neg sum add sub
-    cat stack slice_backward select_backward""".split()
-}
+_LINEAR = VIEWS | names("clone _to_copy neg sum cat stack slice_backward select_backward")
 
 
 class Totals:
