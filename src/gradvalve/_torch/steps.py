@@ -111,14 +111,14 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill their memory once, in any order."""
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d))).is_contiguous()
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda d: -tensor.stride()[d])).is_contiguous()
 
 
 def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], Any]:
     """Inductor's own function for the graph, without AOTAutograd's wrappers. It empties the list that it is given."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    found = []
+    found: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
         found.append(result := compile_fx_inner(*args, **kwargs))

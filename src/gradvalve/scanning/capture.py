@@ -165,7 +165,10 @@ def captured(arguments: Arguments) -> Captured | None:
     except steps.tracing_errors() as error:
         _raise_own_error(arguments, init, xs)
         raise refusal(steps.reason_of(error)) from error
-    return None if example is None else Captured(*vars(_handed).pop("step"), example)
+    if example is None:
+        return None
+    step, values = vars(_handed).pop("step")
+    return Captured(step, values, example)
 
 
 def _example(leaf: Any) -> Any:

@@ -47,5 +47,5 @@ def _batched(node: Node, stacks: Values, constants: Values) -> Any:
 
 
 def apply(node: Node, values: Values) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     return node.target(*args, **kwargs)  # type: ignore[operator]

@@ -16,7 +16,7 @@ class Counts:
         self.nodes: list[Node] = [node for call in self._calls for node in call[2:] if node is not None]
 
     def add(self, stacks: Values, constants: Values, *, descending: bool) -> None:
-        found = []
+        found: list[Any] = []
         for token, calls, acted, norm in self._calls:
             if (tally := tallies.owner(constants[token])) is not None:
                 columns = [None if node is None else stacks[node] for node in (acted, norm)]

@@ -141,6 +141,6 @@ def _complete(module: fx.GraphModule, rows: list[Node], carries: int, summed: ra
         with graph.inserting_before(output):
             returned[position] = graph.call_function(aten.add.Tensor, (total, returned[position]))
     with graph.inserting_before(output):
-        options = {"memory_format": torch.contiguous_format}
+        options: Any = {"memory_format": torch.contiguous_format}
         output.args = ([graph.call_function(aten.clone.default, (node,), options) for node in returned],)
     module.recompile()

@@ -155,7 +155,7 @@ class Passes:
         text, numbers, settings = tracing.encode(self._rules)
         factors, *flags = scaling.encode(self._scale)
         likes = (tuple(map(Like.of, tensors)) for tensors in (settings, factors))
-        rules = EncodedRules(text, tuple(numbers), *likes, *flags)  # type: ignore[arg-type, call-arg]
+        rules = EncodedRules(text, tuple(numbers), *likes, *flags)  # type: ignore[arg-type]
         return (rules, [*settings, *factors]) if self._program.admits(rules) else (None, [])
 
     def _python_rule(self, state: list[Tensor], needs: Flags, present: Flags) -> Callable[..., list[Tensor]]:

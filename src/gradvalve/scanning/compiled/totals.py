@@ -74,7 +74,8 @@ def _untransposed(node: Any) -> Node:
 
 
 def _product(node: Node, stacks: batched.Values) -> Tensor:
-    left, right = (stacks[x] if _untransposed(x) is x else stacks[_untransposed(x)].mT for x in node.args[:2])  # type: ignore[index]
+    sources = [(x, _untransposed(x)) for x in node.args[:2]]
+    left, right = (stacks[base] if base is x else stacks[base].mT for x, base in sources)
     if node.target is aten.embedding_dense_backward.default:
         return aten.embedding_dense_backward.default(left, right, *node.args[2:])
     # Time joins the dimension that the product sums over.
