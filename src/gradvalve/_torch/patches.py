@@ -51,7 +51,7 @@ Reads of the call stack:
     with_entry_intact            the checkpoint that `set_optimizer_state_dict` was given
     _warn_if_lowered             whether `run_decompositions()` is tracing
     calling_line                 the line that makes a `Record`, by which the doctor's page names it
-    whole_stack                  the doctor: the user's lines, and the user's names for parameters
+    whole_stack                  the doctor: the user's lines and names for parameters, and a running scan's options
     calling_backward             the doctor: the same, for the thread on which a device runs its backward pass
     sampling_distribution        the doctor: whether a distribution's `sample` has turned grad mode off
     checkpoint_call              `check_gradients`: the line that called a checkpoint

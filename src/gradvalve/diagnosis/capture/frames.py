@@ -19,6 +19,7 @@ from gradvalve._torch.backward import running_node
 from gradvalve._torch.compiling import backends_of_call
 from gradvalve._torch.patches import call_stack
 from gradvalve._torch.watching import is_compile_wrapper
+from gradvalve.diagnosis.capture import scans
 from gradvalve.diagnosis.capture.library_lines import MODULE_CALL, CallingLine, ModuleNames
 from gradvalve.diagnosis.findings import Line
 from gradvalve.masks.compiled.backend import includes_ours
@@ -38,7 +39,8 @@ class _Place(NamedTuple):
 
     codes: list[CodeType]  # Kept so that their ids stay theirs.
     module_depth: int | None  # Of the frame that says which module is running.
-    stacks: dict[str, Stack]  # By that module's name.
+    scan_depth: int | None  # Of the frame of the innermost scan's loop.
+    stacks: dict[tuple[str, int], Stack]  # By that module's name and that scan's reach.
 
 
 class UserFrames:
@@ -98,21 +100,24 @@ class UserFrames:
             module = (
                 "" if place.module_depth is None else self._modules.of(frames[place.module_depth], frames)
             )
-            if stack := place.stacks.get(module):
+            reach = 0 if place.scan_depth is None else scans.reach_of(frames[place.scan_depth])
+            if stack := place.stacks.get((module, reach)):
                 return stack
-        stack, module_call = self._read(frames)
+        stack, module_call, loop = self._read(frames)
         if not (self.saw_compiled and any(map(is_compile_wrapper, codes))):  # Its backend is in its locals.
             if len(self._places) >= _MOST_CACHED:
                 self._places.clear()
-            place = self._places.setdefault(key, _Place(codes, module_call and frames.index(module_call), {}))
-            place.stacks[getattr(stack[0], "module", "")] = stack
+            depths = module_call and frames.index(module_call), loop and frames.index(loop)
+            place = self._places.setdefault(key, _Place(codes, *depths, {}))
+            place.stacks[getattr(stack[0], "module", ""), scans.reach_of(loop) if loop else 0] = stack
         return stack
 
-    def _read(self, frames: list[FrameType]) -> tuple[Stack, FrameType | None]:
-        """The user's stack, and the frame of the module that its first line is running."""
+    def _read(self, frames: list[FrameType]) -> tuple[Stack, FrameType | None, FrameType | None]:
+        """The user's stack, the frame of the module that its first line is running, and that of a scan's loop."""
         lines: list[Line] = []
         files, is_compiled = self._files, False
         module_call = forward = in_package = None  # The innermost such frames, inside the user's line.
+        loop, lines_in_scan, is_in_step = None, 0, False
         for frame in frames:
             code = frame.f_code
             # The hottest loop, so a cached file skips the call.
@@ -122,6 +127,11 @@ class UserFrames:
             elif code is MODULE_CALL:
                 if not (lines or module_call):
                     module_call = frame
+            elif code is scans.STEP_CALL:
+                is_in_step |= loop is None
+            elif code is scans.LOOP:
+                if loop is None:
+                    loop, lines_in_scan = frame, len(lines)
             elif name in self._packages:
                 if not (lines or in_package):
                     in_package = frame
@@ -134,7 +144,7 @@ class UserFrames:
                 # The backend "eager" leaves autograd's nodes as they are.
                 is_compiled |= not any(getattr(one, "__name__", "") == "eager" for one in backends)
         if not lines:
-            return (Line("<unknown>", 0),), None
+            return (Line("<unknown>", 0),), None, None
         if module_call or in_package or is_compiled:
             first = lines[0] = tuple.__new__(CallingLine, lines[0])
             first.hides_masks = is_compiled and not self.respects_masks
@@ -142,7 +152,11 @@ class UserFrames:
                 first.module = self._modules.of(module_call, frames)
             if inner := in_package or forward:
                 first.library = inner.f_code.co_filename, inner.f_lineno
-        return tuple(lines), module_call
+        if loop and lines_in_scan < len(lines):
+            if not isinstance(caller := lines[lines_in_scan], CallingLine):
+                caller = lines[lines_in_scan] = tuple.__new__(CallingLine, caller)
+            caller.scan_reach, caller.is_made_by_scan = scans.reach_of(loop), not is_in_step
+        return tuple(lines), module_call, loop
 
     def user_line(self) -> Line:
         return self.user_stack()[0]

@@ -23,6 +23,8 @@ class CallingLine(Line):
     module = ""  # Its path in the model, and its class.
     library: tuple[str, int] | None = None  # A file and a line in it.
     hides_masks = False  # Whether it is compiled by a backend that `respect_masks` cannot see into.
+    scan_reach = 0  # If it has called `gv.scan`, the most steps that a gradient goes back through.
+    is_made_by_scan = False
 
 
 def hides_masks(line: Line) -> bool:

@@ -14,6 +14,7 @@ from gradvalve._torch.tensors import node_of
 from gradvalve.diagnosis.capture.frames import Stack, UserFrames
 from gradvalve.diagnosis.capture.graph import Graph, call_of
 from gradvalve.diagnosis.capture.measure import tensors_in
+from gradvalve.diagnosis.capture.scans import scan_around
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.findings import Line
 
@@ -109,6 +110,8 @@ def explain(
         holder = next((x for x in alike if (call := call_of(x.node)) and call.stack == graph[kept]), None)
 
     def found(how: Reuse, calls: Stack) -> OldGraph:
+        if how is Reuse.STATE and (scan := scan_around(calls)) is not None:
+            calls = calls[calls.index(scan) :]  # A detach in the step would cut every timestep.
         return OldGraph(how, holder.line_in(calls) if holder else calls[0], before, holder and holder.name)
 
     if repeats or is_same_call:

@@ -2,6 +2,7 @@
 
 from gradvalve.diagnosis.capture import cuts
 from gradvalve.diagnosis.capture.cuts import Cut
+from gradvalve.diagnosis.capture.scans import is_made_by_scan
 
 TO_FREEZE = "To freeze these parameters on purpose, call requires_grad_(False) on them."
 STRAIGHT_THROUGH = (
@@ -15,6 +16,11 @@ SOFTMAX_OF_ONE = (
     "Check dim and the shape of its input. Take the softmax over all the scores before choosing one, and for a "
     "single score use a sigmoid (binary_cross_entropy_with_logits)."
 )
+
+
+def is_truncation(cut: Cut) -> bool:
+    """Whether it is the work of `gv.scan(truncate=k)`."""
+    return cut.operation == "detach" and cut.how == cuts.COPY and is_made_by_scan(cut.line)
 
 
 def explained(cut: Cut) -> tuple[str, str]:
@@ -40,6 +46,12 @@ def explained(cut: Cut) -> tuple[str, str]:
         return (
             f"{name} takes the value out of PyTorch.",
             "Keep it a tensor, and compute with torch functions.",
+        )
+    if is_truncation(cut):
+        return (
+            "With truncate, the later steps of this scan send nothing back to init.",
+            "Put a loss on the outputs of the first steps too, or let the step capture what they compute. Or clip "
+            "in place of truncating, with state_grad=gv.ClipNorm(1.0).",
         )
     if name in ("detach", "data", "nn.Parameter", "Variable"):
         return f"{name} cuts the graph.", "Use the tensor itself."

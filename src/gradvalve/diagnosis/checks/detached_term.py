@@ -21,7 +21,7 @@ from gradvalve.diagnosis.capture.user_code import feeds_loss
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._clustering import Clusterings
-from gradvalve.diagnosis.checks._cut_advice import explained
+from gradvalve.diagnosis.checks._cut_advice import explained, is_truncation
 from gradvalve.diagnosis.findings import Finding, some
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
@@ -75,7 +75,7 @@ class DetachedTerm(Check):
         # The same use with no cut before it: the cut was for a warm-up.
         self._suspects = {k: x for k, x in self._suspects.items() if k in leads or x.lead.stack not in stacks}
         for key, lead in leads.items():
-            if not lead.is_zero:
+            if not (lead.is_zero or is_truncation(lead.cut)):
                 suspect = self._suspects.setdefault(key, _Suspect(lead, self.run.step))
                 suspect.passes += 1
                 suspect.pending = terms.signals.keys() & {*lead.weights, *lead.trained}

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from gradvalve.diagnosis.capture.events import BackwardEnded, PassEnded, Run
 from gradvalve.diagnosis.capture.frames import Stack
 from gradvalve.diagnosis.capture.graph import REPEATS, Graph, Vertex, between, weights_upstream
+from gradvalve.diagnosis.capture.library_lines import CallingLine
+from gradvalve.diagnosis.capture.scans import is_made_by_scan, scan_around
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._displacement import Snapshot, shifts, snapshot
@@ -37,6 +39,7 @@ class _Explosion:
     lines: set[Line]  # All that the gradient grows through.
     limit: float  # The norm to clip at, without the factor of a GradScaler.
     is_stack: bool = False  # Whether each repeat has weights of its own.
+    scan: CallingLine | None = None  # The call of `gv.scan` whose steps the repeats are.
     step: int = 0
     last_step: int = -1
     steps: int = 0
@@ -77,7 +80,9 @@ class ExplodingGradient(Check):
                     self._record(
                         _Explosion(vertex.line, growth, len(norms), True, {vertex.line}, limit), [vertex]
                     )
-        rising = [(rise, group) for group in event.graph.repeated_calls if (rise := _rise(group)) >= _GROWTH]
+        # A scan's own calls are no place to measure at: one line makes them for every tensor of the state.
+        groups = [group for group in event.graph.repeated_calls if not is_made_by_scan(group[0].line)]
+        rising = [(rise, group) for group in groups if (rise := _rise(group)) >= _GROWTH]
         covered: set[Vertex] = set()
         for _, group in sorted(rising, key=lambda pair: -pair[0])[:_GROUPS_TO_TRY]:
             if covered.isdisjoint(group):
@@ -95,14 +100,14 @@ class ExplodingGradient(Check):
         growth = _sustained_growth(start, [member.received for member in group])
         if growth >= _GROWTH and not _is_clipped(inside, graph):
             gains: dict[Line, float] = {}
-            for vertex in inside:
+            for vertex in [v for v in inside if not is_made_by_scan(v.line)] or inside:
                 gains[vertex.line] = gains.get(vertex.line, 0.0) + _log_gain(vertex, inside)
             line = max(sorted(gains), key=gains.__getitem__)
             is_layer = any(v.timesteps or v.call.name in _RECURRENT_CALLS for v in inside if v.line == line)
             is_stack = len(weights_upstream(group)) >= len(group) - 1
             limit = min(max(_HEADROOM * start, sum(entering)), _MOST_HEADROOM * start)
             facts = line, growth, len(group), is_layer, set(gains), limit / (self.run.scale or 1)
-            self._record(_Explosion(*facts, is_stack), group)
+            self._record(_Explosion(*facts, is_stack, scan_around(group[0].call.stack)), group)
         return inside
 
     def _record(self, new: _Explosion, group: list[Vertex]) -> None:
@@ -153,11 +158,17 @@ def _fix(one: _Explosion) -> str:
         )
     if one.is_stack:  # A clip would bound the gradient, and leave the forward pass chaotic.
         return "Start from smaller weights, as nn.init.xavier_normal_ gives."
-    hook = f"write h = gv.hook({clip}, h) at every repeat"
-    span = max(2, round(one.repeats / math.log(one.growth, 1.25)))  # Over which it grows by a quarter.
+    repeats = one.repeats if one.scan is None else min(one.repeats, one.scan.scan_reach)
+    span = max(2, round(repeats / math.log(one.growth, 1.25)))  # Over which it grows by a quarter.
+    start = "If the weights are learnt from a random start, make that smaller."
+    if one.scan is not None:
+        return (
+            f"Give the scan at {one.scan.seen_from(one.line)} state_grad={clip}, which clips at every step, or "
+            f"truncate={span}. {start}"
+        )
     return (
-        f"Truncate the backward pass with h = h.detach() every {span:,} repeats, or {hook}. "
-        "If the weights are learnt from a random start, make that smaller."
+        f"Truncate the backward pass with h = h.detach() every {span:,} repeats, or write h = gv.hook({clip}, h) "
+        f"at every repeat, as gv.scan(step, h, xs, state_grad={clip}) does. {start}"
     )
 
 

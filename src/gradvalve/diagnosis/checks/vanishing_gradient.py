@@ -11,6 +11,7 @@ from gradvalve._torch.nodes import REARRANGEMENTS, SIGMOIDS
 from gradvalve.diagnosis.capture import fused_rnn
 from gradvalve.diagnosis.capture.events import BackwardEnded, PassEnded, Run
 from gradvalve.diagnosis.capture.graph import Vertex
+from gradvalve.diagnosis.capture.scans import scan_around
 from gradvalve.diagnosis.capture.weights import Weight
 from gradvalve.diagnosis.checks import Check
 from gradvalve.diagnosis.checks._displacement import Snapshot, shifts, snapshot
@@ -56,6 +57,7 @@ class _Fade:
     is_squashed: bool  # Whether the worst is a sigmoid or the like.
     is_one_call: bool
     is_recurrent: bool = False
+    scan: Line | None = None  # The call of `gv.scan` that runs the recurrence.
 
 
 class VanishingGradient(Check):
@@ -161,6 +163,11 @@ class VanishingGradient(Check):
             "this recurrence. So {names}, which come before it, hardly move, and the loss is flat."
         )
         fix = "Give their output to every timestep or to the layer after the recurrence, not only to the first state."
+        if fade.scan is not None:
+            fix = (
+                f"Let the step of the scan at {fade.scan.seen_from(fade.line)} capture their output and use it at "
+                "every timestep, or give it to the layer after the scan, and not only to init."
+            )
         yield self.finding("vanishing-gradient", fade.line, self._first_step, weights, message, fix)
 
 
@@ -234,7 +241,9 @@ def _fade_to(leaf: Vertex) -> _Fade | None:
         user = _user_of(leaf)
         if user is None or user.kind not in _LAYER_KINDS or total < math.log(_DEEP_FADE):
             return None
-        return _Fade(math.exp(min(total, 700)), 0, _worst_line(drops), [], False, False, is_recurrent=True)
+        line = _worst_line(drops)
+        scan = scan_around(next(vertex for vertex in worst if vertex.line == line).call.stack)
+        return _Fade(math.exp(min(total, 700)), 0, line, [], False, False, is_recurrent=True, scan=scan)
     count = len(set(layers).intersection(path))
     is_sustained = count >= _LAYERS and total - sum(map(drops.__getitem__, worst[:2])) >= math.log(_SUSTAINED)
     if not is_sustained and not (worst[0].kind in SIGMOIDS and drops[worst[0]] >= math.log(_FADE)):
