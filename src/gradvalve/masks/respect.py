@@ -14,6 +14,11 @@ from gradvalve.trees import describe, flatten, is_differentiable
 
 Tree = TypeVar("Tree")
 
+NEEDS_OUR_BACKEND = (
+    'gv.where and gv.respect_masks need torch.compile(backend="gradvalve"). '
+    "Under another backend, use gv.branch inside a compiled region"
+)
+
 
 def where(condition: Tensor, input: Tensor | complex, other: Tensor | complex) -> Tensor:
     """`torch.where`, except that the elements it does not choose add nothing to any gradient upstream.
@@ -62,10 +67,7 @@ def _tracked(tensor: Any, *, is_loss: bool = False) -> Any:
     elif torch.compiler.is_dynamo_compiling() and backend.is_ours():
         return operators.tracked(tensor, is_loss)
     elif torch.compiler.is_compiling():
-        graph_break(
-            'gv.where and gv.respect_masks need torch.compile(backend="gradvalve"). '
-            "Under another backend, use gv.branch inside a compiled region"
-        )
+        graph_break(NEEDS_OUR_BACKEND)
         torch.compiler.disable(track_masks)(tensor)
     else:
         track_masks(tensor, loss=tensor if is_loss else None)

@@ -22,6 +22,7 @@ from gradvalve._torch.compiling import constant_to_dynamo, tracing_backends
 from gradvalve._torch.operators import operator
 from gradvalve._torch.tensors import random_state_restored
 from gradvalve.engine import scaling, tracing
+from gradvalve.masks.respect import NEEDS_OUR_BACKEND
 from gradvalve.scanning import operators
 from gradvalve.scanning.arguments import Arguments, output_leaves
 from gradvalve.scanning.job import Job, only_tensors, with_tensors
@@ -29,6 +30,10 @@ from gradvalve.scanning.plain import Leaves, Options
 from gradvalve.scanning.step_graph import StepGraph, cut_out, refusal
 
 MOST_TRACES = 64  # Of one step's code. Beyond that, something that it reads changes at every call.
+_MASKS_IN_STEP = (
+    "gv.where and gv.respect_masks cannot be in it. Write torch.where there and wrap the loss in gv.respect_masks, "
+    'or use gv.branch, or call the scan inside torch.compile(backend="gradvalve")'
+)
 
 
 @operator("scan_begin", "Tensor[] state, Tensor[] x", "Tensor[]")
@@ -99,7 +104,11 @@ def _is_for_inductor() -> bool:
 
 
 def _looping(body: Any) -> Any:
-    return cut_out(body, operators.run) if isinstance(body, fx.GraphModule) else body
+    if not isinstance(body, fx.GraphModule):
+        return body
+    # Rules are text in the graph: those of `state_grad`, and those of the hooks in the step.
+    hides_nan = any("NanToNum" in part.code for part in body.modules() if isinstance(part, fx.GraphModule))
+    return cut_out(body, functools.partial(operators.run, hides_nan=hides_nan))
 
 
 class Captured(NamedTuple):
@@ -169,8 +178,11 @@ def captured(arguments: Arguments) -> Captured | None:
         ) from None
     except steps.tracing_errors() as error:
         _raise_own_error(arguments, init, xs)
-        raise refusal(steps.reason_of(error)) from error
-    return None if example is None else Captured(*vars(_handed).pop("step"), example)
+        raise refusal(steps.reason_of(error).replace(NEEDS_OUR_BACKEND, _MASKS_IN_STEP)) from error
+    if example is None:
+        return None
+    step, values = vars(_handed).pop("step")
+    return Captured(step, values, example)
 
 
 def _example(leaf: Any) -> Any:

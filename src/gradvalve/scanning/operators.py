@@ -3,6 +3,8 @@
 The forward operator runs `scan` under autograd when the compiled code calls it, and returns a ticket. The backward
 operator finds that autograd graph by the ticket, with which the graph is freed. So the outer graph needs to know
 nothing of what a step saves, and its shapes may be symbolic.
+
+Under backend="gradvalve" the backward operator is another one, which also takes and returns masks.
 """
 
 import functools
@@ -19,9 +21,13 @@ from gradvalve import trees
 from gradvalve._torch import steps
 from gradvalve._torch.dynamo import skipped_by_dynamo
 from gradvalve._torch.operators import opaque_operator
-from gradvalve._torch.tensors import is_symbolic
+from gradvalve._torch.tensors import is_symbolic, version
 from gradvalve.engine import scaling, tracing
 from gradvalve.engine.backprop import hook_leaves
+from gradvalve.masks.compiled import carriers, nested
+from gradvalve.masks.mode import masks_suspended
+from gradvalve.masks.passes import BackwardPass
+from gradvalve.masks.store import MaskInfo
 from gradvalve.scanning import plain
 from gradvalve.scanning.compiled import function
 from gradvalve.scanning.job import Job
@@ -33,7 +39,7 @@ SCHEMA = (
 )
 
 
-def run(step: StepGraph, *arguments: Any) -> Sequence[Tensor]:
+def run(step: StepGraph, *arguments: Any, hides_nan: bool = False) -> Sequence[Tensor]:
     """The last state and the outputs. `arguments` are the step's captured values, then those of `SCHEMA`."""
     leaves, rebuild = trees.flatten(_thawed(arguments))
     if steps.is_tracing_a_step() or not any(isinstance(x, Tensor) and is_symbolic(x) for x in leaves):
@@ -43,7 +49,7 @@ def run(step: StepGraph, *arguments: Any) -> Sequence[Tensor]:
     shapes = [(result.shape, result.dtype, result.device) for result in step.results]
     # Inductor's disk cache knows the operator by its arguments, so they must tell the shapes of its results.
     key = f"{len(_scans)}-{hashlib.sha256(str(shapes).encode()).hexdigest()[:16]}"
-    _scans[key] = _Scan(step, list(map(_constant_or_kind, leaves)), rebuild)
+    _scans[key] = _Scan(step, list(map(_constant_or_kind, leaves)), rebuild, hides_nan)
     return _AsOperators.apply(key, sizes, torch.is_grad_enabled(), *tensors)
 
 
@@ -74,6 +80,7 @@ class _Scan(NamedTuple):
     step: StepGraph
     leaves: list[Any]
     rebuild: Callable[[list[Any]], Any]
+    hides_nan: bool  # Whether a rule in it replaces a NaN in the gradient.
 
     def run(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         operands: dict[Any, Any] = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
@@ -92,6 +99,7 @@ class _AsOperators(torch.autograd.Function):
         ctx.wanted = [is_grad_enabled and want for want in ctx.needs_input_grad[3:]]
         *results, ticket = _forward(list(tensors), ctx.wanted, sizes, key)
         ctx.save_for_backward(ticket, *itertools.compress(tensors, ctx.wanted))
+        ctx.hides_nan = _scans[key].hides_nan
         ctx.set_materialize_grads(False)
         pairs = zip(results, _scans[key].step.results, strict=True)
         ctx.mark_non_differentiable(*(result for result, example in pairs if not example.requires_grad))
@@ -101,8 +109,26 @@ class _AsOperators(torch.autograd.Function):
     @skipped_by_dynamo
     def backward(ctx: Any, *arriving: Tensor | None) -> Any:
         ticket, *inputs = ctx.saved_tensors
-        found = iter(_backward(ticket, inputs, list(arriving)))
+        with masks_suspended(()) as masks:
+            if masks is None:
+                found = iter(_backward(ticket, inputs, list(arriving)))
+            else:
+                found = iter(_with_masks(ctx, ticket, inputs, list(arriving)))
         return None, None, None, *(next(found) if want else None for want in ctx.wanted)
+
+
+def _with_masks(
+    ctx: Any, ticket: Tensor, inputs: list[Tensor], arriving: list[Tensor | None]
+) -> list[Tensor]:
+    owner = BackwardPass.running()
+    needs = [int(nested.need_of(node)) for node, _ in itertools.compress(ctx.next_functions, ctx.wanted)]
+    codes = [nested.code_of(gradient, owner.store) for gradient in arriving]
+    results = _masked_backward(ticket, inputs, arriving, codes, needs, owner.loss_is_finite(), ctx.hides_nan)
+    found, found_codes = results[: len(inputs)], iter(results[len(inputs) :])
+    for gradient, need in zip(found, needs, strict=True):
+        info = carriers.decode(next(found_codes)) if need else MaskInfo()
+        owner.store.write(gradient, info, version(gradient))
+    return found
 
 
 def _forward_fake(tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str) -> list[Tensor]:
@@ -132,23 +158,63 @@ def _backward_fake(ticket: Tensor, inputs: list[Tensor], arriving: list[Tensor |
     return [x.new_empty(x.shape) for x in inputs]
 
 
-def _backward_kernel(ticket: Tensor, _: list[Tensor], arriving: list[Tensor | None]) -> list[Tensor]:
+def _graph_of(ticket: Tensor, arriving: list[Tensor | None]) -> tuple[Any, Any, Any, list[bool]]:
+    """The outputs, the inputs and the gradients for `autograd.grad`, and which of the results those outputs are."""
     if int(ticket) not in _graphs:
         raise RuntimeError(
             "What a scan inside torch.compile saved for its backward pass is gone, since saved tensors were "
             "replaced by copies. Call the scan outside torch.compile, with compile=True, or do not offload them."
         )
     inputs, results = _graphs[int(ticket)]
-    pairs = [(y, g) for y, g in zip(results, arriving, strict=True) if g is not None and y.requires_grad]
+    chosen = [g is not None and y.requires_grad for y, g in zip(results, arriving, strict=True)]
+    gradients: list[Any] = list(itertools.compress(arriving, chosen))
+    return list(itertools.compress(results, chosen)), inputs, [g.detach() for g in gradients], chosen
+
+
+def _backward_kernel(ticket: Tensor, _: list[Tensor], arriving: list[Tensor | None]) -> list[Tensor]:
     with steps.as_outside_operators(True):
-        ys, gradients = [y for y, _ in pairs], [g.detach() for _, g in pairs]
+        ys, inputs, gradients, _chosen = _graph_of(ticket, arriving)
         found = torch.autograd.grad(ys, inputs, gradients, retain_graph=True, materialize_grads=True)
     return list(map(_copy, found))
 
 
+def _masked_fake(
+    _: Tensor, inputs: list[Tensor], arriving: Any, codes: Any, needs: list[int], *__: Any
+) -> Any:
+    with_codes = itertools.compress(inputs, needs)
+    return [x.new_empty(x.shape) for x in inputs] + [
+        x.new_empty(x.shape, dtype=carriers.DTYPE) for x in with_codes
+    ]
+
+
+def _masked_kernel(
+    ticket: Tensor,
+    _: list[Tensor],
+    arriving: list[Tensor | None],
+    codes: list[Tensor | None],
+    needs: list[int],
+    loss_is_finite: Tensor | None,
+    hides_nan: bool,
+) -> list[Tensor]:
+    with steps.as_outside_operators(True):
+        ys, inputs, gradients, chosen = _graph_of(ticket, arriving)
+        codes = list(itertools.compress(codes, chosen))
+        found = nested.grad_with_codes(
+            ys, inputs, gradients, codes, needs, loss_is_finite, hides_nan=hides_nan
+        )
+    return list(map(_copy, itertools.chain(*found)))
+
+
 _FORWARD_SCHEMA = "(Tensor[] tensors, bool[] wanted, SymInt[] sizes, str key) -> Tensor[]"
 _BACKWARD_SCHEMA = "(Tensor ticket, Tensor[] inputs, Tensor?[] arriving) -> Tensor[]"
+_MASKED_SCHEMA = (
+    "(Tensor ticket, Tensor[] inputs, Tensor?[] arriving, Tensor?[] codes, int[] needs, Tensor? loss_is_finite, "
+    "bool hides_nan) -> Tensor[]"
+)
 _forward = opaque_operator("scan", _FORWARD_SCHEMA, _forward_kernel, _forward_fake, tags=steps.LOOP_TAGS)
 _backward = opaque_operator(
     "scan_backward", _BACKWARD_SCHEMA, _backward_kernel, _backward_fake, tags=steps.LOOP_TAGS[1:]
+)
+_masked_backward = opaque_operator(
+    "scan_masked_backward", _MASKED_SCHEMA, _masked_kernel, _masked_fake, tags=steps.LOOP_TAGS[1:]
 )

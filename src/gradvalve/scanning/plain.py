@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # Or Dynamo would have to evaluate those of the inner functions.
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -87,5 +87,5 @@ def restarted(flags: Tensor, init: Leaves, state: Leaves) -> Leaves:
     ]
 
 
-def _joined(join: Callable[[Sequence[Tensor]], Tensor], parts: list[Leaves]) -> Leaves:
+def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], parts: list[Leaves]) -> Leaves:
     return [None if column[0] is None else join(column) for column in zip(*parts, strict=True)]

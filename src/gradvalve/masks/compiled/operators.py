@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from gradvalve._torch.compiling import run_last
-from gradvalve._torch.nodes import kind_of
+from gradvalve._torch.nodes import Node, kind_of
 from gradvalve._torch.operators import operator
+from gradvalve._torch.steps import is_tracing_a_step
 from gradvalve._torch.tensors import base_of, is_symbolic, transform_levels
 from gradvalve.masks.compiled import carriers
 from gradvalve.masks.compiled.mode import TracedPass
@@ -23,6 +25,7 @@ _GRAPH_INPUTS = (
     "NoneType",
     "Error",
 )  # The kinds of node that AOTAutograd gives to a leaf and to any other input.
+HAS_CARRIER = "gradvalve.has_carrier"  # In the metadata of the node of an input whose mask leaves the region.
 
 
 class _Enter(torch.autograd.Function):
@@ -52,8 +55,13 @@ def enter_region(inputs: list[Tensor], input_carriers: list[Tensor]) -> Tensor:
             tensor.register_hook(lambda gradient, position=position: arrived.__setitem__(position, gradient))
     with torch.enable_grad():
         token = _Enter.apply(arrived, *input_carriers)
-    if token.grad_fn is not None:
-        run_last(token.grad_fn)
+    node: Node = token.grad_fn
+    if node is not None:
+        run_last(node)
+        edges: list[Any] = [get_gradient_edge(x) for x in inputs if x.requires_grad]
+        node.metadata["gradvalve.inputs"] = edges  # A leaf does not keep its node alive.
+        for edge in edges:
+            edge.node.metadata[HAS_CARRIER] = True
     return token
 
 
@@ -99,6 +107,10 @@ def leave_region(
 
 def track_traced(tensor: Tensor, *, is_loss: bool = False) -> None:
     """For a pass that runs inside the region, as that of `torch.func.grad` does."""
+    if (
+        is_tracing_a_step()
+    ):  # The backward operator of a scan follows masks through all the steps, in nested.py.
+        return
     is_traced = is_symbolic(transform_levels(tensor)[-1])
     track_masks(tensor, loss=tensor if is_loss else None, pass_type=TracedPass if is_traced else None)
 
