@@ -27,9 +27,8 @@ from gradvalve.scanning import operators
 from gradvalve.scanning.arguments import Arguments, output_leaves
 from gradvalve.scanning.job import Job, only_tensors, with_tensors
 from gradvalve.scanning.plain import Leaves, Options
-from gradvalve.scanning.step_graph import StepGraph, cut_out, refusal
+from gradvalve.scanning.step_graph import MOST_TRACES, TOO_MANY_TRACES, StepGraph, cut_out, refusal
 
-MOST_TRACES = 64  # Of one step's code. Beyond that, something that it reads changes at every call.
 _MASKS_IN_STEP = (
     "gv.where and gv.respect_masks cannot be in it. Write torch.where there and wrap the loss in gv.respect_masks, "
     'or use gv.branch, or call the scan inside torch.compile(backend="gradvalve")'
@@ -172,10 +171,7 @@ def captured(arguments: Arguments) -> Captured | None:
             run = _capture_for(_code_of(arguments.step))
             example = run(arguments.step, arguments.rebuild_state(init), arguments.rebuild_x(xs))
     except steps.too_many_traces():
-        raise refusal(
-            f"it has been traced {MOST_TRACES} times, since a shape or a Python value that it reads keeps "
-            "changing. Make such a value a tensor"
-        ) from None
+        raise refusal(TOO_MANY_TRACES) from None
     except steps.tracing_errors() as error:
         _raise_own_error(arguments, init, xs)
         raise refusal(steps.reason_of(error).replace(NEEDS_OUR_BACKEND, _MASKS_IN_STEP)) from error
