@@ -164,7 +164,7 @@ def _open(node: Any) -> tuple[list[Any], Rebuild] | None:
         return registered
     kind: Any = type(node)
     if isinstance(node, tuple):
-        return list(node), (lambda new: kind(*new)) if hasattr(kind, "_fields") else kind
+        return list(node), (lambda new: kind(*new)) if hasattr(node, "_fields") else kind
     if isinstance(node, (dict, list)):
         return _open_subclass(node)
     if node is not None and dataclasses.is_dataclass(kind):  # Dynamo 2.9 cannot ask that of NoneType.

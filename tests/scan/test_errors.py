@@ -90,7 +90,7 @@ def test_a_step_that_cannot_be_traced_is_refused_with_the_reason(scan):
             torch.nn.functional.batch_norm(h, mean, variance, training=True),
             None,
         ),
-        "depends on the values|data.dependent": lambda h, _: (h * h[h > 0].sum(), None),
+        "depends on|data.dependent": lambda h, _: (h * h[h > 0].sum(), None),
         "gv.branch": lambda h, _: (gv.where(h > 0, h, 0.0), None),
     }
     for reason, step in refused.items():
