@@ -28,6 +28,8 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     """All the leaves in order, and a function that builds the same tree around other leaves."""
     if isinstance(tree, Tensor):
         return [tree], _only
+    if type(tree) in (tuple, list) and len(tree) <= MOST_ITEMS and all([isinstance(x, Tensor) for x in tree]):
+        return list(tree), tuple if type(tree) is tuple else list
     leaves: list[Any] = []
     build = _collect(tree, leaves, _Size(), 0)
     return leaves, lambda new: build(iter(new))

@@ -106,3 +106,9 @@ def test_an_index_out_of_range_raises_from_the_native_loop(scan):
     table = torch.ones(3, 2)
     with pytest.raises((IndexError, RuntimeError), match="index"):
         scan(lambda i, _: (i + 1, table[i]), torch.zeros(1, dtype=torch.long), length=5)
+
+
+def test_a_state_that_changes_at_a_later_step():
+    sizes = iter([2, 2, 3])
+    with pytest.raises(ValueError, match=r"starts as Tensor\[2\].*returned Tensor\[3\]"):
+        gv.scan(lambda h, _: (torch.ones(next(sizes)), None), torch.ones(2), length=3)

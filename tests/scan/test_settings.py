@@ -156,3 +156,23 @@ def test_check_gradients_sees_through_the_rule(scan):
         lambda: scan(cell, init, xs, state_grad=gv.ClipValue(0.01))[1].square().sum(), cell
     )
     assert report.clean, report
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_steps_share_a_kernel_and_each_backward_pass_reads_the_limit(dtype):
+    weight, rule = torch.tensor([2, -3, 0.5], dtype=dtype, requires_grad=True), gv.ClipValue(1)
+
+    def step(state, _):
+        a, b = state["a"], state["b"]
+        return {"a": a * weight + b.sum(0), "b": (b.t() * 2).t() - a}, None
+
+    def last(scan, rule):
+        state, _ = scan(step, {"a": weight, "b": weight.expand(2, 3)}, length=4, state_grad=rule)
+        return state["a"].sum() + state["b"].sum()
+
+    loss = last(gv.scan, rule)
+    for limit in (1.0, 4.0):
+        rule.limit = limit
+        found = torch.autograd.grad(loss, weight, retain_graph=True)
+        assert_close(found, torch.autograd.grad(last(loop, clip_value(limit)), weight))
+    assert rule.stats.calls == 8

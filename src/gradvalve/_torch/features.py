@@ -117,6 +117,7 @@ TRACING = Feature(
 DEVICE_ASSERTS = Feature("a check of a tensor on its device or in a graph", "_assert_async")
 TREES = Feature("on tuples, lists and dicts of tensors", "utils._pytree.SUPPORTED_NODES")
 NATIVE_KERNELS = Feature("the C++ kernels", "", needs=(FUNCTIONS,))
+HOOK_SHORTCUT = Feature("the shortcut of a hook with one rule", "_C._current_graph_task_id")
 MODULE_HOOKS = Feature("hook_module beside torch.compile", "_dynamo:config._config")
 LOSS_SCALE = Feature("loss_scale and set_loss_scale", "_C._current_autograd_node _C._is_fwd_grad_enabled")
 FUSED_CELLS = Feature("CUDA's fused cells", "ops.aten._thnn_fused_lstm_cell ops.aten._thnn_fused_gru_cell")

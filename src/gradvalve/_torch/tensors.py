@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -131,6 +131,26 @@ def plain_addresses(tensors: list[Tensor]) -> list[int] | None:
     except RuntimeError:  # It has no memory of its own.
         return None
     return None if any(map(Tensor.is_neg, tensors)) or any(map(_is_nested, tensors)) else addresses
+
+
+def contiguous_addresses(tensors: Sequence[Any]) -> list[int] | None:
+    """A quicker `plain_addresses`, for a few gradients. It takes only contiguous tensors of no subclass."""
+    addresses = []
+    try:
+        for tensor in tensors:
+            if (
+                type(tensor) is not Tensor
+                or not tensor.is_contiguous()
+                or tensor.is_neg()
+                or tensor.is_nested
+            ):
+                return None
+            addresses.append(address := tensor.data_ptr())
+            if address <= 8 * tensor.storage_offset():  # Its storage is empty or has been freed.
+                return None
+    except RuntimeError:  # It is sparse, or has no memory of its own.
+        return None
+    return addresses
 
 
 def are_plain(tensors: list[Tensor]) -> bool:

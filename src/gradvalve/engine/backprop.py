@@ -8,12 +8,14 @@ from torch import Tensor
 
 from gradvalve import trees
 from gradvalve._torch import features
+from gradvalve._torch.backward import running_pass
 from gradvalve._torch.dynamo import graph_break, is_exporting, never_compiled
 from gradvalve._torch.nodes import NodeInfo
 from gradvalve._torch.operators import is_traced, make_apply, operator
 from gradvalve._torch.tensors import (
     batched_per_sample,
     derivatives_are_transformed,
+    dispatch_mode_active,
     transform_levels,
     transforms_active,
 )
@@ -34,8 +36,6 @@ from gradvalve.engine.scaling import LossScale
 from gradvalve.engine.user_code import checked_leaves
 from gradvalve.kernels import elementwise
 from gradvalve.kernels.numerics import working_dtype
-
-_MOST_IN_SHORTCUT = 16  # Tensors. The shortcut keeps a packer for each count.
 
 
 def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
@@ -67,15 +67,29 @@ def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
 
 def hook_leaves(rules: Rules, scale: LossScale | None, leaves: list[Any]) -> list[Any]:
     """`hook_tree` for a flat list, with rules that do not need the tree around it. No graph records the call."""
-    are_live = all([type(leaf) is Tensor and leaf.requires_grad for leaf in leaves])
-    if are_live and len(set(map(id, leaves))) == len(leaves) and not transforms_active():
-        check_rules(rules, leaves)
-        return list(_apply_hook(HookedRules(rules, scale, list(range(len(leaves))), None), *leaves))
     tensors, slots = _distinct(leaves)
     if any(rule._has_columns for rule in rules):  # A column for each floating tensor, and none for a None.
         tensors, slots = _with_placeholders([0 if x is None else x for x in leaves], tensors, slots)
     outputs = hook_tensors(tensors, rules, scale)
     return [x if slot is None else outputs[slot] for x, slot in zip(leaves, slots, strict=True)]
+
+
+def repeated_hook(rules: Rules, scale: LossScale | None, like: list[Any]) -> Callable[[list[Any]], list[Any]]:
+    """`hook_leaves` for many lists with the shapes and dtypes of `like`, which share their checks and their kernel."""
+    features.FUNCTIONS.require()
+    hooked, is_checked = HookedRules(rules, scale, list(range(len(like))), None), False
+
+    def hook(leaves: list[Any]) -> list[Any]:
+        nonlocal is_checked
+        live = {id(leaf) for leaf in leaves if type(leaf) is Tensor and leaf.requires_grad}
+        if len(live) < len(leaves) or transforms_active():
+            return hook_leaves(rules, scale, leaves)
+        if not is_checked:
+            check_rules(rules, leaves)
+            is_checked = True
+        return list(_apply_hook(hooked, *leaves))
+
+    return hook
 
 
 def _distinct(leaves: list[Any]) -> tuple[list[Tensor], list[int | None]]:
@@ -183,20 +197,31 @@ class HookedRules(NodeInfo):
         self.rules, self.scale, self.live, self.tree = rules, scale, live, tree
         self.slots = slots or max(live, default=-1) + 1  # How many there are, live or not.
         self.is_elementwise = tree is None and len(live) == 1
+        # One element-wise rule is the usual hook, and a Flow would cost more than its kernel.
+        is_usual = scale is None and len(rules) == 1 and is_elementwise_rule(rules[0])
+        self._has_shortcut = is_usual and not features.HOOK_SHORTCUT.problem()
+        self._shortcut: tuple[int | None, Any] = None, None
 
     def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
         if bypass.is_on:
             return gradients
-        given = [gradient for gradient in gradients if gradient is not None]
-        if self.scale is None and len(self.rules) == 1 and len(given) == len(gradients) <= _MOST_IN_SHORTCUT:
-            # One element-wise rule is the usual hook, and a Flow would cost more than its kernel.
-            rule = self.rules[0]
-            if is_elementwise_rule(rule) and (found := elementwise.run_one(operation_of(rule), given)):
-                count_calls(rule, 1, found[1], found[2])
+        if self._has_shortcut and not (torch.is_grad_enabled() or dispatch_mode_active()):
+            task, shortcut = self._shortcut
+            if task != running_pass():
+                task, shortcut = self._shortcut = self._bound(gradients)
+            if shortcut is not None and (found := shortcut(gradients)):
+                count_calls(self.rules[0], 1, found[1], found[2])
                 return found[0]
+        given = [gradient for gradient in gradients if gradient is not None]
         present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
         results = iter(self._run_unscaled(given, present) if given else ())
         return (None if gradient is None else next(results) for gradient in gradients)
+
+    def _bound(self, gradients: Sequence[Any]) -> tuple[int | None, Any]:
+        """The shortcut, with the backward pass for which it holds. The steps of a scan share it."""
+        if any(gradient is None for gradient in gradients):
+            return None, None
+        return running_pass(), elementwise.bind_one(operation_of(self.rules[0]), list(gradients))
 
     def _run_unscaled(self, given: list[Tensor], present: list[int]) -> list[Tensor]:
         if self.scale is None:

@@ -18,7 +18,7 @@ from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
-_is_cpu, _requires_grad = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
+_is_cpu = operator.attrgetter("is_cpu")
 
 
 def run(program: list[Op]) -> None:
@@ -31,11 +31,10 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
     return _run(program, dtypes)
 
 
-def run_one(op: Op, sources: list[Tensor]) -> tuple[list[Tensor], bool, float] | None:
-    """A shortcut for one reporting operation: the results and the report, or None if it has none."""
+def bind_one(op: Op, like: list[Tensor]) -> cpu.OneOperation | None:
+    """A shortcut for one reporting operation on tensors like these, if it has one."""
     is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
-    is_simple = is_simple and not any(map(_requires_grad, sources))
-    return cpu.run_one(op, sources) if is_simple and _fast_kernel(sources) is cpu else None
+    return cpu.bind_one(op, like) if is_simple and _fast_kernel(like) is cpu else None
 
 
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:

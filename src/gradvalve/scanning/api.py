@@ -12,7 +12,7 @@ from gradvalve._torch.dynamo import graph_break, is_exporting, never_compiled
 from gradvalve._torch.operators import is_traced
 from gradvalve._torch.tensors import operations_are_traced, transforms_active
 from gradvalve.engine import bypass, scaling
-from gradvalve.engine.backprop import hook_leaves
+from gradvalve.engine.backprop import repeated_hook
 from gradvalve.engine.rule import RuleLike, can_be_traced, resolve
 from gradvalve.scanning import capture, plain
 from gradvalve.scanning.arguments import Arguments, CheckedStep, count
@@ -100,5 +100,6 @@ def _plainly(arguments: Arguments, job: Job) -> tuple[Any, Any]:
 
 
 def _hook_of(arguments: Arguments, job: Job) -> plain.Hook:
-    needs_tree_or_operator = not can_be_traced(job.rules) or is_traced(job.reset)
-    return functools.partial(arguments.hook if needs_tree_or_operator else hook_leaves, job.rules, job.scale)
+    if can_be_traced(job.rules) and not is_traced(job.reset):  # Then they need no tree and no operator.
+        return repeated_hook(job.rules, job.scale, job.init)
+    return functools.partial(arguments.hook, job.rules, job.scale)

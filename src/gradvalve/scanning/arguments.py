@@ -67,7 +67,9 @@ class Arguments:
 
     def call(self, state: Leaves, x: Leaves) -> tuple[Leaves, Any]:
         """The leaves of the next state, and the output."""
-        returned = self.step(self.rebuild_state(state), self.rebuild_x(x))
+        return self.checked(self.step(self.rebuild_state(state), self.rebuild_x(x)))
+
+    def checked(self, returned: Any) -> tuple[Leaves, Any]:
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError(
                 f"scan's step must return (state, y), but returned {trees.describe(returned)}. "
@@ -96,9 +98,22 @@ class CheckedStep:
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
         self._first: Leaves | None = None
+        self._outline: Any = None  # Of a result that has passed the checks unchanged.
 
     def __call__(self, state: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        state, y = self._arguments.call(state, x)
+        arguments = self._arguments
+        returned = arguments.step(arguments.rebuild_state(state), arguments.rebuild_x(x))
+        leaves: Leaves = []
+        outline = None if torch.compiler.is_compiling() else _outline(returned, leaves, 0)
+        if outline is not None and outline == self._outline:
+            return leaves[: len(state)], leaves[len(state) :]
+        state, y = self._checked(returned)
+        if outline is not None and list(map(id, leaves)) == list(map(id, state + y)):
+            self._outline = outline
+        return state, y
+
+    def _checked(self, returned: Any) -> tuple[Leaves, Leaves]:
+        state, y = self._arguments.checked(returned)
         if self._first is None:
             self._first, self.rebuild_y = output_leaves(y)
             self._first_tree = self.rebuild_y(self._first)
@@ -109,6 +124,26 @@ class CheckedStep:
                 f"but a later one is {_described(y)}."
             )
         return state, leaves
+
+
+def _outline(tree: Any, leaves: Leaves, depth: int) -> Any:
+    """For a small nest of tuples, lists and dicts, all that the checks look at, and else None. It collects the leaves.
+
+    Comparing two of these costs a fraction of the checks.
+    """
+    kind = type(tree)
+    if kind not in (tuple, list, dict) or depth > 3 or len(tree) > 32:
+        return None
+    parts: list[Any] = [kind, *tree] if kind is dict else [kind]
+    for child in tree.values() if kind is dict else tree:
+        if type(child) is Tensor or child is None:
+            leaves.append(child)
+            parts.append(None if child is None else (child.dtype, child.device, child.shape))
+        elif (part := _outline(child, leaves, depth + 1)) is None:
+            return None
+        else:
+            parts.append(part)
+    return parts
 
 
 def output_leaves(y: Any) -> tuple[Leaves, trees.Rebuild]:

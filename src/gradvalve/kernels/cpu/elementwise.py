@@ -1,18 +1,17 @@
 """Packs an element-wise program for csrc/elementwise.cpp, which runs it in one pass over memory."""
 
 import ctypes
-import functools
 import math
 import operator
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradvalve._torch.tensors import plain_addresses
+from gradvalve._torch.tensors import contiguous_addresses, plain_addresses
 from gradvalve.kernels.program import Op, count_writes, in_same_order, need_no_graph
 from gradvalve.kernels.selection import native_function
 from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
@@ -101,34 +100,34 @@ def bind(program: list[Op]) -> Launch | None:
     return Launch(program, sizes, columns)
 
 
-def run_one(op: Op, sources: list[Tensor]) -> tuple[list[Tensor], bool, float] | None:
-    """The results and the report of load, `op`, store, without the cost of `bind`."""
-    dtypes, addresses, count = _dtype_codes(sources), plain_addresses(sources), len(sources)
-    if None in dtypes or addresses is None or not all(map(_is_cpu, sources)):
-        return None
-    if not all(map(Tensor.is_contiguous, sources)):
-        return None
-    words, numbers, reports = _packers(op.name, len(op.scalars), count)
-    targets, found = list(map(torch.empty_like, sources)), reports()
-    table = words(map(Tensor.numel, sources), addresses, map(Tensor.data_ptr, targets), dtypes)
-    if native_function("elementwise")(table, numbers(*op.scalars), found):
-        return None
-    acted, largest = found[2 * count : 3 * count], found[3 * count : 4 * count]
-    return targets, any(acted), math.nan if math.isnan(sum(largest)) else max(largest)
+class OneOperation:
+    """Load, `op` and store, without the cost of `bind`, for any tensors with the sizes and dtypes of `like`."""
+
+    def __init__(self, op: Op, like: list[Tensor], dtypes: list[int]) -> None:
+        count, scalars = len(like), len(op.scalars)
+        self._before = torch.get_num_threads(), 0, 3, count, *map(Tensor.numel, like), _CODES["load"], 1, 0
+        # The zeros say that no scalar is a list.
+        self._between = *dtypes, _CODES[op.name], 0, scalars, *[0] * scalars, _CODES["store"], 1, 0
+        self._dtypes, self._numbers = dtypes, struct.pack(f"{scalars}d", *op.scalars)
+        self._format, self._reports = f"{13 + scalars + 5 * count}q", ctypes.c_double * (6 * count)
+        self._function = native_function("elementwise")
+
+    def __call__(self, sources: Sequence[Tensor]) -> tuple[list[Tensor], bool, float] | None:
+        """The results and the report, or None if it cannot read one of the tensors."""
+        addresses = contiguous_addresses(sources)
+        if addresses is None:
+            return None
+        count, targets, found = len(sources), list(map(torch.empty_like, sources)), self._reports()
+        words = *self._before, *addresses, *self._between, *map(Tensor.data_ptr, targets), *self._dtypes
+        if self._function(struct.pack(self._format, *words), self._numbers, found):
+            return None
+        acted, largest = found[2 * count : 3 * count], found[3 * count : 4 * count]
+        return targets, any(acted), math.nan if math.isnan(sum(largest)) else max(largest)
 
 
-@functools.cache
-def _packers(name: str, scalars: int, count: int) -> tuple[Callable[..., bytes], Callable[..., bytes], Any]:
-    """For `run_one`, functions that pack the words and the numbers of `Program` in the C++ source, and its reports."""
-    # The padding says that no scalar is a list.
-    pack = struct.Struct(f"={10 + 3 * count}q{8 * scalars}x{3 + 2 * count}q").pack
-    load, code, store = (_CODES["load"], 1, 0), (_CODES[name], 0, scalars), (_CODES["store"], 1, 0)
-
-    def words(sizes: Any, sources: Any, targets: Any, dtypes: list[int]) -> bytes:
-        start = torch.get_num_threads(), 0, 3, count
-        return pack(*start, *sizes, *load, *sources, *dtypes, *code, *store, *targets, *dtypes)
-
-    return words, struct.Struct(f"{scalars}d").pack, ctypes.c_double * (6 * count)
+def bind_one(op: Op, like: list[Tensor]) -> OneOperation | None:
+    dtypes = _dtype_codes(like)
+    return None if None in dtypes or not all(map(_is_cpu, like)) else OneOperation(op, like, dtypes)
 
 
 def _dtype_codes(tensors: list[Tensor]) -> list[Any]:
