@@ -59,6 +59,7 @@ def test_the_weights_would_show_a_feature_that_is_dropped(name, monkeypatch):
     monkeypatch.setattr(gv, "branch", lambda chosen, a, b, x: torch.where(chosen, a(x), b(x)))
     monkeypatch.setattr(gv, "hook", lambda rule, tree: tree)
     monkeypatch.setattr(gv.ClipNorm, "__call__", lambda rule, tree: tree)
+    monkeypatch.setattr(gv, "scan", lambda *args, state_grad, scan=gv.scan: scan(*args))
     model.middle._forward_hooks.clear()
     model.middle._forward_pre_hooks.clear()
     for layer in getattr(model.middle, "layers", ()):

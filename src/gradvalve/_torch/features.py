@@ -209,7 +209,7 @@ MONITOR = Feature("the monitor", "", needs=(OPTIMIZERS, DOCTOR))
 COMPILED_SCAN = Feature(
     "scan with compile=True or inside torch.compile",
     """
-    _higher_order_ops.wrap:dynamo_bypassing_wrapper _inductor.compile_fx:compile_fx_inner _functorch:config.patch
+    _higher_order_ops.wrap:dynamo_bypassing_wrapper _inductor.compile_fx:compile_fx_inner _functorch.config:patch
     _subclasses.fake_tensor.FakeTensorMode _guards.tracing _ops.OpOverload _C._DisableAutocast
     """,
     needs=(TRACING, RECURRENT),

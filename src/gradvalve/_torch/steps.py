@@ -116,6 +116,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], Any]:
     """Inductor's own function for the graph, without AOTAutograd's wrappers. It empties the list that it is given."""
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     found: list[Any] = []
@@ -132,7 +133,7 @@ def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[T
     }
     with (
         torch.no_grad(),
-        torch._functorch.config.patch(enable_autograd_cache=False),
+        config.patch(enable_autograd_cache=False),
         torch._guards.tracing(None),
     ):
         compile_fx(copy.deepcopy(module), [x.detach() for x in examples], keep, options)
