@@ -7,7 +7,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradvalve._doctor import prepare
-from gradvalve._torch import features
+from gradvalve._torch import features, parallel
 
 if TYPE_CHECKING:
     from gradvalve.monitoring import Monitor
@@ -44,6 +44,8 @@ def monitor(
     >>> monitor.remove()
     """
     features.MONITOR.require()
+    if parallel.has_other_ranks():
+        features.GATHERED_REPORTS.require()
     prepare()
     from gradvalve.monitoring import Monitor
 

@@ -6,11 +6,12 @@ import torch
 from torch import optim
 
 import gradvalve as gv
-from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, WeightDecay
+from gradvalve.optim import LR, Adam, Chain, Lion, Momentum, Muon, Route, WeightDecay
 from tests.places import give_gradients
 
 # Written by `fixture()` at format version 1. It must load in every later release: never write it again.
 VERSION_1 = Path(__file__).with_name("checkpoint_v1.pt")
+LONG_RUN = Path(__file__).with_name("checkpoint_v1_long_run.pt")  # Likewise, by `fixture(long_run)`.
 
 
 def new_weights(width=3):
@@ -21,7 +22,7 @@ def new_weights(width=3):
 
 
 def train(optimizer, steps):
-    weights = optimizer.param_groups[0]["params"]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for step in steps:
         give_gradients(
             weights, [(w.detach() * step).sin() * (1 + 9 * (step % 5 == 0)) + 0.1 for w in weights]
@@ -43,8 +44,15 @@ def every_history(weights):
     return optimizer
 
 
-def fixture():
-    optimizer = every_history(new_weights())
+def long_run(weights):
+    fork = Route(lambda weight: weight.ndim == 2, [Muon(), LR(0.02)], [Adam(), LR(0.1)])
+    rules = [gv.SkipSpike(z=2, warmup=3), gv.ClipNorm(lambda step: 4 / (1 + step))]
+    gv.attach(optimizer := Chain(weights, fork), grads=rules)
+    return optimizer
+
+
+def fixture(make=every_history):
+    optimizer = make(new_weights())
     stored = copy.deepcopy({"weights": train(optimizer, range(1, 9)), "optimizer": optimizer.state_dict()})
     return {**stored, "later": train(optimizer, range(9, 16))}
 
@@ -55,6 +63,15 @@ def test_version_1_still_loads_and_goes_on(device):
     optimizer = every_history(stored["weights"])
     optimizer.load_state_dict(stored["optimizer"])
     torch.testing.assert_close(train(optimizer, range(9, 16)), stored["later"])
+
+
+def test_a_stored_step_count_spike_history_and_route_go_on(device):
+    stored = torch.load(LONG_RUN, weights_only=True, map_location=device)
+    optimizer = long_run(stored["weights"])
+    optimizer.load_state_dict(stored["optimizer"])
+    matrix, vector = train(optimizer, range(9, 16))
+    torch.testing.assert_close(vector, stored["later"][1], rtol=0, atol=2e-3)
+    torch.testing.assert_close(matrix, stored["later"][0], rtol=0, atol=5e-3)  # Muon works in bfloat16.
 
 
 def test_attach_adopts_a_history_that_a_plain_optimizer_loaded():

@@ -154,6 +154,9 @@ SHARDED_NORMS = Feature(
     distributed._functional_collectives:AsyncCollectiveTensor
     """,
 )
+GATHERED_REPORTS = Feature(
+    "the monitor on several ranks", "distributed.distributed_c10d:_resolve_process_group"
+)
 OLDER_FSDP = Feature("rules beside torch.distributed.fsdp", "distributed.fsdp._common_utils:FSDP_FLATTENED")
 GRAPHS = Feature(
     "branch",
