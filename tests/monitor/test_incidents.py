@@ -348,6 +348,7 @@ def test_a_full_disk_is_a_warning_and_leaves_no_part_of_a_file(tmp_path, monkeyp
     assert_identical(state, train({(7, 0): "nan"}, watched=False)[1])
 
 
+@pytest.mark.heavy
 def test_folders_and_incidents_are_bounded_and_none_is_overwritten(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MOST_FOLDERS", 2)
     monkeypatch.setattr(incidents, "MOST_INCIDENTS", 1)

@@ -188,6 +188,7 @@ def test_the_host_waits_only_when_it_logs(device):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.heavy
 def test_memory_is_flat():
     model = nn.Linear(2, 1)
     monitor = gv.monitor(model, optimizer := torch.optim.SGD(model.parameters(), 0.0))
