@@ -77,9 +77,9 @@ def calls_of_ours(source):
     return set(re.findall(r"gv\.[a-z_.]+(?=\()", re.sub("#>.*", "", source)))
 
 
-# Each takes five runs, so the quick tests have every second one.
+# Each takes five runs, so the quick tests have every fourth one.
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 2)) for i, name in enumerate(FAULTY)]
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 4 > 0)) for i, name in enumerate(FAULTY)]
 )
 def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_path):
     source = FAULTY[name]

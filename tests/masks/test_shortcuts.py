@@ -102,7 +102,7 @@ def outcome(seed, order):
     return torch.stack(found), bool(caught)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(("order", "counts_as_large"), [(1, False), (1, True), (2, False)])
 def test_random_programs_give_the_same_as_under_a_mode(order, counts_as_large, count, monkeypatch):
     if counts_as_large:
