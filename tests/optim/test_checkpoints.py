@@ -22,7 +22,7 @@ def new_weights(width=3):
 
 
 def train(optimizer, steps):
-    weights = optimizer.param_groups[0]["params"]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for step in steps:
         give_gradients(
             weights, [(w.detach() * step).sin() * (1 + 9 * (step % 5 == 0)) + 0.1 for w in weights]
