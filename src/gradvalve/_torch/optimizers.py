@@ -96,10 +96,12 @@ def with_closure_wrapped(
     return None
 
 
-def is_trainer_wrapper(optimizer: object) -> bool:
-    """These pass `step` on to their `optimizer`, and do nothing to the weights themselves."""
-    names = {kind.__name__ for kind in type(optimizer).__mro__}
-    return not names.isdisjoint({"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"})
+def without_trainer_wrappers(optimizer: Any) -> Any:
+    """Those pass `step` on to their `optimizer`, and do nothing to the weights themselves."""
+    wrappers = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+    while not wrappers.isdisjoint(kind.__name__ for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def metadata_of(state: object) -> dict[str, Any]:

@@ -176,8 +176,7 @@ def _listed(given: Any) -> Sequence[Any]:
 
 
 def _stepping(optimizer: Any) -> Optimizer:
-    while private.is_trainer_wrapper(optimizer):
-        optimizer = optimizer.optimizer
+    optimizer = private.without_trainer_wrappers(optimizer)
     if not isinstance(optimizer, Optimizer) or not private.runs_hooks(optimizer):
         raise TypeError(
             f"monitor takes optimizers after the model, and cannot follow a {type(optimizer).__name__}. Write "

@@ -73,8 +73,8 @@ class StepFollower:
             return None
         self._hook_calls += 1
         position = self._begin(optimizer)
-        weights = self._weights_of(optimizer)
-        self._probe = UpdateProbe(weights) if weights and self._is_due else None
+        weights = self._weights_of(optimizer) if self._is_due else []
+        self._probe = UpdateProbe(weights) if weights else None
         is_first = True
 
         def evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +149,7 @@ class StepFollower:
         self._round.begin(self.optimizers, position)
         self._is_scaled, fresh = scaler is not None, {}
         for i, optimizer in enumerate(self.optimizers):
-            weights = [w for w in self._weights_of(optimizer) if i not in left_out and w.grad is not None]
+            weights = [] if i in left_out else [w for w in self._weights_of(optimizer) if w.grad is not None]
             if weights:
                 fresh[i] = norms = norms_of(weights, [weight.grad for weight in weights])  # type: ignore[misc]
                 if is_still_scaled(scaler, optimizer):
@@ -205,8 +205,7 @@ def tell_of_skips(follower: StepFollower) -> None:
     @functools.wraps(original)
     def step(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, scaler, optimizer, *args, **kwargs)
-        while optimizers.is_trainer_wrapper(optimizer):
-            optimizer = optimizer.optimizer
+        optimizer = optimizers.without_trainer_wrappers(optimizer)
         for one in _followers if patch.is_active and scaler.is_enabled() else ():
             if optimizer in one.optimizers:
                 run = functools.partial(one.around_scaler, scaler, optimizer, run)

@@ -155,8 +155,7 @@ def _install(optimizer: Optimizer, given: Any, attachment: Attachment) -> None:
 
 def stepping_optimizer(optimizer: Any) -> Optimizer:
     """The optimizer itself, or the one inside a trainer's wrapper."""
-    while optimizers.is_trainer_wrapper(optimizer):
-        optimizer = optimizer.optimizer
+    optimizer = optimizers.without_trainer_wrappers(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"attach takes an optimizer, not {type(optimizer).__name__}. Write gv.attach(optimizer, grads=rule)."

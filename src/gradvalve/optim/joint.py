@@ -13,7 +13,7 @@ from gradvalve.engine.context import SkipStep
 from gradvalve.engine.flow import Flow
 from gradvalve.engine.rule import Rules, check_rules
 from gradvalve.kernels.numerics import widest_dtype
-from gradvalve.optim.parameters import Member, refuse_partitions, transform_gradients
+from gradvalve.optim.parameters import Member, members, refuse_partitions, transform_gradients
 from gradvalve.optim.rounds import Round, is_still_scaled
 from gradvalve.optim.sites import RuleSite, present_step
 
@@ -81,7 +81,7 @@ class JointGradients:
             _multiply(scaled, scale, power=1)
 
     def _weights(self) -> list[Tensor]:
-        return [weight for o in self.optimizers for group in o.param_groups for weight in group["params"]]
+        return [member.weight for optimizer in self.optimizers for member in members(optimizer)]
 
     def _has_overflowed(self, scaler: Any) -> bool:
         if any(amp.has_found_inf(scaler, optimizer) for optimizer in self.optimizers):

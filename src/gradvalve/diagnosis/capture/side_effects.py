@@ -22,6 +22,17 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")  # Batch norm's schemas do 
 _signature = functools.lru_cache(maxsize=1024)(Signature)
 
 
+def generator_savers() -> dict[int, Callable[[Any], Callable[[], object]]]:
+    """By the id of Python's or NumPy's class of generator: a function that saves one's state, and returns the undo."""
+    savers: dict[int, Any] = {id(random.Random): lambda x: functools.partial(x.setstate, x.getstate())}
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        savers[id(numpy.RandomState)] = lambda x: functools.partial(x.set_state, x.get_state(legacy=False))
+        savers[id(numpy.Generator)] = lambda x: functools.partial(
+            setattr, x.bit_generator, "state", x.bit_generator.state
+        )
+    return savers
+
+
 class Journal:
     def __init__(self) -> None:
         self.undo = contextlib.ExitStack()  # Latest first.
@@ -32,7 +43,7 @@ class Journal:
         """Python cannot report writes to attributes, so every module and random generator is noted beforehand."""
         if self._has_objects:
             return
-        self._has_objects, numpy = True, sys.modules.get("numpy.random")
+        self._has_objects, savers = True, generator_savers()
         for value in gc.get_objects():
             kind = type(value)  # Not `isinstance`, which would make a lazy proxy load its target.
             if issubclass(kind, Module):
@@ -41,12 +52,8 @@ class Journal:
                         self.undo.callback(_restore_entries, table, dict(table))
                 for items in (x for x in vars(value).values() if type(x) is list):
                     self.undo.callback(items.__setitem__, slice(None), items[:])
-            elif kind is random.Random:
-                self.undo.callback(value.setstate, value.getstate())
-            elif numpy and kind is numpy.RandomState:
-                self.undo.callback(value.set_state, value.get_state(legacy=False))
-            elif numpy and kind is numpy.Generator:
-                self.undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+            elif (save := savers.get(id(kind))) is not None:
+                self.undo.callback(save(value))
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         signature = _signature(operator)

@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from gradvalve.diagnosis.capture.frames import UserFrames
+from gradvalve.diagnosis.capture.side_effects import generator_savers
 
 _MOST_OBJECTS = 100_000
 _WIDEST_SEARCHED, _WIDEST_SAVED = 2_000, 1_000_000
@@ -35,6 +36,7 @@ class PythonState:
         self._undo.append(functools.partial(random.setstate, random.getstate()))
         if self._numpy is not None:
             self._undo.append(functools.partial(self._numpy.random.set_state, self._numpy.random.get_state()))
+        self._generator_savers = generator_savers()  # After NumPy's lazy `random` has been loaded.
         waiting = collections.deque((root, everything) for root in roots)
         while waiting and len(self._seen) < _MOST_OBJECTS:
             value, saves = waiting.popleft()
@@ -57,19 +59,13 @@ class PythonState:
             undo()
 
     def _save_generator(self, value: Any) -> bool:
-        kind, numpy = type(value), self._numpy
+        kind = type(value)
         if issubclass(kind, torch.Generator):
             self.add_generator(value)
         elif issubclass(kind, torch.quasirandom.SobolEngine):  # Its tensors are saved like any others.
             self._undo.append(functools.partial(_refill, vars(value), _content(vars(value))))
-        elif kind is random.Random:
-            self._undo.append(functools.partial(value.setstate, value.getstate()))
-        elif numpy is not None and kind is numpy.random.RandomState:
-            self._undo.append(functools.partial(value.set_state, value.get_state()))
-        elif numpy is not None and kind is numpy.random.Generator:
-            self._undo.append(
-                functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-            )
+        elif (save := self._generator_savers.get(id(kind))) is not None:
+            self._undo.append(save(value))
         else:
             return False
         return True
