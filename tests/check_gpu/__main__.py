@@ -53,15 +53,17 @@ def plan(device, workers, missing):
         return ", ".join(f"{module} is missing" for module in modules if module in missing)
 
     no_tests, no_triton = lacking("pytest", "hypothesis"), lacking("pytest", "hypothesis", "triton")
+    no_inductor = no_triton if device == "cuda" else no_tests
     no_timing = lacking("triton") if device == "cuda" else "the stand-in cannot be timed"
     # Inductor's tests are heavy. Those of every layer and of random programs would not fit into the time.
     masks = [compiled, "-m", "", "-k", "not (heavy and (test_layers.py or test_random_programs.py))"]
     return [
-        Stage("tests", 36, [*pytest, *(f"--ignore={path}" for path in (*graphs, compiled))], no_tests),
-        Stage("triton", 20, [*pytest, "tests/triton", "-m", "triton"], no_triton),
-        Stage("graphs", 10, [*pytest, *graphs, "-m", ""], no_tests),
-        Stage("compiled-masks", 22, [*pytest, *masks], no_triton if device == "cuda" else no_tests),
-        Stage("benchmarks", 12, [sys.executable, "-m", "benchmarks", "gpu", "--print-only"], no_timing),
+        Stage("tests", 34, [*pytest, *(f"--ignore={path}" for path in (*graphs, compiled))], no_tests),
+        Stage("triton", 14, [*pytest, "tests/triton", "-m", "triton"], no_triton),
+        Stage("graphs", 6, [*pytest, *graphs, "-m", ""], no_tests),
+        Stage("compiled-masks", 19, [*pytest, *masks], no_inductor),
+        Stage("compiled-scan", 16, [*pytest, "tests/scan", "-m", "heavy"], no_inductor),
+        Stage("benchmarks", 11, [sys.executable, "-m", "benchmarks", "gpu", "--print-only"], no_timing),
     ]
 
 

@@ -61,7 +61,7 @@ def test_a_stage_that_is_not_run_says_why_and_leaves_no_old_log(tmp_path):
 @pytest.mark.parametrize(
     ("missing", "left"),
     [
-        ([], ["tests", "triton", "graphs", "compiled-masks", "benchmarks"]),
+        ([], ["tests", "triton", "graphs", "compiled-masks", "compiled-scan", "benchmarks"]),
         (["xdist", "triton"], ["tests", "graphs"]),
         (["hypothesis"], ["benchmarks"]),
     ],
