@@ -180,6 +180,23 @@ constexpr auto tile_functions(std::integer_sequence<int, shape...>) {
     return std::array{&multiply_tile<T, shape / tile_vectors + 1, shape % tile_vectors + 1>...};
 }
 
+// One row times several whole panels. A tile of one row has too few sums to hide the latency of its additions.
+constexpr int panels_together = 8 / tile_vectors;
+
+template <class T>
+void multiply_row(T* c, const T* a, const T* b, const T* addend, Index depth) {
+    constexpr Index n = lanes<T>, count = panels_together * tile_vectors;
+    Vec<T> sums[count] = {};
+    for (Index k = 0; k < depth; ++k, b += panel_width<T>) {
+        const Vec<T> left = splat(a[k]);
+#pragma GCC unroll 8
+        for (int j = 0; j < count; ++j)
+            sums[j] += left * load(b + j / tile_vectors * depth * panel_width<T> + j % tile_vectors * n);
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < count; ++j) store(c + j * n, addend ? sums[j] + load(addend + j * n) : sums[j]);
+}
+
 // c = addend + a b. The addend may be absent, `c` itself, or one row with stride 0.
 //
 // A matrix a little larger than the cache misses on every line when it is always read in the same
@@ -188,6 +205,17 @@ template <class T>
 void multiply(Matrix<T> c, Matrix<T> a, Packed<T> b, Matrix<T> addend = {}, bool last_panel_first = false) {
     static constexpr auto functions =
         tile_functions<T>(std::make_integer_sequence<int, tile_rows * tile_vectors>{});
+    if (a.rows == 1) {
+        constexpr Index width = panels_together * panel_width<T>;
+        const Index groups = b.columns / width, done = groups * width;
+        for (Index turn = 0; turn < groups; ++turn) {
+            const Index column = (last_panel_first ? groups - 1 - turn : turn) * width;
+            multiply_row(c[0] + column, a[0], b.panel(column).data, addend.data ? addend[0] + column : nullptr, b.rows);
+        }
+        b = {b.data + done * b.rows, b.rows, b.columns - done};
+        c.data += done;
+        if (addend.data) addend.data += done;
+    }
     const Index panels = divide_up(b.columns, panel_width<T>);
     const Index depth_blocks = a.rows > tile_rows ? std::max<Index>(1, divide_up(b.rows, block_depth)) : 1;
     const Index depth_step = divide_up(b.rows, depth_blocks);

@@ -1,11 +1,13 @@
-"""Large private buffers, kept between calls.
+"""Large buffers that are cheap to fault in.
 
-The C allocator returns large blocks to the system, and faulting them in again page by page takes about an
-eighth of a recurrent layer's time.
+The C allocator returns large blocks to the system, and faulting them in again page by page takes up to a fifth
+of a recurrent layer's time. So private buffers are kept between calls, and new ones ask for huge pages.
 """
 
 import ctypes
+import functools
 import math
+import mmap
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from torch import Tensor
 
 _SMALLEST_BYTES = 1 << 20
 _MOST_KEPT_BYTES = 256 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _Window = ctypes.c_char * _MOST_KEPT_BYTES  # one type for all sizes: ctypes keeps every type for ever
 
 
@@ -35,11 +38,26 @@ class _Kept(NamedTuple):
 _kept: deque[_Kept] = deque()  # A deque needs no lock.
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An ordinary uninitialised CPU tensor. On Linux, the huge pages that fit into it are asked for, as NumPy does."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        first = -(-tensor.data_ptr() // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+        size = (tensor.data_ptr() + tensor.nbytes - first) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+        _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def borrow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An uninitialised CPU tensor whose memory can be used again when its last view has died."""
     count = math.prod(shape)
     if not _SMALLEST_BYTES <= count * dtype.itemsize <= _MOST_KEPT_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return empty(shape, dtype)
     block = take(count * dtype.itemsize)
     window: Any = _Window.from_address(block.data_ptr())
     window.block = block  # The tensor holds the window, and so its memory, whether or not that is kept here.
@@ -59,7 +77,7 @@ def take(size: int) -> Tensor:
             for one in kept
             if one is not best and (best is not None or one.block.nbytes > size or not one.is_idle)
         )
-    return torch.empty(size, dtype=torch.uint8, device="cpu") if best is None else best.block
+    return empty((size,), torch.uint8) if best is None else best.block
 
 
 def give_back(block: Tensor) -> None:

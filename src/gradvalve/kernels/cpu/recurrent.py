@@ -201,7 +201,7 @@ class _Launch:
         self.point("output", tensor)
 
     def write(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self.point(name, torch.empty(shape, dtype=self.dtype, device=_CPU))
+        return self.point(name, buffers.empty(shape, self.dtype))
 
     def run(self) -> None:
         arguments, threads = self.arguments, torch.get_num_threads()
