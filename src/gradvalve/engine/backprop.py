@@ -165,7 +165,7 @@ class Hook(torch.autograd.Function):
     @staticmethod
     def forward(hooked: "HookedRules", *tensors: Tensor) -> tuple[Tensor, ...]:
         # A view would forbid in-place operations on the result, and an alias would let them reach the input.
-        return tuple([tensor.clone() for tensor in tensors])
+        return tuple(map(torch.clone, tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -221,7 +221,7 @@ class HookedRules(NodeInfo):
         """The shortcut, with the backward pass for which it holds. The steps of a scan share it."""
         if any(gradient is None for gradient in gradients):
             return None, None
-        return running_pass(), elementwise.bind_one(operation_of(self.rules[0]), list(gradients))
+        return running_pass(), elementwise.bind_one(operation_of(self.rules[0]), gradients)
 
     def _run_unscaled(self, given: list[Tensor], present: list[int]) -> list[Tensor]:
         if self.scale is None:

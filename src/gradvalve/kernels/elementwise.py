@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
+_CPU = torch.device("cpu")
 _is_cpu = operator.attrgetter("is_cpu")
 
 
@@ -31,10 +33,12 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
     return _run(program, dtypes)
 
 
-def bind_one(op: Op, like: list[Tensor]) -> cpu.OneOperation | None:
+def bind_one(op: Op, like: Sequence[Tensor]) -> cpu.OneOperation | None:
     """A shortcut for one reporting operation on tensors like these, if it has one."""
     is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
-    return cpu.bind_one(op, like) if is_simple and _fast_kernel(like) is cpu else None
+    if not (is_simple and all(map(_is_cpu, like))) or operations_are_traced() or backend(_CPU) != "cpu":
+        return None
+    return cpu.bind_one(op, like)
 
 
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:

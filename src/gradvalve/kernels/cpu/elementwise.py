@@ -1,6 +1,7 @@
 """Packs an element-wise program for csrc/elementwise.cpp, which runs it in one pass over memory."""
 
 import ctypes
+import functools
 import math
 import operator
 import struct
@@ -19,6 +20,7 @@ from gradvalve.kernels.table import FREEZES, OPERATIONS, opcodes
 NORM_ORDERS = (1.0, 2.0, math.inf)
 _CODES = opcodes("cpu")
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1}
+_Kinds = tuple[tuple[int, torch.dtype], ...]  # Each tensor's size and dtype.
 _dtype_of, _is_cpu = operator.attrgetter("dtype"), operator.attrgetter("is_cpu")
 
 
@@ -101,33 +103,47 @@ def bind(program: list[Op]) -> Launch | None:
 
 
 class OneOperation:
-    """Load, `op` and store, without the cost of `bind`, for any tensors with the sizes and dtypes of `like`."""
+    """Load, one operation and store, without the cost of `bind`, for any tensors of these sizes and dtypes."""
 
-    def __init__(self, op: Op, like: list[Tensor], dtypes: list[int]) -> None:
-        count, scalars = len(like), len(op.scalars)
-        self._before = torch.get_num_threads(), 0, 3, count, *map(Tensor.numel, like), _CODES["load"], 1, 0
+    def __init__(self, function: Any, threads: int, name: str, numbers: bytes, like: _Kinds) -> None:
+        count, scalars = len(like), len(numbers) // 8
+        sizes, dtypes = [size for size, _ in like], [_DTYPES[dtype] for _, dtype in like]
+        self._before = array("q", [threads, 0, 3, count, *sizes, _CODES["load"], 1, 0]).tobytes()
         # The zeros say that no scalar is a list.
-        self._between = *dtypes, _CODES[op.name], 0, scalars, *[0] * scalars, _CODES["store"], 1, 0
-        self._dtypes, self._numbers = dtypes, struct.pack(f"{scalars}d", *op.scalars)
-        self._format, self._reports = f"{13 + scalars + 5 * count}q", ctypes.c_double * (6 * count)
-        self._function = native_function("elementwise")
+        between = [*dtypes, _CODES[name], 0, scalars, *[0] * scalars, _CODES["store"], 1, 0]
+        self._between, self._after = array("q", between).tobytes(), array("q", dtypes).tobytes()
+        self._pack, self._reports = struct.Struct(f"{count}q").pack, ctypes.c_double * (6 * count)
+        self._function, self._numbers = function, numbers
+        self._acted, self._largest = slice(2 * count, 3 * count), slice(3 * count, 4 * count)
 
     def __call__(self, sources: Sequence[Tensor]) -> tuple[list[Tensor], bool, float] | None:
         """The results and the report, or None if it cannot read one of the tensors."""
         addresses = contiguous_addresses(sources)
         if addresses is None:
             return None
-        count, targets, found = len(sources), list(map(torch.empty_like, sources)), self._reports()
-        words = *self._before, *addresses, *self._between, *map(Tensor.data_ptr, targets), *self._dtypes
-        if self._function(struct.pack(self._format, *words), self._numbers, found):
+        targets, found, pack = list(map(torch.empty_like, sources)), self._reports(), self._pack
+        words = self._before + pack(*addresses) + self._between + pack(*map(Tensor.data_ptr, targets))
+        if self._function(words + self._after, self._numbers, found):
             return None
-        acted, largest = found[2 * count : 3 * count], found[3 * count : 4 * count]
-        return targets, any(acted), math.nan if math.isnan(sum(largest)) else max(largest)
+        largest = found[self._largest]
+        return targets, any(found[self._acted]), math.nan if math.isnan(sum(largest)) else max(largest)
 
 
-def bind_one(op: Op, like: list[Tensor]) -> OneOperation | None:
-    dtypes = _dtype_codes(like)
-    return None if None in dtypes or not all(map(_is_cpu, like)) else OneOperation(op, like, dtypes)
+def bind_one(op: Op, like: Sequence[Tensor]) -> OneOperation | None:
+    """For tensors on the CPU, and an operation whose scalars are all floats."""
+    numbers = array("d", op.scalars).tobytes()  # type: ignore[type-var]  # As a key, this tells -0.0 from 0.0.
+    kinds = tuple(zip(map(Tensor.numel, like), map(_dtype_of, like), strict=True))
+    return _one_operation(
+        native_function("elementwise").__name__, torch.get_num_threads(), op.name, numbers, kinds
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _one_operation(symbol: str, threads: int, name: str, numbers: bytes, like: _Kinds) -> OneOperation | None:
+    """`symbol` is there as a key of the cache: it names the instruction set."""
+    if not all(dtype in _DTYPES for _, dtype in like):
+        return None
+    return OneOperation(native_function("elementwise"), threads, name, numbers, like)
 
 
 def _dtype_codes(tensors: list[Tensor]) -> list[Any]:
