@@ -1,5 +1,6 @@
 """The Function behind `gv.hook`: an identity whose backward unscales the gradients, runs rules, and rescales them."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -41,10 +42,10 @@ from gradvalve.kernels.numerics import working_dtype
 def hook_tree(rules: Rules, tree: Any, scale: LossScale | None) -> Any:
     """A copy of the tree, whose gradients go through the rules together."""
     features.FUNCTIONS.require()
-    is_plain = type(tree) is Tensor and tree.requires_grad and not (is_traced(tree) or transforms_active())
-    if is_plain and can_be_traced(rules):
+    is_plain = type(tree) is Tensor and tree.requires_grad and not is_traced(tree)
+    if is_plain and not derivatives_are_transformed() and can_be_traced(rules):
         check_rules(rules, [tree])
-        return _apply_hook(HookedRules(rules, scale, [0], None), tree)[0]
+        return PlainHook.apply(HookedRules(rules, scale, [0], None), tree)[0]
     leaves, rebuild = trees.flatten(tree)
     tensors, slots = _distinct(leaves)
     if not tensors:
@@ -77,17 +78,21 @@ def hook_leaves(rules: Rules, scale: LossScale | None, leaves: list[Any]) -> lis
 def repeated_hook(rules: Rules, scale: LossScale | None, like: list[Any]) -> Callable[[list[Any]], list[Any]]:
     """`hook_leaves` for many lists with the shapes and dtypes of `like`, which share their checks and their kernel."""
     features.FUNCTIONS.require()
+    if derivatives_are_transformed():
+        return functools.partial(hook_leaves, rules, scale)
     hooked, is_checked = HookedRules(rules, scale, list(range(len(like))), None), False
 
     def hook(leaves: list[Any]) -> list[Any]:
         nonlocal is_checked
-        live = {id(leaf) for leaf in leaves if type(leaf) is Tensor and leaf.requires_grad}
-        if len(live) < len(leaves) or transforms_active():
+        for leaf in leaves:
+            if type(leaf) is not Tensor or not leaf.requires_grad:
+                return hook_leaves(rules, scale, leaves)
+        if len(set(map(id, leaves))) < len(leaves):
             return hook_leaves(rules, scale, leaves)
         if not is_checked:
             check_rules(rules, leaves)
             is_checked = True
-        return list(_apply_hook(hooked, *leaves))
+        return list(PlainHook.apply(hooked, *leaves))
 
     return hook
 
@@ -186,6 +191,18 @@ class Hook(torch.autograd.Function):
 _apply_hook = make_apply(Hook)
 
 
+class PlainHook(torch.autograd.Function):
+    """`Hook` in fewer Python calls, for use outside torch.func and forward mode."""
+
+    @staticmethod
+    def forward(ctx: Any, hooked: "HookedRules", *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradvalve = hooked
+        ctx.set_materialize_grads(False)
+        return tuple(map(torch.clone, tensors))
+
+    backward = staticmethod(Hook.backward)
+
+
 class HookedRules(NodeInfo):
     """The backward pass of one `Hook`. `live` are the slots of its inputs: the tensors that require grad."""
 
@@ -207,8 +224,10 @@ class HookedRules(NodeInfo):
             return gradients
         if self._has_shortcut and not (torch.is_grad_enabled() or dispatch_mode_active()):
             task, shortcut = self._shortcut
-            if task != running_pass():
-                task, shortcut = self._shortcut = self._bound(gradients)
+            if task != (running := running_pass()) and type(None) not in map(type, gradients):
+                # It holds for the whole backward pass, in which the steps of a scan share it.
+                shortcut = elementwise.bind_one(operation_of(self.rules[0]), gradients)
+                self._shortcut = running, shortcut
             if shortcut is not None and (found := shortcut(gradients)):
                 count_calls(self.rules[0], 1, found[1], found[2])
                 return found[0]
@@ -216,12 +235,6 @@ class HookedRules(NodeInfo):
         present = [slot for slot, gradient in zip(self.live, gradients, strict=True) if gradient is not None]
         results = iter(self._run_unscaled(given, present) if given else ())
         return (None if gradient is None else next(results) for gradient in gradients)
-
-    def _bound(self, gradients: Sequence[Any]) -> tuple[int | None, Any]:
-        """The shortcut, with the backward pass for which it holds. The steps of a scan share it."""
-        if any(gradient is None for gradient in gradients):
-            return None, None
-        return running_pass(), elementwise.bind_one(operation_of(self.rules[0]), gradients)
 
     def _run_unscaled(self, given: list[Tensor], present: list[int]) -> list[Tensor]:
         if self.scale is None:
