@@ -44,7 +44,7 @@ def seconds(duration):
 
 
 def rows():
-    measured = list(over_shapes("LSTM", "LSTM", training, each=0.9, mean=0.65, seconds=3))
+    measured = list(over_shapes("LSTM", "LSTM", training, each=0.9, mean=0.65, seconds=10))
     yield from measured
     first_layer = partial(training, input_gradient=False)
     yield from over_shapes("LSTM, input needs no gradient", "LSTM", first_layer, seconds=1.5)

@@ -63,6 +63,7 @@ def lorenz_height(rho, steps, each=lambda step, state: state):
     return total
 
 
+@pytest.mark.heavy
 def test_both_fixes_for_a_chaotic_rollout_give_the_slope_of_its_statistics():
     rho, steps = torch.tensor(28.0, requires_grad=True), 600
 

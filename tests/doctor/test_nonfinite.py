@@ -84,6 +84,7 @@ def test_a_masked_nan_comes_first_when_hooks_step_the_optimizers():
     assert report.findings[0].kind == "masked-nan"
 
 
+@pytest.mark.heavy
 def test_a_nan_is_found_after_two_threads_have_trained_and_ended():
     def train():
         weight = nn.Parameter(torch.ones(2))

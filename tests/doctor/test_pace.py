@@ -31,7 +31,14 @@ ONCE = {
 }
 
 
-@pytest.mark.parametrize(("clear", "parts"), [("", 1), ("False", 1), ("", 2)])
+@pytest.mark.parametrize(
+    ("clear", "parts"),
+    [
+        ("", 1),
+        pytest.param("False", 1, marks=pytest.mark.heavy),
+        pytest.param("", 2, marks=pytest.mark.heavy),
+    ],
+)
 @pytest.mark.parametrize("fault", ONCE)
 def test_a_nan_that_happens_once_between_examinations_is_found(fault, clear, parts, tmp_path):
     source = PRELUDE + LOOP.format(line=ONCE[fault], clear=clear, parts=parts)

@@ -77,9 +77,9 @@ def calls_of_ours(source):
     return set(re.findall(r"gv\.[a-z_.]+(?=\()", re.sub("#>.*", "", source)))
 
 
-# Each takes five runs, so the quick tests have every fourth one.
+# Each takes five runs, so the quick tests have every eighth one.
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 4 > 0)) for i, name in enumerate(FAULTY)]
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 8 > 0)) for i, name in enumerate(FAULTY)]
 )
 def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_path):
     source = FAULTY[name]
@@ -95,7 +95,9 @@ def test_a_fault_is_one_finding_on_its_line_and_its_fix_removes_it(name, tmp_pat
         assert error_of(source) or not is_cured(tmp_path, source)
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 2)) for i, name in enumerate(HEALTHY)]
+)
 def test_a_healthy_script_has_no_finding(name, tmp_path):
     report = examine_harmlessly(tmp_path, HEALTHY[name])
     assert report.clean, report

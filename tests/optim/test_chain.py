@@ -72,7 +72,8 @@ def train(optimizer, weights, steps, scheduler=None):
 
 @pytest.mark.parametrize("name", EQUIVALENTS)
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.heavy), torch.complex64]
+    "dtype",
+    [torch.float32, *(pytest.param(t, marks=pytest.mark.heavy) for t in (torch.float64, torch.complex64))],
 )
 def test_chains_match_torch_over_200_steps(name, dtype):
     steps, stock, overrides = EQUIVALENTS[name]

@@ -27,7 +27,7 @@ def one_by_one(layer, x):
 
 
 @every_kind
-@pytest.mark.parametrize("fill", [0.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("fill", [0.0, torch.nan, pytest.param(torch.inf, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_padding_is_left_out(kernel, kind, fill, create_graph):
     layer = clipped(kind, num_layers=2)

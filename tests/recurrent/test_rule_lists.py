@@ -18,7 +18,15 @@ from .rule_lists import by_hand, layer_with, lists, statistics
 pytestmark = pytest.mark.cpu_only
 
 
-@pytest.mark.parametrize("grid", [(1, 1), (2, 1), (1, 2), (2, 3)])
+@pytest.mark.parametrize(
+    "grid",
+    [
+        (1, 1),
+        pytest.param((2, 1), marks=pytest.mark.heavy),
+        pytest.param((1, 2), marks=pytest.mark.heavy),
+        (2, 3),
+    ],
+)
 @given(
     kind=st.sampled_from(list(KINDS)),
     on_gates=lists,

@@ -27,8 +27,8 @@ def in_parts(seed, backend):
 @pytest.mark.parametrize(
     ("backend", "seeds"),
     [
-        ("gradvalve_eager", range(8)),
-        pytest.param("gradvalve_eager", range(8, 80), marks=pytest.mark.heavy),
+        ("gradvalve_eager", range(4)),
+        pytest.param("gradvalve_eager", range(4, 80), marks=pytest.mark.heavy),
         pytest.param("gradvalve", range(4), marks=pytest.mark.heavy),
     ],
 )
