@@ -180,3 +180,11 @@ def test_an_output_that_hides_its_tensors_is_refused():
     gv.hook_module(layer := nn.Identity(), outputs=gv.Scale(2))
     with pytest.raises(TypeError, match="no floating-point tensor"):
         layer(torch.distributions.Normal(leaf(0.0), 1))
+
+
+def test_each_pass_over_one_graph_has_the_limit_of_its_own_time():
+    rule, x = gv.ClipValue(1), torch.ones(3, requires_grad=True)
+    y, incoming = gv.hook(rule, x), torch.tensor([-3.0, 0.5, 3.0])
+    for rule.limit in (1.0, 2.0, 0.25, 1.0):
+        (found,) = torch.autograd.grad(y, x, incoming, retain_graph=True)
+        assert torch.equal(found, incoming.clamp(-rule.limit, rule.limit))

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import math
+import mmap
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -173,6 +175,20 @@ def test_a_buffer_is_lent_again_only_after_its_last_view_has_died(monkeypatch):
     second.fill_(7)
     buffers.borrow((1 << 20,), torch.float32).fill_(8)
     assert [one.block.nbytes for one in buffers._kept] == [4 << 20] and (second == 7).all()
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="only Linux has transparent huge pages")
+@pytest.mark.parametrize("size", [2 << 20, (4 << 20) + 4, 9_000_000])
+def test_huge_pages_are_asked_for_inside_the_tensor_alone(monkeypatch, size):
+    asked, page = [], 2 << 20
+    libc = types.SimpleNamespace(madvise=lambda first, count, _: asked.append((first.value, count.value)))
+    monkeypatch.setattr(buffers, "_libc", lambda: libc)
+    start = buffers.empty((size // 4,), torch.float32).data_ptr()
+    ((first, count),) = asked
+    inside = [
+        at for at in range(start // page * page, start + size, page) if start <= at <= start + size - page
+    ]
+    assert list(range(first, first + count, page)) == inside
 
 
 def test_python_threads_may_share_a_layer():

@@ -219,7 +219,7 @@ class HookedRules(NodeInfo):
         self._has_shortcut = is_usual and not features.HOOK_SHORTCUT.problem()
         self._shortcut: tuple[int | None, Any] = None, None
 
-    def __call__(self, gradients: Sequence[Tensor | None]) -> Iterable[Tensor | None]:
+    def __call__(self, gradients: Sequence[Any]) -> Iterable[Tensor | None]:
         if bypass.is_on:
             return gradients
         if self._has_shortcut and not (torch.is_grad_enabled() or dispatch_mode_active()):
