@@ -68,7 +68,8 @@ def test_a_missing_name_or_a_new_meaning_disables_its_feature_alone():
 @pytest.mark.heavy
 def test_no_missing_name_breaks_the_import_or_fails_obscurely():
     outcomes = trials(
-        *(name for name in NAMES if ":" not in name),
+        # Without OpOverload, torch.library itself can register no operator.
+        *(name for name in NAMES if ":" not in name and name != "_ops.OpOverload"),
         "_disable_dynamo",
         "_C._dynamo.eval_frame._FrameAction",
         "jit.is_tracing",

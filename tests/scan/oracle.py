@@ -119,6 +119,10 @@ def assert_like_the_loop(scan, step, init, xs, sources, *, rules=(None, None), l
     expected = results_and_gradients(
         lambda: loop(step, init, xs, state_grad=rules[1], **options), sources, loss
     )
+    if options.get("reset") is not None:  # The oracle leaves out of its graph what `where` gives zeros.
+        pairs = zip(found[1], expected[1], strict=True)
+        filled = tuple(torch.zeros_like(a) if a is not None and b is None else b for a, b in pairs)
+        expected = expected[0], filled, *expected[2:]
     assert_close(found, expected, rtol=1e-8, atol=1e-9)
     return found
 
