@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gradvalve._torch.tensors import transforms_active
+from gradvalve._torch.tensors import transforms_active, version
 
 Leaves = list[Any]  # Of a tree, in order. Not all of them are tensors.
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
@@ -55,9 +55,15 @@ def run(
         return state if hook is None else hook(state)
 
     def steps(start: int, stop: int, state: Leaves) -> tuple[Leaves, list[Leaves]]:
-        outputs = []
+        # A step that writes to its arguments would change `init`, `xs` or an earlier output. So the first step gets
+        # copies, and if it writes to one, so do the others.
+        outputs, writes = [], True
         for count in range(start, stop):
-            state, y = step(received(count, state), [x[count] for x in inputs])
+            state, x = received(count, state), [x[count] for x in inputs]
+            if writes:
+                state, y, writes = _on_copies(step, state, x)
+            else:
+                state, y = step(state, x)
             outputs.append(y)
         return state, outputs
 
@@ -65,9 +71,16 @@ def run(
         state, outputs = steps(0, length, init)
         return state, _joined(torch.stack, outputs[::direction])
 
+    given = [] if torch.compiler.is_compiling() else [*init, *xs, reset]
+    versions = _versions(given)
+
     def segment(start: int, stop: int, _: Leaves, *state: Any) -> tuple[Leaves, Leaves]:
-        # Copies, since a step may write to its state, and the second run must start from the same values.
-        last, outputs = steps(start, stop, [x.clone() if isinstance(x, Tensor) else x for x in state])
+        if _versions(given) != versions:
+            raise RuntimeError(
+                "scan's init, xs or reset has been modified in place, but checkpoint= needs it to compute the "
+                "steps again. Modify it after the backward pass, or give scan a clone."
+            )
+        last, outputs = steps(start, stop, list(state))
         return last, _joined(torch.stack, outputs[::direction])
 
     state, parts = init, []
@@ -77,6 +90,35 @@ def run(
         state, part = checkpoint(segment, start, stop, xs, *state, use_reentrant=False)
         parts.append(part)
     return state, _joined(torch.cat, parts[::direction])
+
+
+def _on_copies(step: Step, state: Leaves, x: Leaves) -> tuple[Leaves, Leaves, bool]:
+    """The step's results, and whether it may have written to its arguments."""
+    if torch.compiler.is_compiling() or transforms_active():
+        return *step(_copies(state), _copies(x)), True
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # Inference tensors count no writes.
+            state, x = _copies(state), _copies(x)
+    else:
+        state, x = _copies(state), _copies(x)
+    before = _versions(given := state + x)
+    return *step(state, x), _versions(given) != before
+
+
+def _copies(leaves: Leaves) -> Leaves:
+    """A repeated tensor has one copy, so that a hook in the step still sees one gradient for it."""
+    copies: Leaves = []
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            copies.append(leaf)
+            continue
+        earlier = [copy for other, copy in zip(leaves, copies, strict=False) if other is leaf]
+        copies.append(earlier[0] if earlier else leaf.clone())
+    return copies
+
+
+def _versions(leaves: Leaves) -> list[int]:
+    return [version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def restarted(flags: Tensor, init: Leaves, state: Leaves) -> Leaves:
