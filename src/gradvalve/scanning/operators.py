@@ -44,13 +44,15 @@ def run(step: StepGraph, *arguments: Any, hides_nan: bool = False) -> Sequence[T
     leaves, rebuild = trees.flatten(_thawed(arguments))
     if steps.is_tracing_a_step() or not any(isinstance(x, Tensor) and is_symbolic(x) for x in leaves):
         return _run_now(step, *arguments)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    # A tensor that is given twice is one operand, since a rule must see one gradient for it.
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+    slots = [list(tensors).index(id(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
     shapes = [(result.shape, result.dtype, result.device) for result in step.results]
     # Inductor's disk cache knows the operator by its arguments, so they must tell the shapes of its results.
     key = f"{len(_scans)}-{hashlib.sha256(str(shapes).encode()).hexdigest()[:16]}"
-    _scans[key] = _Scan(step, list(map(_constant_or_kind, leaves)), rebuild, hides_nan)
-    return _AsOperators.apply(key, sizes, torch.is_grad_enabled(), *tensors)
+    _scans[key] = _Scan(step, list(map(_constant_or_kind, leaves)), slots, rebuild, hides_nan)
+    return _AsOperators.apply(key, sizes, torch.is_grad_enabled(), *tensors.values())
 
 
 def _thawed(arguments: Any) -> list[Any]:
@@ -79,11 +81,12 @@ class _Scan(NamedTuple):
 
     step: StepGraph
     leaves: list[Any]
+    slots: list[int]  # For each of those tensors, its position among the operands.
     rebuild: Callable[[list[Any]], Any]
     hides_nan: bool  # Whether a rule in it replaces a NaN in the gradient.
 
     def run(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        operands: dict[Any, Any] = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
+        operands: dict[Any, Any] = {Tensor: (tensors[i] for i in self.slots), torch.SymInt: iter(sizes)}
         leaves = [next(operands[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves]
         return _run_now(self.step, *self.rebuild(leaves))
 
@@ -97,7 +100,9 @@ class _AsOperators(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, key: str, sizes: list[int], is_grad_enabled: bool, *tensors: Tensor) -> Any:
         ctx.wanted = [is_grad_enabled and want for want in ctx.needs_input_grad[3:]]
-        *results, ticket = _forward(list(tensors), ctx.wanted, sizes, key)
+        # To repeat the draws in a checkpoint, AOTAutograd looks for the device among arguments that are in no list.
+        on_device = next((x for x in tensors if not x.is_cpu), tensors[0])
+        *results, ticket = _forward(list(tensors), ctx.wanted, sizes, key, on_device)
         ctx.save_for_backward(ticket, *itertools.compress(tensors, ctx.wanted))
         ctx.hides_nan = _scans[key].hides_nan
         ctx.set_materialize_grads(False)
@@ -131,12 +136,16 @@ def _with_masks(
     return found
 
 
-def _forward_fake(tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str) -> list[Tensor]:
+def _forward_fake(
+    tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str, _: Tensor
+) -> list[Tensor]:
     results = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in _scans[key].step.results]
     return [*results, torch.empty((), dtype=torch.int64, device="cpu")]
 
 
-def _forward_kernel(tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str) -> list[Tensor]:
+def _forward_kernel(
+    tensors: list[Tensor], wanted: list[bool], sizes: list[int], key: str, _: Tensor
+) -> list[Tensor]:
     ticket = torch.tensor(number := next(_tickets), device="cpu")
     if not any(wanted):
         with steps.as_outside_operators(False):
@@ -205,7 +214,7 @@ def _masked_kernel(
     return list(map(_copy, itertools.chain(*found)))
 
 
-_FORWARD_SCHEMA = "(Tensor[] tensors, bool[] wanted, SymInt[] sizes, str key) -> Tensor[]"
+_FORWARD_SCHEMA = "(Tensor[] tensors, bool[] wanted, SymInt[] sizes, str key, Tensor on_device) -> Tensor[]"
 _BACKWARD_SCHEMA = "(Tensor ticket, Tensor[] inputs, Tensor?[] arriving) -> Tensor[]"
 _MASKED_SCHEMA = (
     "(Tensor ticket, Tensor[] inputs, Tensor?[] arriving, Tensor?[] codes, int[] needs, Tensor? loss_is_finite, "
