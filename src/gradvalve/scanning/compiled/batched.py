@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from gradvalve.scanning.compiled.graphs import PRODUCTS, Graph, Node, aten, is_cheap, kind
+from gradvalve.scanning.compiled.graphs import PRODUCTS, Graph, Node, aten, is_cheap, kind, value
 
 Values = dict[Node, Any]
 
@@ -20,7 +20,14 @@ def is_row_product(graph: Graph, node: Node) -> bool:
 
 
 def can_batch(graph: Graph, node: Node) -> bool:
-    return is_row_product(graph, node) or is_cheap(node)
+    return is_row_product(graph, node) or (is_cheap(node) and not _promotes_by_rank(graph, node))
+
+
+def _promotes_by_rank(graph: Graph, node: Node) -> bool:
+    """A 0-d tensor counts for less in type promotion, and a stack of them would not."""
+    tensors = {source: value(source) for source in node.all_input_nodes if isinstance(value(source), Tensor)}
+    has_scalar = any(x.ndim == 0 and source in graph.varying for source, x in tensors.items())
+    return has_scalar and len({x.dtype for x in tensors.values()} - {torch.bool}) > 1
 
 
 def run(nodes: Sequence[Node], stacks: Values, constants: Values) -> None:

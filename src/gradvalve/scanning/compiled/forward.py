@@ -33,7 +33,7 @@ class Forward:
         # Random numbers come from PyTorch's own kernels in their own order, so they are those of the plain loop.
         can_draw_first = all(is_draw(x) and graph.varying.isdisjoint(x.all_input_nodes) for x in draws)
         self._drawn = _tensors_of(draws) if can_draw_first else []
-        checks = [node for node in own if graphs.kind(node).startswith("aten._assert_async")]
+        checks = [node for node in own if graphs.is_check(node)]
         self._checks = [node for node in checks if node not in graph.varying]
         self._early = _early(traced, ancestors([*traced.results, *self._saved]))
 

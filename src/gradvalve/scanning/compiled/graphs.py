@@ -67,6 +67,11 @@ def is_opaque(node: Node) -> bool:
     return not kind(node).startswith(("aten.", "prims.", "gradvalve.record"))
 
 
+def is_check(node: Node) -> bool:
+    """Whether it is run only for the error that it may raise, as after `cholesky`."""
+    return kind(node) in ("aten._assert_async", "aten._linalg_check_errors")
+
+
 def is_cheap(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_cheap(node.all_input_nodes[0])
@@ -145,6 +150,8 @@ class Graph:
         copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
         for node in self.ordered(ancestors(outputs, copies)):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.target is aten.bernoulli.p:
+                copies[node].target = _bernoulli
         graph.output([copies[node] for node in outputs])
         return fx.GraphModule(self._module, graph)
 
@@ -152,6 +159,11 @@ class Graph:
         """The tensors that are the same at every step, among the inputs of `nodes` and among `roots`."""
         read = {source for node in nodes if node in self.varying for source in node.all_input_nodes}
         return [x for x in self.ordered({*read, *roots} - self.varying) if isinstance(value(x), Tensor)]
+
+
+def _bernoulli(like: Tensor, p: float = 0.5) -> Tensor:
+    """Dropout's `bernoulli_` may draw in the order of memory. The functional form always draws row by row."""
+    return torch.empty_like(like).bernoulli_(p).contiguous()
 
 
 def _key(description: Any) -> int:
@@ -172,7 +184,7 @@ def _refuse_writes(node: Node) -> None:
 def _simplify(graph: fx.Graph, node: Node) -> None:
     name, result = kind(node), value(node)
     source: Any = node.args[0] if node.args else None
-    if name in _NO_OPS or (name == "aten.clone" and value(source).stride() == result.stride()):
+    if name in _NO_OPS or (name == "aten.clone" and _layout(value(source)) == _layout(result)):
         node.replace_all_uses_with(source)
         graph.erase_node(node)
     elif node.target in steps.RESHAPES:
@@ -192,6 +204,11 @@ def _simplify(graph: fx.Graph, node: Node) -> None:
         other: Any = node.args[1]
         row = _call(graph, value(other)[None], aten.unsqueeze.default, (other, 0))
         node.target, node.args = aten.mm.default, (source, row)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    """A clone also resolves a lazy conjugation or negation, which Inductor's kernels would not see."""
+    return tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def _is_outer_product(node: Node) -> bool:

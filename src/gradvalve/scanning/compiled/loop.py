@@ -72,11 +72,9 @@ class Loop:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The last carries and totals, and the stacked outputs. `before` changes the carries ahead of each step."""
         size = len(carries)
-        carries = [*(x.contiguous() for x in carries), *(like.empty().zero_() for like in self._totals)]
-        rows, fixed = (
-            [stacks[node].contiguous() for node in self._rows],
-            [constants[x] for x in self.constants],
-        )
+        carries = [*map(_dense, carries), *(like.empty().zero_() for like in self._totals)]
+        rows = [_dense(stacks[node]) for node in self._rows]
+        fixed = [_resolved(constants[node]) for node in self.constants]
         outputs = [_stack(like, steps, i >= self._public) for i, like in enumerate(self._likes)]
         if not (self._carried or outputs):
             return [], []
@@ -91,7 +89,7 @@ class Loop:
             by_step = zip(range(steps)[block], *(row[block].unbind() for row in rows), strict=True)
             for _, *own_rows in list(by_step)[::direction]:
                 if before is not None:
-                    carries[:size] = [x.contiguous() for x in before(carries[:size])]
+                    carries[:size] = map(_dense, before(carries[:size]))
                 results = call([*carries, *own_rows, *fixed])
                 carries = list(results[: self._carried])
                 found.append(results[self._carried :])
@@ -111,6 +109,15 @@ class Loop:
             calls = wrappers.calls_of(call, examples) if all(x.is_cpu for x in examples) else None
             self._compiled[strides] = call, calls if calls is not None and tape.takes(calls) else None
         return self._compiled[strides]
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """Inductor's kernels read memory, and would miss a lazy conjugation or negation."""
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return _resolved(tensor.contiguous())
 
 
 def _stack(like: Like, steps: int, is_private: bool) -> Tensor:

@@ -101,7 +101,7 @@ class Passes:
                         ]
                 while stop > start and any(x is not None for x in (*gradients.state, *arriving[size:])):
                     stop = self._run(start, stop, gradients, arriving[size:], inputs, saved)
-        return [*gradients.state, *gradients.of_rows(), *gradients.constants]
+        return _unshared([*gradients.state, *gradients.of_rows(), *gradients.constants])
 
     def _run(
         self,
@@ -199,6 +199,17 @@ class _Gradients:
 
     def of_rows(self) -> Gradients:
         return self._to_rows
+
+
+def _unshared(gradients: Gradients) -> Gradients:
+    """Equal gradients are computed once. Autograd would keep two views of one as `.grad`, and add to it twice."""
+    seen: set[int] = set()
+    for i, gradient in enumerate(gradients):
+        if gradient is not None:
+            if (address := gradient.untyped_storage().data_ptr()) in seen:
+                gradients[i] = gradient.clone()
+            seen.add(address)
+    return gradients
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
