@@ -1,19 +1,30 @@
 """What is traced and when, what is kept, and the native loop."""
 
 import gc
+import random
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gradvalve as gv
 from gradvalve._torch import steps
 from gradvalve.kernels import selection
 from gradvalve.kernels.cpu import library, tape
 from gradvalve.scanning import operators
-from tests.scan.oracle import assert_like_the_loop, clip_value, doubles, loop, lstm_case, ways
+from tests.scan.oracle import (
+    assert_like_the_loop,
+    clip_value,
+    doubles,
+    loop,
+    lstm_case,
+    results_and_gradients,
+    ways,
+    without_inductor,
+)
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.heavy]
 
@@ -204,3 +215,39 @@ def test_inside_torch_compile_python_floats_may_change():
     for numbers in ((0.1, 1.5), (0.2, 1.5), (0.3, 1.2), (0.4, 1.1)):
         pair = compiled(x, *numbers), model(x, *numbers, loop, clip_value)
         assert_close(*((ys, torch.autograd.grad(ys.sum(), x)) for ys in pair))
+
+
+@ways("traced")
+def test_it_follows_a_hook_that_a_module_gets_later(scan):
+    cell, *case = lstm_case(3)
+    assert_like_the_loop(scan, cell, *case)
+    with cell.from_state.register_forward_hook(lambda module, inputs, output: output.sin()):
+        assert_like_the_loop(scan, cell, *case)
+    assert_like_the_loop(scan, cell, *case)
+
+
+@ways("traced")
+def test_a_checkpoint_with_dropout_in_the_step(scan):
+    cell, *case = lstm_case(3, dropout=0.3)
+    assert_like_the_loop(scan, lambda state, x: checkpoint(cell, state, x, use_reentrant=False), *case)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_in_a_checkpoint_inside_torch_compile(backend):
+    cell, init, xs, sources = lstm_case(4, dropout=0.3)
+
+    def model(scan):
+        return checkpoint(lambda xs: scan(cell, init, xs.sin())[1].cos(), xs, use_reentrant=False)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: model(gv.scan), backend=backend, fullgraph=True)
+    with without_inductor():
+        assert_close(*(results_and_gradients(run, sources) for run in (compiled, lambda: model(loop))))
+
+
+def test_inside_torch_compile_each_step_draws_its_own_python_number():
+    def model(x):
+        return gv.scan(lambda h, _: (h, h + random.uniform(0, 1)), x, length=4)[1]
+
+    torch.compiler.reset()
+    assert len(torch.compile(model, backend="aot_eager")(torch.zeros(())).unique()) == 4

@@ -1,5 +1,7 @@
 """Bad arguments, and steps that cannot be compiled."""
 
+import random
+
 import pytest
 import torch
 
@@ -81,6 +83,11 @@ def test_outputs_that_change():
 def test_a_step_that_cannot_be_traced_is_refused_with_the_reason(scan):
     seen, total, norm = [], torch.zeros(2, 2), torch.nn.BatchNorm1d(2)
     mean, variance = torch.zeros(2), torch.ones(2)
+
+    def hooking(h, _):
+        h.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return 2 * h, None
+
     refused = {
         r"data.dependent.*test_errors.py:\d+": lambda h, _: (h if h.sum() > 0 else -h, None),
         "side.?effect|mutat": lambda h, _: (h, seen.append(h)),
@@ -91,6 +98,8 @@ def test_a_step_that_cannot_be_traced_is_refused_with_the_reason(scan):
             None,
         ),
         "depends on|data.dependent": lambda h, _: (h * h[h > 0].sum(), None),
+        "random module": lambda h, _: (h + random.uniform(0, 1), None),
+        "register_hook|hook.*intermediate|compiled.autograd": hooking,
         "gv.branch": lambda h, _: (gv.where(h > 0, h, 0.0), None),
     }
     for reason, step in refused.items():
@@ -112,3 +121,28 @@ def test_a_state_that_changes_at_a_later_step():
     sizes = iter([2, 2, 3])
     with pytest.raises(ValueError, match=r"starts as Tensor\[2\].*returned Tensor\[3\]"):
         gv.scan(lambda h, _: (torch.ones(next(sizes)), None), torch.ones(2), length=3)
+
+
+@ways("plain", "traced", "compiled")
+def test_a_failed_factorisation_raises(scan):
+    with pytest.raises(torch.linalg.LinAlgError):
+        scan(lambda matrix, _: (matrix - torch.eye(2), torch.linalg.cholesky(matrix)), torch.eye(2), length=3)
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+@ways("traced")
+def test_a_second_derivative_through_a_traced_function_is_refused(scan):
+    first = torch.ones(2, requires_grad=True)
+    state, _ = scan(lambda h, _: (Sine.apply(h), None), first, length=3)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(state.sum(), first, create_graph=True)

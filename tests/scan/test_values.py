@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -371,3 +372,50 @@ def test_forces_from_an_energy_and_complex_numbers(scan):
 
     init = doubles(3), torch.ones(3, dtype=torch.complex128)
     assert_like_the_loop(scan, step, init, None, [stiffness, turn], length=5, loss=lambda _, ys: ys.sum())
+
+
+@ways("plain", "traced")
+def test_dropout_on_a_transposed_tensor(scan):
+    weight = doubles(5, 5)
+    init, xs = doubles(5, 5), doubles(4, 5, 5)
+    assert_like_the_loop(scan, lambda h, x: (F.dropout((h @ weight).t()).sin() + x, h), init, xs, [weight])
+
+
+@ways("traced")
+def test_a_wider_scalar_input_does_not_widen_a_product(scan):
+    weight, values = torch.randn(3, 3, requires_grad=True), torch.randn(2, 3)
+
+    def step(h, time):
+        return (h @ weight + values.clamp(max=time) @ weight).tanh(), h
+
+    times = torch.rand(4, dtype=torch.float64)
+    assert_close(scan(step, values, times), loop(step, values, times))
+
+
+@ways("traced")
+def test_an_inner_scans_norm_leaves_out_what_requires_no_grad_yet(scan):
+    def step(h, x):
+        (a, b), _ = gv.scan(inner, (h, weight * x), length=2, state_grad=rule)
+        return a + b, a
+
+    def inner(state, _):
+        return (3 * (state[0] * state[1]).sin(), 2 * state[1]), None
+
+    weight, rule = doubles(3), gv.ClipNorm(0.3)
+    assert_like_the_loop(scan, step, doubles(3).detach(), doubles(4, 3).detach(), [weight])
+
+
+@ways("traced", "inside aot_eager")
+def test_a_world_model_with_sampled_latents(scan):
+    cell, heads = torch.nn.GRUCell(2, 4).double(), torch.nn.Linear(4, 8).double()
+
+    def step(state, x):
+        h = cell(state[1], state[0])
+        prior, posterior = (
+            torch.distributions.Normal(part[:, :2], part[:, 2:].exp()) for part in (heads(h) + x).chunk(2, -1)
+        )
+        return (h, posterior.rsample()), torch.distributions.kl_divergence(posterior, prior)
+
+    init, xs = (doubles(3, 4), doubles(3, 2)), doubles(5, 3, 8)
+    with mock.patch.dict(torch.distributions.kl._KL_MEMOIZE, clear=True):
+        assert_like_the_loop(scan, step, init, xs, [xs, *cell.parameters()], reset=torch.rand(5, 3) < 0.3)

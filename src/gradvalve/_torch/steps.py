@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
+from gradvalve._torch.compiling import constant_to_dynamo
+
 Result = TypeVar("Result")
 
 # Operations that need their input's strides to suit, where `reshape` would copy.
@@ -29,14 +31,30 @@ def traced_as_subgraph(wrapper: Callable[[Any], Any], body: Callable[[], Any]) -
 
 
 @contextlib.contextmanager
-def recompile_limit(limit: int) -> Iterator[None]:
+def capturing(most_traces: int) -> Iterator[None]:
+    """Dynamo's settings for a step. By default it would not notice a hook that a module gets after the trace."""
     config: Any = torch._dynamo.config
-    before = config.recompile_limit
+    before = config.recompile_limit, config.skip_nnmodule_hook_guards
     try:
-        config.recompile_limit = max(before, limit)
+        config.recompile_limit, config.skip_nnmodule_hook_guards = max(before[0], most_traces), False
         yield
     finally:
-        config.recompile_limit = before
+        config.recompile_limit, config.skip_nnmodule_hook_guards = before
+
+
+@constant_to_dynamo
+def python_draws() -> int:
+    """How many calls of the module `random` Dynamo has met in this trace. It makes each once, ahead of the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(InstructionTranslator.current_tx().output.random_calls)
+
+
+@constant_to_dynamo
+def fill_kl_cache() -> None:
+    """Dynamo cannot trace `kl_divergence` for a pair of distributions that is not yet in its cache."""
+    names = vars(torch.distributions.kl)
+    names.get("_KL_MEMOIZE", {}).update(names.get("_KL_REGISTRY", {}))
 
 
 def too_many_traces() -> type[Exception]:

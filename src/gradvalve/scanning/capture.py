@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from gradvalve import trees
 from gradvalve._torch import features, steps
 from gradvalve._torch.compiling import constant_to_dynamo, tracing_backends
+from gradvalve._torch.dynamo import graph_break
 from gradvalve._torch.operators import operator
 from gradvalve._torch.tensors import random_state_restored
 from gradvalve.engine import scaling, tracing
@@ -32,6 +33,9 @@ from gradvalve.scanning.step_graph import MOST_TRACES, TOO_MANY_TRACES, StepGrap
 _MASKS_IN_STEP = (
     "gv.where and gv.respect_masks cannot be in it. Write torch.where there and wrap the loss in gv.respect_masks, "
     'or use gv.branch, or call the scan inside torch.compile(backend="gradvalve")'
+)
+_PYTHON_DRAWS = (
+    "Python's random module would give every step the same number. Draw with torch.rand or the like"
 )
 
 
@@ -54,11 +58,14 @@ def _end(
 
 
 def _traced_step(arguments: Arguments, x: list[Tensor], encoded: tuple[Any, ...]) -> tuple[Any, Any]:
+    steps.fill_kl_cache()
     size = len(init := only_tensors(arguments.init))
-    begun = _begin(init, x)
+    begun, draws = _begin(init, x), steps.python_draws()
     state, y = arguments.call(
         with_tensors(arguments.init, begun[:size]), with_tensors(arguments.xs, begun[size:])
     )
+    if steps.python_draws() > draws:
+        graph_break(_PYTHON_DRAWS)
     _refuse_changed_numbers(arguments.init, state)
     leaves, rebuild_y = output_leaves(y)
     results = _end(only_tensors(state + leaves), *encoded)
@@ -167,14 +174,15 @@ def captured(arguments: Arguments) -> Captured | None:
     init = [_example(leaf) for leaf in arguments.init]
     xs = [None if leaf is None else _example(leaf[:1]) for leaf in arguments.xs]
     try:
-        with steps.recompile_limit(MOST_TRACES):
+        with steps.capturing(MOST_TRACES):
             run = _capture_for(_code_of(arguments.step))
             example = run(arguments.step, arguments.rebuild_state(init), arguments.rebuild_x(xs))
     except steps.too_many_traces():
         raise refusal(TOO_MANY_TRACES) from None
     except steps.tracing_errors() as error:
         _raise_own_error(arguments, init, xs)
-        raise refusal(steps.reason_of(error).replace(NEEDS_OUR_BACKEND, _MASKS_IN_STEP)) from error
+        reason = _PYTHON_DRAWS if _PYTHON_DRAWS in str(error) else steps.reason_of(error)
+        raise refusal(reason.replace(NEEDS_OUR_BACKEND, _MASKS_IN_STEP)) from error
     if example is None:
         return None
     step, values = vars(_handed).pop("step")

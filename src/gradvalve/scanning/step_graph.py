@@ -28,6 +28,7 @@ class StepGraph:
     Attributes:
         results: Dynamo's stand-ins for the last state and the stacked outputs.
         has_own_operators: Whether hooks or other operators of gradvalve lie inside it.
+        has_custom_backward: Whether a Function or a tensor's hook does. Dynamo traces those without grad.
         programs: What compiled/ has made of it, by the shapes that it was for.
     """
 
@@ -36,7 +37,10 @@ class StepGraph:
     ) -> None:
         """`numbers` are the positions of the captured floats that arrive as tensors."""
         self._module, self.results, self._numbers = module, results, numbers
-        self.has_own_operators = any(_name_of(node).startswith("gradvalve.") for node in module.graph.nodes)
+        graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+        names = {_name_of(node) for graph in graphs for node in graph.nodes}
+        self.has_own_operators = any(name.startswith("gradvalve.") for name in names)
+        self.has_custom_backward = not names.isdisjoint(("autograd_function_apply", "register_hook"))
         self.programs: dict[Any, Any] = {}
         # Dynamo guards on autocast, but leaves it out of the graph.
         kinds = [kind for kind in devices if torch.amp.is_autocast_available(kind)]
@@ -82,6 +86,7 @@ def _rewritten(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> f
     numbers = [node for node in inside if _is_python_float(node)]
     inside = [node for node in inside if node not in numbers]
     results: Any = end.args[0]
+    _refuse_hooks_on_the_state(begin)
     step, captured = _step_between(body, begin, inside, results)
 
     examples = [node.meta.get("example_value") for node in nodes]
@@ -104,6 +109,16 @@ def _rewritten(body: fx.GraphModule, loop: Callable[..., Sequence[Tensor]]) -> f
     return fx.GraphModule(body, graph)
 
 
+def _refuse_hooks_on_the_state(begin: fx.Node) -> None:
+    """In the plain loop such a hook also acts on the gradient of an earlier output that is the same tensor."""
+    state: Any = begin.args[0]
+    leaves: list[Any] = list(begin.users)
+    for leaf in leaves:
+        hooks = [node for node in leaf.users if _name_of(node) == "register_hook" and node.args[0] is leaf]
+        if hooks and leaf.args[1] < len(state):
+            raise refusal("it calls register_hook on the state that it receives. Pass state_grad= instead")
+
+
 def _is_python_float(node: fx.Node) -> bool:
     """Dynamo passes a float that has changed between calls as a 0-d tensor, and calls `item` on it."""
     if node.op != "call_method" or node.target != "item" or node.all_input_nodes[0].op != "placeholder":
@@ -124,8 +139,15 @@ def _step_between(
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate([begin, *captured])}
     for node in [*(node for node in outside if node.op == "get_attr"), *inside]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        if _name_of(node) == "tag_activation_checkpoint":
+            copies[node].target, copies[node].kwargs = _without_checkpoint, {}
     graph.output([copies[node] for node in results])
     return fx.GraphModule(body, graph), captured
+
+
+def _without_checkpoint(module: fx.GraphModule, *arguments: Any) -> Any:
+    """The compiled loop chooses for itself what to save, and a traced checkpoint fails on dropout."""
+    return module(*arguments)
 
 
 def _marker(nodes: list[fx.Node], name: str) -> fx.Node:

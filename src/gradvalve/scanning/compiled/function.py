@@ -95,6 +95,11 @@ class _Call:
     ) -> Any:
         """The backward pass by the plain loop, which `create_graph`, vmap and the tracking of masks can follow."""
         create_graph = torch.is_grad_enabled()
+        if create_graph and self._step.has_custom_backward:
+            raise refusal(
+                "create_graph=True needs the derivative of the backward of an autograd.Function or a "
+                "register_hook in it, which a trace does not keep"
+            )
         with autograd_restored():
             # Aliases, so that the graph ends here even if one input was computed from another.
             aliases = [
