@@ -112,7 +112,7 @@ def _copies(leaves: Leaves) -> Leaves:
         if not isinstance(leaf, Tensor):
             copies.append(leaf)
             continue
-        earlier = [copy for other, copy in zip(leaves, copies, strict=False) if other is leaf]
+        earlier = [copy for i, copy in enumerate(copies) if leaves[i] is leaf]
         copies.append(earlier[0] if earlier else leaf.clone())
     return copies
 

@@ -40,7 +40,10 @@ class Forward:
         ready = {*traced.rows, *self._drawn, *self._early}
         outputs = traced.results[len(traced.state) :] + [x for x in self._saved if x not in ready]
         outputs += self._counts.nodes + ([] if can_draw_first else _tensors_of(draws))
-        effects = [node for node in checks if node in graph.varying]
+        # Inductor may drop the check of a factorisation, so the loop returns each step's status.
+        self._factorisations = [x for x in checks if x in graph.varying and "linalg" in graphs.kind(x)]
+        outputs += [node.all_input_nodes[0] for node in self._factorisations]
+        effects = [node for node in checks if node in graph.varying and node not in self._factorisations]
         carries, public = traced.results[: len(traced.state)], len(traced.results) - len(traced.state)
         self._loop = Loop(graph, traced.state, carries, outputs, ready, effects=effects, public=public)
         self._loop.uses_inductor = uses_inductor and can_draw_first
@@ -70,6 +73,10 @@ class Forward:
         last, outputs = self._loop.run(state, stacks, constants, steps)
         size = len(self._traced.results) - len(state)
         stacks.update(zip(self._loop.outputs[size:], outputs[size:], strict=True))
+        for check in self._factorisations:
+            status = stacks[source := check.all_input_nodes[0]]
+            for failed in status[status[..., None].flatten(1).any(1)][:1]:
+                batched.apply(check, {source: failed})
         if counts:
             self._counts.add(stacks, constants, descending=False)
         return last, outputs[:size], [stacks[node] for node in self._saved]
