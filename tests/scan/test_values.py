@@ -419,3 +419,10 @@ def test_a_world_model_with_sampled_latents(scan):
     init, xs = (doubles(3, 4), doubles(3, 2)), doubles(5, 3, 8)
     with mock.patch.dict(torch.distributions.kl._KL_MEMOIZE, clear=True):
         assert_like_the_loop(scan, step, init, xs, [xs, *cell.parameters()], reset=torch.rand(5, 3) < 0.3)
+
+
+@ways("plain", "traced")
+def test_a_truncation_before_the_last_step_leaves_a_reset_state_without_a_gradient(scan):
+    init, xs = doubles(2), doubles(3, 2)
+    state, _ = scan(lambda h, x: (h * x, None), init, xs, reset=torch.rand(3, 2) < 0.5, truncate=2)
+    assert torch.autograd.grad(state.sum(), [init, xs], allow_unused=True)[0] is None

@@ -24,6 +24,7 @@ class Passes:
     def __init__(self, program: Program, job: Job, hook: Hook, sizes: tuple[int, int]) -> None:
         self._program, self._hook, self._sizes = program, hook, sizes
         self._options, self._rules, self._scale = job.options, job.rules, job.scale
+        self._has_reset = job.reset is not None
         self._random_states: list[
             private.RandomState
         ] = []  # At the start of each segment, if the step draws.
@@ -137,6 +138,9 @@ class Passes:
             self._python_rule(first, needs, present) if is_ruled and rules is None else None,
         )
         gradients.state = [g if need else None for g, need in zip(state, self._needs[earliest], strict=True)]
+        if self._has_reset and earliest == self._options.length - 1:
+            # No reset follows the last step, so it sends `init` nothing, which is not the same as zeros.
+            to_constants[len(constants) - len(first) :] = [None] * len(first)
         gradients.add(earliest, stop, to_rows, to_constants)
         return earliest
 
