@@ -24,6 +24,7 @@ class Passes:
     def __init__(self, program: Program, job: Job, hook: Hook, sizes: tuple[int, int]) -> None:
         self._program, self._hook, self._sizes = program, hook, sizes
         self._options, self._rules, self._scale = job.options, job.rules, job.scale
+        self._has_reset = job.reset is not None
         self._random_states: list[
             private.RandomState
         ] = []  # At the start of each segment, if the step draws.
@@ -101,7 +102,7 @@ class Passes:
                         ]
                 while stop > start and any(x is not None for x in (*gradients.state, *arriving[size:])):
                     stop = self._run(start, stop, gradients, arriving[size:], inputs, saved)
-        return [*gradients.state, *gradients.of_rows(), *gradients.constants]
+        return _unshared([*gradients.state, *gradients.of_rows(), *gradients.constants])
 
     def _run(
         self,
@@ -137,6 +138,9 @@ class Passes:
             self._python_rule(first, needs, present) if is_ruled and rules is None else None,
         )
         gradients.state = [g if need else None for g, need in zip(state, self._needs[earliest], strict=True)]
+        if self._has_reset and earliest == self._options.length - 1:
+            # No reset follows the last step, so it sends `init` nothing, which is not the same as zeros.
+            to_constants[len(constants) - len(first) :] = [None] * len(first)
         gradients.add(earliest, stop, to_rows, to_constants)
         return earliest
 
@@ -199,6 +203,17 @@ class _Gradients:
 
     def of_rows(self) -> Gradients:
         return self._to_rows
+
+
+def _unshared(gradients: Gradients) -> Gradients:
+    """Equal gradients are computed once. Autograd would keep two views of one as `.grad`, and add to it twice."""
+    seen: set[int] = set()
+    for i, gradient in enumerate(gradients):
+        if gradient is not None:
+            if (address := gradient.untyped_storage().data_ptr()) in seen:
+                gradients[i] = gradient.clone()
+            seen.add(address)
+    return gradients
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
