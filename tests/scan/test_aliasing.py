@@ -1,6 +1,7 @@
 """Writes in place, and tensors that share memory or are given twice."""
 
 import contextlib
+import random
 
 import pytest
 import torch
@@ -80,3 +81,23 @@ def test_lazy_conjugation_and_negation(scan):
 
     scalar, vector = (torch.randn(shape, dtype=torch.complex128, requires_grad=True) for shape in ((), (3,)))
     assert_like_the_loop(scan, step, doubles(3), doubles(4, 3), [scalar, vector])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("change", ["generator", "python", "output", "weight", "mode"])
+def test_a_checkpoint_that_would_compute_other_values_is_refused(change):
+    generator, numbers = torch.Generator().manual_seed(0), random.Random(0)
+    weight, dropout = doubles(3, 3), torch.nn.Dropout()
+
+    def step(h, x):
+        noise = torch.rand(3, generator=generator) if change in ("generator", "output") else 0
+        y = h.sin() * (1 + noise)
+        noise = numbers.random() if change == "python" else 0 if change == "output" else noise
+        return (h @ weight * (1 + noise) + dropout(x.detach())).tanh(), y
+
+    state, ys = gv.scan(step, doubles(2, 3), doubles(6, 2, 3), checkpoint=3)
+    if change == "weight":
+        weight.data.mul_(2)
+    dropout.train(change != "mode")
+    with pytest.raises(RuntimeError, match="again and got other values"):
+        (state.sum() + ys.sum()).backward()

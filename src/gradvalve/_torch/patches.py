@@ -10,6 +10,7 @@ Patches that follow from importing gradvalve:
 Patches that follow from a call of the user's:
     allow_rnn_subclass   Dynamo's `wrap_module`, from the first gv.nn layer on, so that it accepts those layers
     _turn_hook_guards_on Dynamo's `skip_nnmodule_hook_guards` option, from the first `hook_module` on
+    fill_kl_cache        the cache of `kl_divergence`, with the registered pairs, when a scan's step is traced
     run_first            the order of a tensor-parallel module's forward hooks
     install              one optimizer's hook tables, and its `__reduce_ex__` so that copies keep the hooks
     wrap_step            one optimizer's `step`, to undo a step that raises

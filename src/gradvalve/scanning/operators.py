@@ -46,7 +46,8 @@ def run(step: StepGraph, *arguments: Any, hides_nan: bool = False) -> Sequence[T
         return _run_now(step, *arguments)
     # A tensor that is given twice is one operand, since a rule must see one gradient for it.
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    slots = [list(tensors).index(id(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
+    positions = {key: i for i, key in enumerate(tensors)}
+    slots = [positions[id(leaf)] for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
     shapes = [(result.shape, result.dtype, result.device) for result in step.results]
     # Inductor's disk cache knows the operator by its arguments, so they must tell the shapes of its results.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gradvalve._torch.tensors import transforms_active, version
+from gradvalve._torch.tensors import transforms_active
+from gradvalve.scanning.recomputing import Recomputation, versions
 
 Leaves = list[Any]  # Of a tree, in order. Not all of them are tensors.
 Step = Callable[[Leaves, Leaves], tuple[Leaves, Leaves]]
@@ -71,23 +72,22 @@ def run(
         state, outputs = steps(0, length, init)
         return state, _joined(torch.stack, outputs[::direction])
 
-    given = [] if torch.compiler.is_compiling() else [*init, *xs, reset]
-    versions = _versions(given)
+    guard = None if torch.compiler.is_compiling() else Recomputation([*init, *xs, reset])
 
     def segment(start: int, stop: int, _: Leaves, *state: Any) -> tuple[Leaves, Leaves]:
-        if _versions(given) != versions:
-            raise RuntimeError(
-                "scan's init, xs or reset has been modified in place, but checkpoint= needs it to compute the "
-                "steps again. Modify it after the backward pass, or give scan a clone."
-            )
+        if guard is not None:
+            guard.check_arguments()
         last, outputs = steps(start, stop, list(state))
-        return last, _joined(torch.stack, outputs[::direction])
+        part = _joined(torch.stack, outputs[::direction])
+        if guard is not None:
+            guard.check_results(start, last + part)
+        return last, part
 
     state, parts = init, []
     for start in range(0, length, options.checkpoint):
         stop = min(start + options.checkpoint, length)
         # `xs` is passed only so that the random state of its devices is saved.
-        state, part = checkpoint(segment, start, stop, xs, *state, use_reentrant=False)
+        state, part = checkpoint(segment, start, stop, xs, *state, use_reentrant=False, early_stop=False)
         parts.append(part)
     return state, _joined(torch.cat, parts[::direction])
 
@@ -101,12 +101,15 @@ def _on_copies(step: Step, state: Leaves, x: Leaves) -> tuple[Leaves, Leaves, bo
             state, x = _copies(state), _copies(x)
     else:
         state, x = _copies(state), _copies(x)
-    before = _versions(given := state + x)
-    return *step(state, x), _versions(given) != before
+    before = versions(given := state + x)
+    return *step(state, x), versions(given) != before
 
 
 def _copies(leaves: Leaves) -> Leaves:
     """A repeated tensor has one copy, so that a hook in the step still sees one gradient for it."""
+    if not torch.compiler.is_dynamo_compiling():  # `id` would make Dynamo guard on these very tensors.
+        by_id = {id(leaf): leaf.clone() for leaf in leaves if isinstance(leaf, Tensor)}
+        return [by_id.get(id(leaf), leaf) for leaf in leaves]
     copies: Leaves = []
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
@@ -115,10 +118,6 @@ def _copies(leaves: Leaves) -> Leaves:
         earlier = [copy for i, copy in enumerate(copies) if leaves[i] is leaf]
         copies.append(earlier[0] if earlier else leaf.clone())
     return copies
-
-
-def _versions(leaves: Leaves) -> list[int]:
-    return [version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def restarted(flags: Tensor, init: Leaves, state: Leaves) -> Leaves:
