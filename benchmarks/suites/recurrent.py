@@ -5,7 +5,8 @@ Forward plus backward, with gradients for the input and every weight, in float32
 
 "Products alone" is the time that the pass's multiplications would take at the best rate that a large matrix
 product reached in this run, in MKL or oneDNN. It is a yardstick, not a strict bound: our own products can
-be faster than theirs. In the AVX2 rows the peer keeps its widest instructions.
+be faster than theirs. A processor with AVX-512 also gets rows for our AVX2 build, in which the peer keeps its
+widest instructions.
 
 The peer allocates its workspace at every pass, and part of its time goes to faulting those pages in. In the
 "memory kept" rows glibc's allocator is told never to give memory back, which is the peer's best case.
