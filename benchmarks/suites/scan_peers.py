@@ -1,7 +1,7 @@
 """Scan beside JAX.
 
-The same cell, clip and gradients as in the suite on `scan`, under `jax.jit` with `lax.scan`, on all cores. JAX's inputs are already
-its own arrays, and its compilation is not counted.
+The same cell, clip and gradients as in the suite on `scan`, under `jax.jit` with `lax.scan`, on all cores.
+JAX's inputs are already its own arrays, and its compilation is not counted.
 """
 
 import jax
