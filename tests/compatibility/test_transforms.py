@@ -217,7 +217,9 @@ SHARING = {
 
 
 @pytest.mark.parametrize("name", SHARING)
-@pytest.mark.parametrize("wrap", WRAPPERS[:2])
+@pytest.mark.parametrize(
+    "wrap", [WRAPPERS[0], pytest.param(compiled("aot_eager"), id="aot_eager", marks=pytest.mark.heavy)]
+)
 def test_a_tensor_that_the_samples_share_is_ruled_sample_by_sample(name, wrap):
     def loss(w, x):
         return torch.dot(*SHARING[name](w, x))

@@ -177,7 +177,9 @@ def test_a_right_backward_is_not_reported(name):
     assert name == "half inside" or not [note for note in report.notes if "Custom" in note]
 
 
-@pytest.mark.parametrize("name", DELIBERATE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (i % 2)) for i, name in enumerate(DELIBERATE)]
+)
 def test_a_deliberate_one_is_a_note(name):
     report = report_on(*DELIBERATE[name])
     assert not report.findings, report

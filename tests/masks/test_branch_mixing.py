@@ -119,7 +119,7 @@ def test_compiled(name, condition):
     assert_close(slope(compiled(ours), x), slope(stock, x))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(i, marks=[pytest.mark.heavy] * (i >= 16)) for i in range(40)])
+@pytest.mark.parametrize("seed", [pytest.param(i, marks=[pytest.mark.heavy] * (i >= 8)) for i in range(40)])
 def test_random_compositions_on_both_sides(seed):
     chooser = random.Random(seed)
 

@@ -62,7 +62,7 @@ def test_sizes_beyond_one_block_or_chunk(isa, inputs, hidden, steps, batch):
 
 @pytest.mark.parametrize("grid", [(2, 1), (1, 2), (3, 1), (2, 3)])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dim", [None, -1])
+@pytest.mark.parametrize("dim", [pytest.param(None, marks=pytest.mark.heavy), -1])
 def test_every_arrangement_of_threads(monkeypatch, grid, kind, dim):
     monkeypatch.setattr(recurrent, "_grid", lambda threads, *sizes: grid if threads > 1 else (1, 1))
     with kernels.forced("cpu"), threads(2):

@@ -205,7 +205,7 @@ def spiky_gradients(weights, step):
 
 @pytest.mark.parametrize("name", ADAPTIVE)
 @pytest.mark.parametrize("place", ["grads", "updates", "chain"])
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float64, marks=pytest.mark.heavy), torch.float32])
 def test_adaptive_rules_follow_their_formulas(name, place, dtype):
     make, make_oracle = ADAPTIVE[name]
     weights = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in [(4,), (3, 2, 2), (), (2, 5)]]
