@@ -201,6 +201,26 @@ def test_the_native_loop_on_every_instruction_set_and_several_threads(scan, dtyp
         torch.set_num_threads(threads)
 
 
+@ways("compiled")
+def test_more_threads_in_a_later_backward_pass(scan):
+    """With as many threads as processors, Inductor leaves their number open but sizes its partial sums by it."""
+    init, xs, threads = doubles(400, 300), doubles(2, 400, 300), torch.get_num_threads()
+
+    def step(h, x):
+        return h / h.square().mean() + x, None
+
+    (expected,) = torch.autograd.grad(loop(step, init, xs)[0].sum(), init)
+    try:
+        torch.set_num_threads(2)
+        with mock.patch("os.cpu_count", return_value=2):
+            loss = scan(step, init, xs)[0].sum()
+            for count in (2, 8):
+                torch.set_num_threads(count)
+                assert_close(torch.autograd.grad(loss, init, retain_graph=True)[0], expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_inside_torch_compile_python_floats_may_change():
     def model(x, rate, limit, scan=gv.scan, rule=gv.ClipValue):
         return scan(

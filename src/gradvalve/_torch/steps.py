@@ -148,6 +148,8 @@ def compiled(module: fx.GraphModule, examples: list[Tensor]) -> Callable[[list[T
         "alignment_asserts": False,
         "triton.cudagraphs": False,
         "freezing": False,
+        # Or a reduction may run on more threads than it has partial sums for, once their number is raised.
+        "cpp.threads": torch.get_num_threads(),
     }
     with (
         torch.no_grad(),
