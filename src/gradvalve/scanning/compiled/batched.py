@@ -20,7 +20,19 @@ def is_row_product(graph: Graph, node: Node) -> bool:
 
 
 def can_batch(graph: Graph, node: Node) -> bool:
-    return is_row_product(graph, node) or (is_cheap(node) and not _promotes_by_rank(graph, node))
+    if is_row_product(graph, node):
+        beta: Any = node.kwargs.get("beta")
+        return beta != 0  # With 0, `addmm` ignores a NaN in the addend, but not under vmap.
+    return is_cheap(node) and not _promotes_by_rank(graph, node) and not _vmap_mishandles(graph, node)
+
+
+def _vmap_mishandles(graph: Graph, node: Node) -> bool:
+    if kind(node) in ("aten.roll", "aten.flip"):  # It would roll a stack of 0-d tensors along time.
+        return value(node).ndim == 0
+    if kind(node) == "aten.native_layer_norm":  # A stack of weights would promote the result to their dtype.
+        x, *weights = node.all_input_nodes
+        return any(w in graph.varying and value(w).dtype != value(x).dtype for w in weights)
+    return node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
 
 
 def _promotes_by_rank(graph: Graph, node: Node) -> bool:

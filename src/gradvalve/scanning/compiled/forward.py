@@ -8,9 +8,12 @@ from torch import Tensor
 
 from gradvalve.scanning.compiled import batched, graphs
 from gradvalve.scanning.compiled.counts import Counts
-from gradvalve.scanning.compiled.graphs import Node, ancestors, is_cheap, is_draw, is_opaque, value
+from gradvalve.scanning.compiled.graphs import Node, ancestors, is_cheap, is_draw, is_opaque, kind, value
 from gradvalve.scanning.compiled.loop import Loop
 from gradvalve.scanning.compiled.tracing import Traced
+
+# These compute new numbers, where `max` or `gather` picks from those that it is given.
+_MIXING = graphs.PRODUCTS | graphs.names("bmm baddbmm mv addmv dot convolution")
 
 
 class Forward:
@@ -41,7 +44,7 @@ class Forward:
         outputs = traced.results[len(traced.state) :] + [x for x in self._saved if x not in ready]
         outputs += self._counts.nodes + ([] if can_draw_first else _tensors_of(draws))
         # Inductor may drop the check of a factorisation, so the loop returns each step's status.
-        self._factorisations = [x for x in checks if x in graph.varying and "linalg" in graphs.kind(x)]
+        self._factorisations = [x for x in checks if x in graph.varying and "linalg" in kind(x)]
         outputs += [node.all_input_nodes[0] for node in self._factorisations]
         effects = [node for node in checks if node in graph.varying and node not in self._factorisations]
         carries, public = traced.results[: len(traced.state)], len(traced.results) - len(traced.state)
@@ -84,15 +87,21 @@ class Forward:
 
 def _saved(traced: Traced, own: set[Node], draws: list[Node]) -> list[Node]:
     graph = traced.graph
-    costly = {
-        node
-        for node in own & graph.varying
-        if node.op != "placeholder" and not is_cheap(node) and isinstance(value(node), Tensor)
-    }
-    roots = [*traced.gradients, *graph.counts]
-    read = {source for node in ancestors(roots, costly) for source in node.all_input_nodes}
+    tensors = {x for x in own & graph.varying if x.op != "placeholder" and isinstance(value(x), Tensor)}
+    costly = {node for node in tensors if not is_cheap(node)}
+    # A result such as that of `max` or `topk` may be compared with the tensor that it was picked from. Computed again
+    # by another kernel, that tensor could differ in its last bit, so it is saved too.
+    mixed = {node for node in costly if kind(node) in _MIXING}
+    picked = [x for x in _read(traced, costly) - {*_tensors_of(draws)} if value(x).is_floating_point()]
+    exact = {node for node in ancestors(picked, mixed) & tensors if kind(node) not in graphs.VIEWS}
     # All the state and all the draws, from which any other variant of the backward pass can compute what it needs.
-    return graph.ordered({*traced.state, *_tensors_of(draws), *(read & costly)})
+    return graph.ordered({*traced.state, *_tensors_of(draws), *_read(traced, costly | exact)})
+
+
+def _read(traced: Traced, available: set[Node]) -> set[Node]:
+    """Which of these nodes the backward pass reads, if it computes all others again."""
+    computed = ancestors([*traced.gradients, *traced.graph.counts], available)
+    return available & {source for node in computed for source in node.all_input_nodes}
 
 
 def _tensors_of(nodes: list[Node]) -> list[Node]:

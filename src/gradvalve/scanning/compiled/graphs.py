@@ -1,6 +1,8 @@
 """Tidies a traced graph of ATen operations, tells its nodes apart, and makes modules of parts of it."""
 
+import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,7 +29,7 @@ VIEWS = names(
 # With the element-wise ones, the operations that are cheaper to run again than to save, and that vmap can batch.
 _CHEAP = VIEWS | names(
     """
-    clone _to_copy cat stack sum mean amax amin var var_mean flip roll slice_backward select_backward
+    clone _to_copy cat stack sum mean var var_mean flip roll slice_backward select_backward
     linalg_vector_norm native_layer_norm _softmax _log_softmax embedding
     """
 )
@@ -75,6 +77,8 @@ def is_check(node: Node) -> bool:
 def is_cheap(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_cheap(node.all_input_nodes[0])
+    if kind(node) == "aten.linalg_vector_norm" and math.isinf(steps.named_arguments(node)["ord"]):
+        return False  # A maximum is saved, since the backward pass looks for the element that equals it.
     is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and kind(node).startswith(
         "aten."
     )
@@ -108,10 +112,12 @@ class Graph:
         placeholders = iter(graph.find_nodes(op="placeholder"))
         self.inputs = [list(itertools.islice(placeholders, size)) for size in sizes]
         self.counts = [node for node in graph.nodes if kind(node) == "gradvalve.record"]
+        is_backward = False
         for node in list(graph.nodes):
+            is_backward |= node.target is end_of_forward
             _refuse_writes(node)
             with graph.inserting_before(node):
-                _simplify(graph, node)
+                _simplify(graph, node, is_backward)
         self.keys = self._merge_equal_nodes()
         self.nodes: list[Node] = [node for node in graph.nodes if node.op != "output"]
         self.forward = list(itertools.takewhile(lambda node: node.target is not end_of_forward, self.nodes))
@@ -181,7 +187,7 @@ def _refuse_writes(node: Node) -> None:
         )
 
 
-def _simplify(graph: fx.Graph, node: Node) -> None:
+def _simplify(graph: fx.Graph, node: Node, is_backward: bool) -> None:
     name, result = kind(node), value(node)
     source: Any = node.args[0] if node.args else None
     if name in _NO_OPS or (name == "aten.clone" and _layout(value(source)) == _layout(result)):
@@ -194,13 +200,16 @@ def _simplify(graph: fx.Graph, node: Node) -> None:
     ):
         node.update_arg(0, _blank(graph, value(source)))
     elif name.startswith("aten.as_strided"):
-        if value(source).storage_offset() or not steps.is_dense(value(source)):
+        if value(source).storage_offset() or not steps.is_dense(value(source)) or _reaches_beyond(node):
             raise refusal("it calls as_strided on a view")
         node.update_arg(0, laid_out(graph, source, value(source)))
+    elif name in ("aten.native_batch_norm_backward", "aten.native_group_norm_backward"):
+        _widen_statistics(graph, node)
     elif name == "gradvalve.record":  # Its result is a 1 that only keeps it in the graph.
         options = {"dtype": result.dtype, "device": result.device}
         node.replace_all_uses_with(_call(graph, result, aten.ones.default, ([],), options))
-    elif node.target is aten.mul.Tensor and _is_outer_product(node):
+    elif is_backward and node.target is aten.mul.Tensor and _is_outer_product(node):
+        # Not in the forward pass, where a multiplication must keep the digits that TF32 would drop from `mm`.
         other: Any = node.args[1]
         row = _call(graph, value(other)[None], aten.unsqueeze.default, (other, 0))
         node.target, node.args = aten.mm.default, (source, row)
@@ -209,6 +218,23 @@ def _simplify(graph: fx.Graph, node: Node) -> None:
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     """A clone also resolves a lazy conjugation or negation, which Inductor's kernels would not see."""
     return tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def _widen_statistics(graph: fx.Graph, node: Node) -> None:
+    """On a CPU the mean and deviation are traced and saved in the input's dtype, but the kernel needs the weight's."""
+    given = {name: x for name, x in steps.named_arguments(node).items() if isinstance(x, Node)}
+    dtype = functools.reduce(torch.promote_types, (value(x).dtype for x in given.values()))
+    for source in (given.get(name) for name in ("mean", "rstd", "save_mean", "save_invstd")):
+        if source is not None and value(source).dtype != dtype:
+            wider = _call(graph, value(source).to(dtype), aten._to_copy.default, (source,), {"dtype": dtype})
+            node.replace_input_with(source, wider)
+
+
+def _reaches_beyond(node: Node) -> bool:
+    """Whether `as_strided` addresses memory after the end of its argument, which a copy of that would lack."""
+    given = steps.named_arguments(node)
+    last = sum((size - 1) * stride for size, stride in zip(given["size"], given["stride"], strict=True))
+    return 0 not in given["size"] and (given["storage_offset"] or 0) + last >= value(given["self"]).numel()
 
 
 def _is_outer_product(node: Node) -> bool:

@@ -58,15 +58,16 @@ class Totals:
         if kind(node) == "aten.div":
             return varies == [True, False] and not node.kwargs
         if kind(node) in ("aten.add", "aten.sub"):
-            return varies == [True, True]
+            # The sum of a boolean term would not fit its dtype.
+            return varies == [True, True] and len({value(x).dtype for x in node.all_input_nodes}) == 1
         is_floating = isinstance(value(node), Tensor) and value(node).is_floating_point()
         return kind(node) in _LINEAR and is_floating and self._graph.varying.issuperset(node.all_input_nodes)
 
     def run(self, sums: batched.Values, stacks: batched.Values, constants: batched.Values) -> batched.Values:
-        totals = {**constants, **sums}
+        totals = {**sums, **constants}  # A constant that is also a term is still itself as a factor.
         for node in self._nodes:
             totals[node] = _product(node, stacks) if node in self._products else batched.apply(node, totals)
-        return totals
+        return totals | sums
 
 
 def _untransposed(node: Any) -> Node:
