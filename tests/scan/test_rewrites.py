@@ -122,3 +122,15 @@ def test_a_broadcast_multiplication_in_the_forward_pass_is_no_matrix_product(sca
 def test_as_strided_beyond_the_end_of_a_view_is_refused(scan):
     with pytest.raises(RuntimeError, match="as_strided on a view"):
         scan(lambda h, _: ((2 * h)[:1].as_strided((3, 4), (4, 1)), None), torch.ones(3, 4), length=2)
+
+
+@ways("traced")
+def test_as_strided_with_an_offset_needs_a_clone_of_a_captured_tensor(scan):
+    weight, init = doubles(20)[5:], doubles(4)
+    with pytest.raises(RuntimeError, match="Call it on a clone"):
+        scan(lambda h, _: (h * weight.view(3, 5).as_strided((4,), (1,), 6), h), init, length=2)
+
+    def step(h, _):
+        return h * weight.clone().as_strided((4,), (1,), 6) + weight.as_strided((4,), (2,)), h
+
+    assert_like_the_loop(scan, step, init, None, [init, weight], length=3)

@@ -112,6 +112,7 @@ class Graph:
         placeholders = iter(graph.find_nodes(op="placeholder"))
         self.inputs = [list(itertools.islice(placeholders, size)) for size in sizes]
         self.counts = [node for node in graph.nodes if kind(node) == "gradvalve.record"]
+        _refuse_offsets_into(self.inputs[2])
         is_backward = False
         for node in list(graph.nodes):
             is_backward |= node.target is end_of_forward
@@ -185,6 +186,19 @@ def _refuse_writes(node: Node) -> None:
             "it writes to a tensor that it captures, as batch normalisation does in training. Carry that tensor "
             "in the state"
         )
+
+
+def _refuse_offsets_into(captured: list[Node]) -> None:
+    """`as_strided` counts its offset from the start of the storage, and a trace forgets where a tensor lies in that."""
+    pending = list(captured)
+    while pending:
+        for node in pending.pop().users:
+            if kind(node) == "aten.as_strided" and steps.named_arguments(node)["storage_offset"] is not None:
+                raise refusal(
+                    "it calls as_strided with an offset on a tensor that it captures. Call it on a clone"
+                )
+            if kind(node) in VIEWS | _NO_OPS | names("view"):
+                pending.append(node)
 
 
 def _simplify(graph: fx.Graph, node: Node, is_backward: bool) -> None:
