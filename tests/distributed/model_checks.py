@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradvalve as gv
@@ -55,6 +56,8 @@ def fsdp(model, mesh=None):
 def tensor_parallel(model, mesh=None, use_local_output=False):
     """The middle of the model gets a DTensor."""
     plan = {"first": ColwiseParallel(use_local_output=use_local_output), "last": RowwiseParallel()}
+    if hasattr(model.middle, "layer"):  # The scan's step, whose state is sharded.
+        plan["middle.layer"] = ColwiseParallel(input_layouts=Shard(-1), use_local_output=False)
     return parallelize_module(model, meshes()[0] if mesh is None else mesh, plan), accumulate
 
 
