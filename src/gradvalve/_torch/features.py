@@ -210,7 +210,7 @@ COMPILED_SCAN = Feature(
     "scan with compile=True or inside torch.compile",
     """
     _higher_order_ops.wrap:dynamo_bypassing_wrapper _inductor.compile_fx:compile_fx_inner _functorch.config:patch
-    _subclasses.fake_tensor.FakeTensorMode _guards.tracing _ops.OpOverload _C._DisableAutocast
+    _subclasses.fake_tensor.FakeTensorMode _guards.tracing _ops.OpOverload _C._DisableAutocast ops.aten._to_copy
     """,
     needs=(TRACING, RECURRENT),
 )

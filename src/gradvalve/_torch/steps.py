@@ -15,6 +15,7 @@ from gradvalve._torch.compiling import constant_to_dynamo
 
 Result = TypeVar("Result")
 
+CAST = torch.ops.aten._to_copy.default
 # Operations that need their input's strides to suit, where `reshape` would copy.
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 # A step may draw random numbers, so a compiler must not run the loop twice or merge two. It also allocates memory.

@@ -240,7 +240,7 @@ def _widen_statistics(graph: fx.Graph, node: Node) -> None:
     dtype = functools.reduce(torch.promote_types, (value(x).dtype for x in given.values()))
     for source in (given.get(name) for name in ("mean", "rstd", "save_mean", "save_invstd")):
         if source is not None and value(source).dtype != dtype:
-            wider = _call(graph, value(source).to(dtype), aten._to_copy.default, (source,), {"dtype": dtype})
+            wider = _call(graph, value(source).to(dtype), steps.CAST, (source,), {"dtype": dtype})
             node.replace_input_with(source, wider)
 
 
