@@ -19,7 +19,6 @@ from gradvalve.kernels.selection import backend
 
 # The reference kernel needs several temporaries as large as its input, so it gets this much at a time.
 _REFERENCE_BATCH = 2**24
-_CPU = torch.device("cpu")
 _is_cpu = operator.attrgetter("is_cpu")
 
 
@@ -36,9 +35,11 @@ def evaluate(program: list[Op], dtypes: list[torch.dtype]) -> list[Tensor]:
 def bind_one(op: Op, like: Sequence[Tensor]) -> cpu.OneOperation | None:
     """A shortcut for one reporting operation on tensors like these, if it has one."""
     is_simple = op.report is not None and set(map(type, op.scalars)) == {float}
-    if not (is_simple and all(map(_is_cpu, like))) or operations_are_traced() or backend(_CPU) != "cpu":
-        return None
-    return cpu.bind_one(op, like)
+    return (
+        cpu.bind_one(op, like)
+        if is_simple and all(map(_is_cpu, like)) and _fast_kernel(like) is cpu
+        else None
+    )
 
 
 def dry_run_norms(program: list[Op], ord: float) -> Tensor | None:
@@ -62,7 +63,7 @@ def dry_run_unit_norms(program: list[Op]) -> Tensor | None:
     return launch.unit_norms() if launch else None
 
 
-def _fast_kernel(sources: list[Tensor]) -> Any:
+def _fast_kernel(sources: Sequence[Tensor]) -> Any:
     """The kernel of the first accelerator among the tensors' devices, or else the CPU's."""
     if torch.compiler.is_compiling():
         return None

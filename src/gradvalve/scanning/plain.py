@@ -51,7 +51,7 @@ def run(
             return first
         if resets is not None:
             state = restarted(resets[count], init, state)
-        if options.truncate is not None and options.is_cut(count):
+        if options.is_cut(count):
             return [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in state]
         return state if hook is None else hook(state)
 
